@@ -1,0 +1,1 @@
+"""Sampling from a model and taking gradient steps on it."""

@@ -1,0 +1,1 @@
+"""Problems, rollouts and the files that hold them."""

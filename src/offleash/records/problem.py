@@ -1,0 +1,41 @@
+"""A problem: what the model is asked, and what is known about the answer."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+Message = dict[str, Any]
+Prompt = str | list[Message]
+
+
+@dataclass(frozen=True)
+class Problem:
+    id: str
+    """Derived from the content, so that repeats share it."""
+    prompt: Prompt
+    """Text or messages, as the source gave it: TRL's reward functions tell the two apart."""
+    answer: Any = None
+    """The gold as it was typed, or None."""
+    demonstration: str | None = None
+    """A reply to imitate."""
+    columns: Mapping[str, Any] = field(default_factory=dict)
+    """The source's whole row, under its own column names."""
+    origin: str = ""
+    """Where a user finds the row, such as "train.jsonl, line 12"."""
+
+    @property
+    def messages(self) -> list[Message]:
+        return [{"role": "user", "content": self.prompt}] if isinstance(self.prompt, str) else self.prompt
+
+
+@dataclass(frozen=True)
+class ProblemSet:
+    name: str
+    problems: tuple[Problem, ...]
+    """No two share an id."""
+    verifier: str = "math"
+    """The built-in verifier that suits these golds."""
+    instruction: str | None = None
+    """How to give the answer, where the source has a say in that."""
+    notes: tuple[str, ...] = ()
+    """What was merged or skipped, with counts, as sentences for the user."""

@@ -1,0 +1,15 @@
+"""Ids and seeds that depend on content alone, so that they are equal in every process and run."""
+
+import hashlib
+import json
+
+
+def digest(*parts: object) -> str:
+    """Sixteen hexadecimal digits that stand for the parts."""
+    encoded = json.dumps(parts, sort_keys=True, default=str).encode()
+    return hashlib.sha256(encoded).hexdigest()[:16]
+
+
+def derive_seed(*parts: object) -> int:
+    """A 63-bit seed for the random stream that the parts name."""
+    return int(digest(*parts), 16) >> 1

@@ -1,0 +1,1 @@
+"""Reading what a model wrote: its reasoning block and its final answer."""
