@@ -1,14 +1,38 @@
-"""The built-in verifiers, by name."""
+"""Verifiers by name."""
+
+from collections.abc import Callable
+from typing import Any
 
 from offleash.errors import OffleashError
 from offleash.tasks.verifiers.base import Verifier
+from offleash.tasks.verifiers.countdown import CountdownVerifier, read_puzzle
+from offleash.tasks.verifiers.exact import ExactVerifier
+from offleash.tasks.verifiers.functions import FunctionVerifier, UserFunction
+from offleash.tasks.verifiers.gym import GymVerifier
+from offleash.tasks.verifiers.maths import MathVerifier
 
-BUILT_IN_NAMES = ("math", "countdown", "exact", "gym:NAME")
+_BUILT_IN: dict[str, Callable[[], Verifier]] = {
+    "math": MathVerifier,
+    "countdown": CountdownVerifier,
+    "exact": ExactVerifier,
+}
 
 
-def is_built_in(name: str) -> bool:
-    return name in BUILT_IN_NAMES or name.startswith("gym:")
+def make_verifier(choice: str | Callable[..., Any], threshold: float = 1.0) -> Verifier:
+    """A built-in verifier, or a user's function, whose score is correct from the threshold up."""
+    if isinstance(choice, str):
+        if choice.lower() in _BUILT_IN:
+            return _BUILT_IN[choice.lower()]()
+        if choice.startswith("gym:"):
+            return GymVerifier(choice.removeprefix("gym:"))
+        if ":" not in choice and not choice.endswith(".py"):
+            raise OffleashError(
+                f"There is no verifier called {choice!r}. "
+                f"Give --verifier one of {', '.join(_BUILT_IN)}, gym:NAME or FILE.py:FUNCTION."
+            )
+    return FunctionVerifier(UserFunction(choice), threshold)
 
 
-def built_in_verifier(name: str) -> Verifier:
-    raise OffleashError(f"There is no verifier called {name!r}. Choose from {', '.join(BUILT_IN_NAMES)}.")
+def verifier_for(gold: Any) -> str:
+    """The name of the built-in verifier that suits a gold."""
+    return "countdown" if read_puzzle(gold) else "math"

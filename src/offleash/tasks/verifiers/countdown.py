@@ -1,10 +1,28 @@
 """Countdown: reach a target with + − × ÷, using each of the given numbers exactly once."""
 
+import ast
 import json
+import operator
 import re
-from collections.abc import Iterable, Mapping
+import warnings
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from fractions import Fraction
 from typing import Any
+
+from offleash.tasks.verifiers.base import Attempt, Verdict, Verifier
+from offleash.text.reasoning import reply_of
+from offleash.text.statements import final_statements
+
+_OPERATIONS: dict[type[ast.operator], Callable[[Fraction, Fraction], Fraction]] = {
+    ast.Add: operator.add,
+    ast.Sub: operator.sub,
+    ast.Mult: operator.mul,
+    ast.Div: operator.truediv,
+}
+_SIGNS = {r"\\times|\\cdot|[×·]|(?<=[\d) ])x(?=[\d( ])": "*", r"\\div|÷": "/", "[−–]": "-", r"\\left|\\right|\$": ""}
+_ARITHMETIC = re.compile(r"[\d(][\d()+\-*/ ]*")
+_LONGEST_EXPRESSION = 300
 
 
 @dataclass(frozen=True)
@@ -31,3 +49,53 @@ def read_puzzle(gold: Any) -> Puzzle | None:
 def _whole_number(value: Any) -> int:
     """Data files hold whole numbers as 7, 7.0 or "7". Anything else raises ValueError."""
     return int(re.sub(r"\.0$", "", str(value)))
+
+
+class CountdownVerifier(Verifier):
+    name = "countdown"
+
+    def accepts(self, gold: Any) -> bool:
+        return read_puzzle(gold) is not None
+
+    def verify(self, attempts: Sequence[Attempt]) -> list[Verdict]:
+        expressions = map(_expression, attempts)
+        return [
+            Verdict(_solves(expression, read_puzzle(attempt.problem.answer)), expression)
+            for expression, attempt in zip(expressions, attempts, strict=True)
+        ]
+
+
+def _expression(attempt: Attempt) -> str | None:
+    """The latest stated expression without its "= 24" or, where none is stated, the reply's last one."""
+    reply = reply_of(attempt.completion, attempt.in_reasoning)
+    if statements := final_statements(reply, attempt.truncated):
+        return max(_plain_signs(statements[0].text).split("="), key=len).strip()
+    runs = [] if attempt.truncated else _ARITHMETIC.findall(_plain_signs(reply))
+    return next((run.strip(" *") for run in reversed(runs) if re.search(r"[-+*/][ (]*\d", run)), None)
+
+
+def _plain_signs(text: str) -> str:
+    for pattern, sign in _SIGNS.items():
+        text = re.sub(pattern, sign, text)
+    return text
+
+
+def _solves(expression: str | None, puzzle: Puzzle | None) -> bool:
+    if not puzzle or not expression or len(expression) > _LONGEST_EXPRESSION:
+        return False
+    used = sorted(int(digits) for digits in re.findall(r"\d+", expression))
+    if not _ARITHMETIC.fullmatch(expression) or used != sorted(puzzle.numbers):
+        return False
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            return _value(ast.parse(expression, mode="eval").body) == puzzle.target
+    except (SyntaxError, ValueError, ZeroDivisionError):
+        return False
+
+
+def _value(node: ast.expr) -> Fraction:
+    if isinstance(node, ast.Constant) and isinstance(node.value, int):
+        return Fraction(node.value)
+    if isinstance(node, ast.BinOp) and type(node.op) in _OPERATIONS:
+        return _OPERATIONS[type(node.op)](_value(node.left), _value(node.right))
+    raise ValueError("Only + − × ÷ are allowed.")

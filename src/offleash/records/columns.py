@@ -1,0 +1,59 @@
+"""Finding a column by the names that people give it."""
+
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from offleash.errors import OffleashError
+
+
+def plain_name(name: str) -> str:
+    """`Final Answer`, `final-answer` and `final_answer` are one name."""
+    return re.sub(r"[\s_-]+", "", name).casefold()
+
+
+def is_blank(value: Any) -> bool:
+    return value is None or (isinstance(value, str) and not value.strip())
+
+
+def cell(row: Mapping[str, Any], column: str | None) -> Any:
+    """The value in a column, or in a field of one: `reward_model.ground_truth`."""
+    if column is None or column in row:
+        return None if column is None else row[column]
+    outer, _, inner = column.partition(".")
+    return row[outer].get(inner) if isinstance(row.get(outer), Mapping) else None
+
+
+class Columns:
+    def __init__(self, source: str, rows: Iterable[Mapping[str, Any]]) -> None:
+        self.source = source
+        names: dict[str, None] = {}
+        fields: dict[str, None] = {}
+        for row in rows:
+            for name, value in row.items():
+                names[name] = None
+                if isinstance(value, dict):
+                    fields.update(dict.fromkeys(f"{name}.{field}" for field in value))
+        self.names = list(names)
+        self._findable = [*names, *fields]
+
+    def __str__(self) -> str:
+        return ", ".join(self.names[:30])
+
+    def find(self, tiers: Sequence[Sequence[str]], chosen: str | None = None, flag: str | None = None) -> str | None:
+        """The chosen column, else the one in the earliest tier. With a flag to name, doubt is an error."""
+        if chosen in self._findable:
+            return chosen
+        for tier in tiers if chosen is None else [[chosen]]:
+            wanted = set(map(plain_name, tier))
+            found = [name for name in self._findable if plain_name(name) in wanted]
+            if len(found) > 1 and flag:
+                raise OffleashError(f"{self.source} has both {' and '.join(found)}. Choose one with {flag}.")
+            if found:
+                return found[0]
+        if chosen is not None:
+            raise OffleashError(f"{self.source} has no column {chosen!r}. Give {flag or 'it'} one of: {self}.")
+        return None
+
+    def missing(self, what: str, flag: str) -> OffleashError:
+        return OffleashError(f"{self.source} has no {what} column. Name one of these with {flag}: {self}.")

@@ -1,0 +1,108 @@
+"""A rollout: the exact tokens of one attempt at a problem, and what became of it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from offleash.records.problem import Problem
+
+Stop = Literal["end", "length"]
+Outcome = Literal["correct", "truncated", "unanswered", "wrong", "unknown"]
+OUTCOMES: tuple[Outcome, ...] = ("correct", "wrong", "unanswered", "truncated", "unknown")
+
+
+def outcome_of(correct: bool | None, truncated: bool, answered: bool) -> Outcome:
+    """Three ways to miss, kept apart: a model that only learns to finish or to format has learned no maths."""
+    if correct is None:
+        return "unknown"
+    if correct:
+        return "correct"
+    return "truncated" if truncated else "wrong" if answered else "unanswered"
+
+
+@dataclass(frozen=True)
+class Turn:
+    ids: tuple[int, ...]
+    by_policy: bool = True
+    """False for tokens that an environment put between the policy's."""
+    logprobs: tuple[float, ...] | None = None
+    """What the sampler gave each token, where the tokens were sampled."""
+
+
+@dataclass(frozen=True)
+class Rollout:
+    key: str
+    problem: Problem
+    sample: int
+    prompt_ids: tuple[int, ...]
+    turns: tuple[Turn, ...]
+    text: str
+    """Decoded from the ids. Nothing is ever encoded from it again."""
+    stop: Stop
+    in_reasoning: bool = False
+    entropy: float | None = None
+    """Of the whole vocabulary, in nats, averaged over the sampled tokens."""
+    stage: str = ""
+    role: str = "student"
+    policy_version: int = 0
+    """How many steps the weights that sampled it had taken."""
+    correct: bool | None = None
+    extracted: str | None = None
+    scores: Mapping[str, float | None] = field(default_factory=dict)
+    reward: float | None = None
+    """None where nothing could score it, which keeps it out of baseline and loss."""
+
+    @property
+    def ids(self) -> tuple[int, ...]:
+        return tuple(token for turn in self.turns for token in turn.ids)
+
+    @property
+    def by_policy(self) -> tuple[bool, ...]:
+        return tuple(turn.by_policy for turn in self.turns for _ in turn.ids)
+
+    @property
+    def length(self) -> int:
+        """The number of the policy's own tokens, the stop token included."""
+        return sum(len(turn.ids) for turn in self.turns if turn.by_policy)
+
+    @property
+    def truncated(self) -> bool:
+        return self.stop == "length"
+
+    @property
+    def outcome(self) -> Outcome:
+        return outcome_of(self.correct, self.truncated, self.extracted is not None)
+
+    def sample_row(self) -> dict[str, Any]:
+        return {
+            "id": self.problem.id,
+            "sample": self.sample,
+            "prompt": self.problem.prompt,
+            "completion": self.text,
+            "answer": self.problem.answer,
+            "correct": self.correct,
+            "extracted": self.extracted,
+            "outcome": self.outcome,
+            "truncated": self.truncated,
+            "in_reasoning": self.in_reasoning,
+            "tokens": self.length,
+            "entropy": self.entropy,
+        }
+
+    def log_row(self) -> dict[str, Any]:
+        """A sample's row, and all that it takes to train on the rollout again."""
+        return {
+            "key": self.key,
+            **self.sample_row(),
+            "stage": self.stage,
+            "role": self.role,
+            "policy_version": self.policy_version,
+            "scores": dict(self.scores),
+            "reward": self.reward,
+            "prompt_ids": self.prompt_ids,
+            "turns": [vars(turn) for turn in self.turns],
+        }
+
+
+Group = tuple[Rollout, ...]
+"""Rollouts of one problem, drawn together."""

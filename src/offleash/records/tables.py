@@ -1,0 +1,180 @@
+"""Rows from JSONL, JSON, CSV, TSV and Parquet files, hub datasets and objects in memory."""
+
+import json
+import os
+import re
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from itertools import chain
+from pathlib import Path
+from typing import Any, TextIO
+
+from offleash.errors import OffleashError
+from offleash.records.delimited import read_delimited, write_delimited
+from offleash.records.files import json_line, replacing
+
+Source = str | os.PathLike[str] | Iterable[Mapping[str, Any]]
+
+LONGEST_LINE = 256_000_000
+JSON_SUFFIXES = (".jsonl", ".json", ".ndjson")
+SUFFIXES = (*JSON_SUFFIXES, ".csv", ".tsv", ".parquet")
+
+_HUB_ID = re.compile(r"(?P<name>\w[\w.-]*/[\w.-]+)(?::(?P<subset>[\w.-]+))?(?:@(?P<split>.+))?")
+
+
+@dataclass(slots=True)
+class Row:
+    origin: str
+    values: dict[str, Any]
+    decimal_commas: bool = False
+    """The file's separator is the one that spreadsheets use where a comma is the decimal mark."""
+
+
+def source_name(source: Source) -> str:
+    return os.fspath(source) if isinstance(source, str | os.PathLike) else "the given rows"
+
+
+def read_rows(source: Source, *, expected: Collection[str] = (), split: str = "train") -> Iterator[Row]:
+    """`expected` names help to find a header below a title. `split` applies to a hub id that names none."""
+    name = source_name(source)
+    if not isinstance(source, str | os.PathLike):
+        yield from _objects(_in_memory(source, split), name)
+        return
+    path = Path(source).expanduser()
+    suffix = path.suffix.lower()
+    hub_id = _HUB_ID.fullmatch(name)
+    try:
+        if hub_id and suffix not in SUFFIXES and not path.exists():
+            yield from _objects(_download(hub_id, split), name)
+        elif suffix == ".parquet":
+            yield from _objects(_parquet(path), name)
+        else:
+            with path.open(encoding="utf-8-sig", newline="") as file:
+                if suffix in JSON_SUFFIXES:
+                    yield from _json(file, name)
+                elif suffix in (*SUFFIXES, ".txt"):
+                    for line, values, separator in read_delimited(_lines(file, name), name, expected, LONGEST_LINE):
+                        yield Row(f"{name}, line {line}", values, separator == ";")
+                else:
+                    raise OffleashError(f"Cannot read {name}. Save it as one of {', '.join(SUFFIXES)}.")
+    except UnicodeDecodeError:
+        raise OffleashError(f"{name} is not UTF-8 text. Save it again as UTF-8.") from None
+    except OSError as error:
+        raise OffleashError(f"Cannot read {name}: {error.strerror or error}. Give the path of a file.") from None
+
+
+def write_rows(path: Path, rows: Iterable[Mapping[str, Any]]) -> None:
+    """Write in the format that the suffix names, and replace the file only once all is written."""
+    suffix = path.suffix.lower()
+    if suffix not in SUFFIXES:
+        raise OffleashError(f"Cannot write {path}. Give --out a name that ends in one of {', '.join(SUFFIXES)}.")
+    with replacing(path) as draft:
+        if suffix == ".parquet":
+            _write_parquet(list(rows), draft)
+            return
+        with draft.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file:
+            if suffix == ".json":
+                json.dump(list(rows), file, default=str, indent=1)
+            elif suffix in JSON_SUFFIXES:
+                file.writelines(map(json_line, rows))
+            else:
+                table = list(rows)
+                write_delimited(file, "," if suffix == ".csv" else "\t", _header(table), table)
+
+
+def _header(rows: Sequence[Mapping[str, Any]]) -> list[str]:
+    return list(dict.fromkeys(chain.from_iterable(rows)))
+
+
+def _lines(file: TextIO, name: str) -> Iterator[str]:
+    for line in iter(partial(file.readline, LONGEST_LINE), ""):
+        if len(line) == LONGEST_LINE:
+            raise OffleashError(f"{name} has a line of over {LONGEST_LINE:,} characters. Write one row a line.")
+        yield line
+
+
+def _json(file: TextIO, name: str) -> Iterator[Row]:
+    """Either suffix may hold one object a line, or one document: a list of objects, or an object with one."""
+    lines = _lines(file, name)
+    first = True
+    for number, line in enumerate(lines, 1):
+        if line.isspace():
+            continue
+        if first and line.strip() in ("{", "[") or first and line.lstrip().startswith("["):
+            yield from _objects(_records(_parse(line + "".join(lines), name, number)), name)
+            return
+        value = _parse(line.rstrip(), name, number)
+        if first and name.lower().endswith(".json") and _records(value) != [value]:
+            yield from _objects(_records(value), name)
+        elif isinstance(value, dict):
+            yield Row(f"{name}, line {number}", value)
+        else:
+            raise OffleashError(f"{name}, line {number} is not a JSON object. Write each row as {{...}}.")
+        first = False
+
+
+def _parse(text: str, name: str, first_line: int) -> Any:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError) as error:
+        line = first_line + getattr(error, "lineno", 1) - 1
+        reason = getattr(error, "msg", error)
+        raise OffleashError(f"{name}, line {line} is not valid JSON: {reason}. Correct or remove it.") from None
+
+
+def _records(document: Any) -> list[Any]:
+    if isinstance(document, list):
+        return document
+    wrapped = [document.get(key) for key in ("data", "rows", "problems", "examples", "samples", "items")]
+    return next((rows for rows in wrapped if rows and isinstance(rows, list) and isinstance(rows[0], dict)), [document])
+
+
+def _objects(rows: Iterable[Any], name: str) -> Iterator[Row]:
+    for number, row in enumerate(rows, 1):
+        if not isinstance(row, Mapping):
+            raise OffleashError(f"{name}, row {number} has no named columns. Make each row an object (a dict).")
+        yield Row(f"{name}, row {number}", dict(row))
+
+
+def _in_memory(source: Any, split: str) -> Iterable[Any]:
+    if isinstance(source, Mapping) and split in source:  # A DatasetDict.
+        source = source[split]
+    rows: Iterable[Any] = source.to_dict("records") if hasattr(source, "iterrows") else source
+    return rows
+
+
+def _parquet(path: Path) -> Iterator[Any]:
+    import pyarrow
+    import pyarrow.parquet
+
+    try:
+        with path.open("rb") as file:
+            for batch in pyarrow.parquet.ParquetFile(file).iter_batches(batch_size=256):
+                yield from batch.to_pylist()
+    except pyarrow.ArrowException as error:
+        raise OffleashError(f"{path} is not a whole Parquet file ({error}). Save or download it again.") from None
+
+
+def _write_parquet(rows: Sequence[Mapping[str, Any]], path: Path) -> None:
+    import pyarrow
+    import pyarrow.parquet
+
+    try:
+        table = pyarrow.table({name: [row.get(name) for row in rows] for name in _header(rows)})
+        pyarrow.parquet.write_table(table, path)
+    except pyarrow.ArrowException as error:
+        raise OffleashError(f"These rows do not fit Parquet ({error}). Give --out a .jsonl name.") from None
+
+
+def _download(hub_id: re.Match[str], split: str) -> Iterable[Any]:
+    import datasets
+
+    try:
+        rows: Iterable[Any] = datasets.load_dataset(hub_id["name"], hub_id["subset"], split=hub_id["split"] or split)
+    except Exception as error:  # The hub's client raises many kinds, with no common base.
+        raise OffleashError(
+            f"{hub_id[0]} is no file here, and did not load from the hub: {str(error).splitlines()[0]} "
+            "Give a path, or ORG/NAME[:SUBSET][@SPLIT]."
+        ) from error
+    return rows

@@ -1,0 +1,58 @@
+"""What a set of samples comes to: pass@k, and how the misses divide."""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from offleash.errors import OffleashError
+from offleash.records.rollout import OUTCOMES
+
+
+def pass_at_k(samples: int, correct: int, k: int) -> float:
+    """The chance that k of the samples, drawn without replacement, hold a correct one."""
+    if not 1 <= k <= samples:
+        raise OffleashError(f"pass@{k} cannot be estimated from {samples} samples. Draw at least {k} a problem.")
+    return 1 - math.comb(samples - correct, k) / math.comb(samples, k)
+
+
+def doubling(limit: int) -> list[int]:
+    """1, 2, 4 and so on, ending at the limit."""
+    return sorted({min(2**power, limit) for power in range(limit.bit_length() + 1)} - {0})
+
+
+@dataclass(frozen=True)
+class Tally:
+    problems: int
+    samples: int
+    pass_at_k: dict[int, float]
+    """Empty where no sample has a grade."""
+    outcomes: dict[str, float]
+    """The share of samples that are correct, wrong, unanswered, truncated and unknown."""
+    mean_tokens: float
+    mean_reward: float | None = None
+
+
+def tally(rows: Iterable[Mapping[str, Any]]) -> Tally:
+    """Of rows that `eval` wrote. A sample whose grade is unknown is left out of pass@k."""
+    grades: defaultdict[str, Counter[bool | None]] = defaultdict(Counter)
+    outcomes: Counter[str] = Counter()
+    tokens, rewards = 0, []
+    for row in rows:
+        grades[row["id"]][row["correct"]] += 1
+        outcomes[row["outcome"]] += 1
+        tokens += row["tokens"]
+        if row.get("reward") is not None:
+            rewards.append(row["reward"])
+    counts = [(graded, grade[True]) for grade in grades.values() if (graded := grade[True] + grade[False])]
+    ks = doubling(min((graded for graded, _ in counts), default=0))
+    samples = outcomes.total()
+    return Tally(
+        problems=len(grades),
+        samples=samples,
+        pass_at_k={k: math.fsum(pass_at_k(*count, k) for count in counts) / len(counts) for k in ks},
+        outcomes={outcome: outcomes[outcome] / max(samples, 1) for outcome in OUTCOMES},
+        mean_tokens=tokens / max(samples, 1),
+        mean_reward=math.fsum(rewards) / len(rewards) if rewards else None,
+    )

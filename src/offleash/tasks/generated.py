@@ -1,0 +1,120 @@
+"""Built-in tasks, whose problems are generated from a seed.
+
+A problem's id puts it in the training or the test split, so the two never share one, whatever the seeds.
+"""
+
+import inspect
+import itertools
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import partial
+from random import Random
+from typing import Any
+
+from offleash.errors import OffleashError
+from offleash.records.problem import Problem, ProblemSet
+from offleash.tasks.gym import reasoning_gym
+from offleash.tasks.sources import problem_id
+
+Rows = Iterator[dict[str, Any]]
+
+_TEST_SHARE = 8  # One problem in this many belongs to the test split.
+_PATIENCE = 2000  # Repeats in a row after which a task counts as exhausted.
+
+
+def arithmetic(seed: int, digits: int = 2, terms: int = 2, operators: str = "+-") -> Rows:
+    """Sums such as "What is 37 + 48?"."""
+    if not (1 <= digits <= 30 and 2 <= terms <= 30 and operators and set(operators) <= set("+-*")):
+        raise ValueError("digits is 1 to 30, terms 2 to 30, and operators some of +-*")
+    random = Random(seed)
+    while True:
+        numbers = [random.randrange(10 ** (digits - 1), 10**digits) for _ in range(terms)]
+        text, summands = str(numbers[0]), [numbers[0]]
+        for number in numbers[1:]:
+            sign = random.choice(operators)
+            text += f" {sign} {number}"
+            summands.append(summands.pop() * number if sign == "*" else int(f"{sign}{number}"))
+        yield {"question": f"What is {text}?", "answer": str(sum(summands))}
+
+
+def countdown(seed: int, numbers: int = 3, largest: int = 20) -> Rows:
+    """Puzzles made from a random expression, so that each has a solution."""
+    if not (2 <= numbers <= 10 and largest >= 2):
+        raise ValueError("numbers is 2 to 10, and largest at least 2")
+    random = Random(seed)
+    while True:
+        drawn = [random.randint(1, largest) for _ in range(numbers)]
+        target, solution = drawn[0], str(drawn[0])
+        for number in drawn[1:]:
+            results = {"+": target + number, "*": target * number}
+            if target > number:
+                results["-"] = target - number
+            if target % number == 0:
+                results["/"] = target // number
+            sign = random.choice(list(results))
+            target, solution = results[sign], f"({solution} {sign} {number})"
+        random.shuffle(drawn)
+        yield {
+            "question": f"Use each of the numbers {', '.join(map(str, drawn))} exactly once, "
+            f"with + - * / and brackets, to make {target}.",
+            "answer": {"numbers": drawn, "target": target},
+            "solution": solution[1:-1],
+        }
+
+
+def _gym_rows(task: str, seed: int, **options: Any) -> Rows:
+    # reasoning-gym seeds problem i with seed + i, so near seeds would share most of their problems.
+    start = Random(seed).randrange(2**31)
+    dataset = reasoning_gym(task).create_dataset(task, seed=start, size=2**30, **options)
+    return (dataset[index] for index in itertools.count())
+
+
+@dataclass(frozen=True)
+class _Task:
+    rows: Callable[..., Rows]
+    verifier: str
+    instruction: str | None
+    demonstration: str
+
+
+_TAGGED = "Give the final {} between <answer> and </answer>."
+_TASKS = {
+    "arithmetic": _Task(arithmetic, "math", None, "The answer is {answer}."),
+    "countdown": _Task(countdown, "countdown", _TAGGED.format("expression"), "<answer>{solution}</answer>"),
+}
+
+
+def make_task(name: str, *, split: str, size: int, seed: int = 0, options: Mapping[str, Any]) -> ProblemSet:
+    """Up to `size` distinct problems of the "train" or "test" split."""
+    task = _task(name)
+    problems: dict[str, Problem] = {}
+    repeats = 0
+    try:
+        for row in task.rows(seed, **options):
+            key = problem_id(row["question"], row["answer"])
+            if key in problems or (int(key, 16) % _TEST_SHARE == 0) != (split == "test"):
+                repeats += 1
+            else:
+                demonstration = None if row["answer"] is None else task.demonstration.format_map(row)
+                origin = f"{name}, problem {len(problems) + 1}"
+                problems[key] = Problem(key, row["question"], row["answer"], demonstration, row, origin)
+                repeats = 0
+            if len(problems) == size or repeats == _PATIENCE:
+                break
+    except (TypeError, ValueError, AssertionError) as error:
+        known = [option for option in inspect.signature(task.rows).parameters if option not in ("seed", "options")]
+        listing = f" Its options are {', '.join(known)}." if known else ""
+        raise OffleashError(f"--task-option {dict(options)} does not suit {name}: {error}.{listing}") from None
+    if not problems:
+        raise OffleashError(f"With these options {name} has no {split} problems. Widen --task-option.")
+    notes = (f"{name} has only {len(problems):,} distinct {split} problems.",) if len(problems) < size else ()
+    return ProblemSet(name, tuple(problems.values()), task.verifier, task.instruction, notes)
+
+
+def _task(name: str) -> _Task:
+    if name.startswith("gym:"):
+        rows = partial(_gym_rows, name.removeprefix("gym:"))
+        return _Task(rows, name, _TAGGED.format("answer"), "<answer>{answer}</answer>")
+    if name.lower() not in _TASKS:
+        raise OffleashError(f"There is no task {name!r}. Give --task one of {', '.join(_TASKS)} or gym:NAME.")
+    return _TASKS[name.lower()]

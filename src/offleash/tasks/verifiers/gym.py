@@ -1,0 +1,31 @@
+"""reasoning-gym's own scorers. They give partial credit, for a substring too, so only a full score is correct."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from offleash.tasks.gym import reasoning_gym
+from offleash.tasks.verifiers.base import Attempt, Verdict, Verifier
+from offleash.text.answers import text_answer
+from offleash.text.reasoning import reply_of
+
+
+class GymVerifier(Verifier):
+    def __init__(self, task: str) -> None:
+        self.name = f"gym:{task}"
+        self._score = reasoning_gym(task).get_score_answer_fn(task)
+
+    def accepts(self, gold: Any) -> bool:
+        return True  # Some tasks have many solutions, and their scorer reads the metadata instead.
+
+    def verify(self, attempts: Sequence[Attempt]) -> list[Verdict]:
+        return [self._verdict(attempt) for attempt in attempts]
+
+    def _verdict(self, attempt: Attempt) -> Verdict:
+        answer = text_answer(reply_of(attempt.completion, attempt.in_reasoning), attempt.truncated)
+        if answer is None:
+            return Verdict(False)
+        entry = {**attempt.problem.columns, "answer": attempt.problem.answer}
+        try:
+            return Verdict(bool(self._score(answer, entry) >= 1), answer)
+        except Exception:
+            return Verdict(None, answer)
