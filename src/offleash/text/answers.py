@@ -46,6 +46,9 @@ def gold_text(gold: Any) -> str:
 
 def _stated_value(sentence: str) -> str | None:
     """Several values make a list, which equals no single one of them."""
+    bold = [part for part in sentence.split("**")[1:-1:2] if _NUMBER.search(part)]
+    if len(bold) == 1 and not _ALTERNATIVES.search(sentence):
+        sentence = bold[0]
     first, *others = _ALTERNATIVES.split(sentence[-_NEARBY:].replace("**", ""))
     values = [_leading_value(first) or _last_value(first), *map(_leading_value, others)]
     return ", ".join(dict.fromkeys(filter(None, values))) or None

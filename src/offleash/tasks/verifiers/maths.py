@@ -20,7 +20,7 @@ _UNWORKED = re.compile(r"[-( ]*[\d.,]+(?:[ ()]*(?:[-+*×x·÷]|\\times|\\cdot|\\
 class MathVerifier(Verifier):
     name = "math"
 
-    def __init__(self, deadline: float = 5.0) -> None:
+    def __init__(self, deadline: float = 3.0) -> None:
         self._workers = Workers(deadline)
 
     def accepts(self, gold: Any) -> bool:

@@ -1,0 +1,148 @@
+"""Attention over a packed row, registered with `transformers` so that its stock models call it.
+
+The layout arrives as an argument of the model's forward pass. Each continuation attends to its prompt and
+to itself, so no work is spent on the pairs of tokens that a dense mask over a group would hide.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from transformers import AttentionInterface
+
+IMPLEMENTATION = "offleash"
+
+
+@dataclass(frozen=True)
+class Layer:
+    """How one layer attends."""
+
+    index: int
+    scale: float
+    window: int | None
+    softcap: float | None
+
+    def capped(self, scores: Tensor) -> Tensor:
+        return scores if self.softcap is None else self.softcap * torch.tanh(scores / self.softcap)
+
+
+class Layout(Protocol):
+    def attend(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        """Inputs and result are [tokens, heads, width]."""
+
+
+def _attention(
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None,
+    *,
+    layout: Layout,
+    scaling: float | None = None,
+    sliding_window: int | None = None,
+    softcap: float | None = None,
+    **_: Any,
+) -> tuple[Tensor, None]:
+    layer = Layer(getattr(module, "layer_idx"), scaling or query.shape[-1] ** -0.5, sliding_window, softcap)  # noqa: B009
+    return layout.attend(layer, *(states.squeeze(0).transpose(0, 1) for states in (query, key, value)))[None], None
+
+
+AttentionInterface.register(IMPLEMENTATION, _attention)
+
+
+@dataclass(frozen=True)
+class Segment:
+    """Places in the row: tokens that see all of a prefix, and their own earlier tokens."""
+
+    prefix: range
+    own: range
+
+    @property
+    def whole(self) -> bool:
+        """Past this point it is cheaper to redo the prefix's queries in a causal kernel than to use a mask."""
+        return 3 * len(self.prefix) < len(self.own)
+
+
+class PackedLayout:
+    def __init__(self, segments: Sequence[Segment], device: torch.device) -> None:
+        self._blocks = [_Block(alike, device) for alike in _of_like_length(segments)]
+        # For each token, the row of the blocks' joined results that is its own.
+        self._rows = torch.empty(sum(len(segment.own) for segment in segments), dtype=torch.long)
+        start = 0
+        for block in self._blocks:
+            for segment in block.segments:
+                first = start + (len(segment.prefix) if segment.whole else 0)
+                self._rows[segment.own.start : segment.own.stop] = torch.arange(first, first + len(segment.own))
+                start += block.queries.shape[1]
+        self._rows = self._rows.to(device)
+
+    def attend(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        results = [block.attend(layer, query, key, value) for block in self._blocks]
+        return torch.cat(results).index_select(0, self._rows)
+
+
+def _of_like_length(segments: Sequence[Segment]) -> Iterator[list[Segment]]:
+    """Segments that can share one kernel call at the cost of little padding."""
+    block: list[Segment] = []
+    for segment in sorted(segments, key=lambda segment: (segment.whole, -len(segment.own))):
+        if block and (segment.whole != block[0].whole or len(segment.own) < 0.75 * len(block[0].own) - 8):
+            yield block
+            block = []
+        if segment.own:
+            block.append(segment)
+    if block:
+        yield block
+
+
+class _Block:
+    """Padding follows a segment's real tokens, so causality alone hides it from them."""
+
+    def __init__(self, segments: Sequence[Segment], device: torch.device) -> None:
+        self.segments = segments
+        self._whole = segments[0].whole
+        keys = [[*segment.prefix, *segment.own] for segment in segments]
+        self.keys = _padded(keys, device)
+        self.queries = self.keys if self._whole else _padded([segment.own for segment in segments], device)
+        self._masks: dict[int | None, Tensor] = {}
+
+    def attend(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        query, key, value = _gather(query, self.queries), _gather(key, self.keys), _gather(value, self.keys)
+        window = layer.window if layer.window and layer.window < self.keys.shape[1] else None
+        causal = self._whole and window is None and layer.softcap is None
+        mask = None if causal else self._mask(window, query.dtype)
+        if layer.softcap or query.device.type != "cpu":
+            # Off the CPU, the memory-saving float32 kernel does not take fewer key heads than query heads.
+            key, value = (states.repeat_interleave(query.shape[1] // key.shape[1], dim=1) for states in (key, value))
+        if layer.softcap:
+            assert mask is not None
+            result = (layer.capped(query @ key.mT * layer.scale) + mask).softmax(-1) @ value
+        else:
+            result = functional.scaled_dot_product_attention(
+                query, key, value, mask, is_causal=causal, scale=layer.scale, enable_gqa=key.shape[1] < query.shape[1]
+            )
+        return result.transpose(1, 2).flatten(0, 1)
+
+    def _mask(self, window: int | None, dtype: torch.dtype) -> Tensor:
+        if window not in self._masks:
+            device = self.keys.device
+            first = torch.tensor([0 if self._whole else len(segment.prefix) for segment in self.segments], device=device)
+            last_key = self.keys.shape[1] - 1
+            asking = (first[:, None] + torch.arange(self.queries.shape[1], device=device)).clamp(max=last_key)
+            distance = asking[:, None, :, None] - torch.arange(last_key + 1, device=device)
+            hidden = (distance < 0) | (distance >= (window or last_key + 1))
+            self._masks[window] = torch.zeros(hidden.shape, dtype=dtype, device=device).masked_fill_(hidden, -torch.inf)
+        return self._masks[window]
+
+
+def _padded(rows: Sequence[Sequence[int]], device: torch.device) -> Tensor:
+    width = max(map(len, rows))
+    return torch.tensor([[*row, *[row[-1]] * (width - len(row))] for row in rows], device=device)
+
+
+def _gather(states: Tensor, places: Tensor) -> Tensor:
+    """[tokens, heads, width] to [segments, heads, tokens, width]."""
+    return states.index_select(0, places.flatten()).unflatten(0, places.shape).transpose(1, 2)

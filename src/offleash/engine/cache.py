@@ -1,0 +1,118 @@
+"""The sampler's keys and values: each prompt's once, and each row's own beside them."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from offleash.engine.attention import Layer, PackedLayout, Segment
+
+
+class Shelf:
+    """For each layer, keys and values of shape [entries, heads, tokens, width]. It grows with the tokens."""
+
+    def __init__(self, entries: int, most_tokens: int) -> None:
+        self._entries, self._most_tokens = entries, most_tokens
+        self._stores: dict[tuple[int, str], Tensor] = {}
+
+    def write(self, layer: Layer, entries: Tensor, places: Tensor, key: Tensor, value: Tensor, tokens: int) -> None:
+        for kind, states in (("key", key), ("value", value)):
+            store = self._stores.get((layer.index, kind))
+            if store is None:
+                store = states.new_zeros(self._entries, states.shape[1], 0, states.shape[2])
+            if store.shape[2] < tokens:
+                room = min(max(2 * tokens, 128), self._most_tokens)
+                store = self._stores[layer.index, kind] = functional.pad(store, (0, 0, 0, room - store.shape[2]))
+            store[entries, :, places] = states
+
+    def read(self, layer: Layer, entries: int, tokens: int) -> tuple[Tensor, Tensor]:
+        key, value = (self._stores[layer.index, kind][:entries, :, :tokens] for kind in ("key", "value"))
+        return key, value
+
+    def move(self, sources: Sequence[int], targets: Sequence[int], tokens: int) -> None:
+        for store in self._stores.values():
+            for source, target in zip(sources, targets, strict=True):
+                store[target, :, :tokens] = store[source, :, :tokens]
+
+
+class PrefillLayout:
+    """Reads prompts side by side, and shelves their keys and values."""
+
+    def __init__(self, prompts: Shelf, lengths: dict[int, int], device: torch.device) -> None:
+        self._prompts, self._longest = prompts, max(lengths.values())
+        self._entries = torch.tensor([entry for entry, length in lengths.items() for _ in range(length)], device=device)
+        self.positions = torch.cat([torch.arange(length, device=device) for length in lengths.values()])
+        segments, start = [], 0
+        for length in lengths.values():
+            segments.append(Segment(range(0), range(start, start + length)))
+            start += length
+        self._packed = PackedLayout(segments, device)
+
+    def attend(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        self._prompts.write(layer, self._entries, self.positions, key, value, self._longest)
+        return self._packed.attend(layer, query, key, value)
+
+
+@dataclass(frozen=True)
+class RowState:
+    prompt_entry: int
+    prompt_tokens: int
+    own_tokens: int
+
+
+class DecodeLayout:
+    """One new token a row. The rows of one prompt meet its keys in one product, so that they are read once."""
+
+    def __init__(self, prompts: Shelf, own: Shelf, rows: Sequence[RowState], device: torch.device) -> None:
+        self._prompts, self._own = prompts, own
+        self._prompt_width = max(row.prompt_tokens for row in rows)
+        self._own_width = max(row.own_tokens for row in rows) + 1
+        self._prompt_tokens = torch.tensor([row.prompt_tokens for row in rows], device=device)
+        self._own_tokens = torch.tensor([row.own_tokens for row in rows], device=device)
+        self.positions = self._prompt_tokens + self._own_tokens
+        self._rows = torch.arange(len(rows), device=device)
+        self._masks: dict[int | None, Tensor] = {}
+
+        # A table of prompts × seats, in which each row has a seat at its prompt.
+        taken: Counter[int] = Counter()
+        seats = []
+        for row in rows:
+            seats.append(taken[row.prompt_entry])
+            taken[row.prompt_entry] += 1
+        self._entries = torch.tensor([row.prompt_entry for row in rows], device=device)
+        self._seats = torch.tensor(seats, device=device)
+        self._table = torch.zeros(max(taken) + 1, max(taken.values()), dtype=torch.long, device=device)
+        self._table[self._entries, self._seats] = self._rows
+
+    def attend(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        self._own.write(layer, self._rows, self._own_tokens, key, value, self._own_width)
+        own_keys, own_values = self._own.read(layer, len(query), self._own_width)
+        query = (query * layer.scale).unflatten(1, (key.shape[1], -1))  # [rows, key heads, queries each, width]
+        scores = query @ own_keys.mT
+        if self._prompt_width:
+            prompt_keys, prompt_values = self._prompts.read(layer, len(self._table), self._prompt_width)
+            scores = torch.cat([scores, self._by_prompt(query, prompt_keys.mT)], dim=-1)
+        weights = layer.capped(scores).add_(self._mask(layer.window, scores.dtype)).softmax(-1)
+        result = weights[..., : self._own_width] @ own_values
+        if self._prompt_width:
+            result += self._by_prompt(weights[..., self._own_width :], prompt_values)
+        return result.flatten(1, 2)
+
+    def _by_prompt(self, of_rows: Tensor, of_prompts: Tensor) -> Tensor:
+        """Each row's matrix times its own prompt's."""
+        seated = of_rows.index_select(0, self._table.flatten()).unflatten(0, self._table.shape).transpose(1, 2)
+        products = (seated.flatten(2, 3) @ of_prompts).unflatten(2, seated.shape[2:4])
+        return products[self._entries, :, self._seats]
+
+    def _mask(self, window: int | None, dtype: torch.dtype) -> Tensor:
+        if window not in self._masks:
+            own = torch.arange(self._own_width, device=self._rows.device)
+            prompt = torch.arange(self._prompt_width, device=self._rows.device)
+            hidden = torch.cat([own > self._own_tokens[:, None], prompt >= self._prompt_tokens[:, None]], dim=1)
+            if window:
+                hidden |= torch.cat([self._own_tokens[:, None] - own, self.positions[:, None] - prompt], dim=1) >= window
+            self._masks[window] = torch.zeros_like(hidden, dtype=dtype).masked_fill_(hidden, -torch.inf)[:, None, None]
+        return self._masks[window]

@@ -1,0 +1,93 @@
+"""The output layer, a slice of the vocabulary at a time, so that tokens × vocabulary never has to fit."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from offleash.engine.matmul import product
+
+LOGITS_IN_A_SLICE = 2**22
+# Up to this many logits are kept for the backward pass. More are computed again.
+LOGITS_KEPT = 2**26
+
+
+@dataclass(frozen=True)
+class LogitRule:
+    """What an architecture does to logits after its output layer."""
+
+    scale: float = 1.0
+    softcap: float | None = None
+
+    @classmethod
+    def of(cls, config: Any) -> "LogitRule":
+        scale = (getattr(config, "logit_scale", None) or 1.0) / (getattr(config, "logits_scaling", None) or 1.0)
+        return cls(scale, getattr(config, "final_logit_softcapping", None))
+
+    def apply_(self, logits: Tensor, temperature: float = 1.0) -> Tensor:
+        if self.softcap:
+            return logits.mul_(self.scale / self.softcap).tanh_().mul_(self.softcap / temperature)
+        return logits if self.scale == temperature else logits.mul_(self.scale / temperature)
+
+    def slope(self, applied: Tensor, temperature: float) -> Tensor | float:
+        """The derivative of `apply_`, from its result."""
+        factor = self.scale / temperature
+        return factor * (1 - (applied * temperature / self.softcap).square()) if self.softcap else factor
+
+
+class TargetLogprobs(torch.autograd.Function):
+    """The log-probability of each row's target."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, rule: LogitRule, temperature: float
+    ) -> Tensor:
+        keep = any(ctx.needs_input_grad) and len(hidden) * len(weight) <= LOGITS_KEPT
+        ctx.rule, ctx.temperature, ctx.kept = rule, temperature, {}
+        chosen, totals = hidden.new_zeros(len(hidden)), []
+        for words, places, inside in _slices(targets, len(weight)):
+            logits = _logits(ctx, hidden, weight, bias, words)
+            chosen += (logits.gather(1, places) * inside)[:, 0]
+            totals.append(logits.logsumexp(1))
+            if keep:
+                ctx.kept[words.start] = logits
+        total = torch.stack(totals).logsumexp(0)
+        ctx.save_for_backward(hidden, weight, bias, targets, total)
+        return chosen - total
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        hidden, weight, bias, targets, total = ctx.saved_tensors
+        to_hidden = torch.zeros_like(hidden)
+        to_weight = torch.empty_like(weight) if ctx.needs_input_grad[1] else None
+        to_bias = torch.empty_like(bias) if ctx.needs_input_grad[2] else None
+        for words, places, inside in _slices(targets, len(weight)):
+            logits = ctx.kept.pop(words.start) if ctx.kept else _logits(ctx, hidden, weight, bias, words)
+            factor = -gradient[:, None] * ctx.rule.slope(logits, ctx.temperature)
+            # The derivative of a log-probability is one-hot minus softmax. Denormal numbers slow a processor a
+            # hundredfold, so probabilities stop at e^-50, which is far below float32's resolution.
+            to_logits = logits.sub_(total[:, None]).clamp_(min=-50).exp_()
+            to_logits.scatter_add_(1, places, -inside.to(logits.dtype)).mul_(factor)
+            to_hidden += product(to_logits, weight[words].T)
+            if to_weight is not None:
+                to_weight[words] = product(to_logits.T, hidden.T)
+            if to_bias is not None:
+                to_bias[words] = to_logits.sum(0)
+        return to_hidden, to_weight, to_bias, None, None, None
+
+
+def _logits(ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, words: slice) -> Tensor:
+    rule: LogitRule = ctx.rule
+    return rule.apply_(product(hidden, weight[words], None if bias is None else bias[words]), ctx.temperature)
+
+
+def _slices(targets: Tensor, vocabulary: int) -> Iterator[tuple[slice, Tensor, Tensor]]:
+    """Each slice of the vocabulary, each target's place in it, and whether the target is in it at all."""
+    width = max(1, LOGITS_IN_A_SLICE // max(1, len(targets)))
+    for start in range(0, vocabulary, width):
+        stop = min(start + width, vocabulary)
+        offsets = targets[:, None] - start
+        places = offsets.clamp(0, stop - start - 1)
+        yield slice(start, stop), places, places == offsets

@@ -1,0 +1,114 @@
+"""A learner scores tokens under any context, and takes optimiser steps on terms."""
+
+import copy
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from offleash.engine import matmul
+from offleash.engine.packing import Continuation, micro_batches, pack
+from offleash.engine.policy import Policy
+from offleash.engine.sharding import Peers, whole
+from offleash.engine.terms import Scores, Term
+
+Logprobs = Mapping[Continuation, Tensor]
+
+# A process without work must still take part in each pass over sharded weights.
+_FILLER = Continuation((0,), (0,), (True,))
+
+
+def continuation_of(term: Term) -> Continuation:
+    rollout = term.rollout
+    return Continuation(term.context or rollout.prompt_ids, rollout.ids, rollout.by_policy)
+
+
+@dataclass
+class Update:
+    loss: float = 0.0
+    grad_norm: float = 0.0
+    applied: bool = False
+    """False where no term had a weight, or the gradient was not finite."""
+    readings: defaultdict[str, list[Tensor]] = field(default_factory=lambda: defaultdict(list))
+
+
+class Learner:
+    def __init__(
+        self,
+        policy: Policy,
+        *,
+        temperature: float = 1.0,
+        batch_tokens: int = 1200,
+        max_grad_norm: float = 1.0,
+        weight_decay: float = 0.0,
+    ) -> None:
+        self.policy = policy
+        self.trained = {name: weight for name, weight in policy.model.named_parameters() if weight.requires_grad}
+        self.optimiser = torch.optim.AdamW([{"params": list(self.trained.values())}], weight_decay=weight_decay, fused=True)
+        self._temperature, self._batch_tokens, self._max_grad_norm = temperature, batch_tokens, max_grad_norm
+        self._peers = Peers(policy)
+
+    def frozen_copy(self) -> "Learner":
+        """The policy as it is now. Weights that are not trained are shared, so with LoRA this costs little."""
+        shared = {id(weight): weight for weight in self.policy.parameters() if not weight.requires_grad}
+        policy = copy.deepcopy(self.policy, shared).requires_grad_(False)
+        return Learner(policy, temperature=self._temperature, batch_tokens=self._batch_tokens)
+
+    @torch.no_grad()
+    def score(self, continuations: Iterable[Continuation]) -> Logprobs:
+        with matmul.for_training(self.policy):
+            return {key: logprobs for batch in self._passes(continuations) for key, logprobs in batch.items()}
+
+    def accumulate(self, terms: Sequence[Term], old: Logprobs | None = None, reference: Logprobs | None = None) -> Update:
+        """Add the terms' gradient to the weights'. Without `old`, the weights are those that sampled."""
+        denominator = self._peers.sum(math.fsum(term.size for term in terms)) or 1.0
+        work: defaultdict[Continuation, list[Term]] = defaultdict(list)
+        for term in terms:
+            if term.matters:
+                work[continuation_of(term)].append(term)
+        update = Update()
+        with matmul.for_training(self.policy):
+            for batch in self._passes(work):
+                losses = []
+                for key, logprobs in batch.items():
+                    scores = Scores(logprobs, (old or {}).get(key, logprobs.detach()), (reference or {}).get(key))
+                    losses += [_loss(term, scores, update) for term in work.get(key, ())] or [0 * logprobs.sum()]
+                loss = torch.stack(losses).sum() / denominator
+                (loss * self._peers.count).backward()  # FSDP averages gradients, and these must add up.
+                update.loss += loss.item()
+        update.loss = self._peers.sum(update.loss)
+        return update
+
+    def step(self, terms: Sequence[Term], lr: float, old: Logprobs | None = None, reference: Logprobs | None = None) -> Update:
+        try:
+            update = self.accumulate(terms, old, reference)
+            if any(weight.grad is not None for weight in self.trained.values()):
+                norm = torch.nn.utils.clip_grad_norm_(self.trained.values(), self._max_grad_norm or math.inf)
+                update.grad_norm = whole(norm).item()
+                update.applied = 0 < update.grad_norm < math.inf
+            if update.applied:
+                self.optimiser.param_groups[0]["lr"] = lr
+                self.optimiser.step()
+            return update
+        finally:
+            self.optimiser.zero_grad()
+
+    def _passes(self, continuations: Iterable[Continuation]) -> Iterator[Logprobs]:
+        batches = list(micro_batches(dict.fromkeys(continuations), self._batch_tokens))
+        batches += [[_FILLER]] * (self._peers.max(len(batches)) - len(batches))
+        for batch in batches:
+            logprobs = self.policy(pack(batch, self.policy.device), self._temperature)
+            yield dict(zip(batch, logprobs.split([sum(member.scored) for member in batch]), strict=True))
+
+
+def _loss(term: Term, scores: Scores, update: Update) -> Tensor:
+    losses, readings = term.loss(scores, scores.current.new_tensor(term.weight))
+    sampled = [logprob for turn in term.rollout.turns for logprob in turn.logprobs or ()]
+    if sampled and term.context is None and term.loss.needs_old:
+        readings["sampling/sampling_logp_difference/mean"] = (scores.old - scores.old.new_tensor(sampled)).abs()
+    for name, values in readings.items():
+        update.readings[name].append(values.detach().float())
+    return losses.sum()

@@ -1,0 +1,90 @@
+"""Faster float32 matrix products on x86 processors, by way of oneDNN. Elsewhere these are torch's own."""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from functools import cache, partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+# Below this many weights, oneDNN's cost per call outweighs its gain.
+SMALLEST_WEIGHT = 65_536
+
+
+def _suits_onednn(weight: Tensor) -> bool:
+    return (
+        weight.device.type == "cpu"
+        and weight.dtype == torch.float32
+        and weight.numel() >= SMALLEST_WEIGHT
+        and torch.backends.cpu.get_cpu_capability().startswith("AVX")
+        and torch.backends.mkldnn.is_available()
+    )
+
+
+@cache
+def mkl_is_slow() -> bool:
+    """MKL, torch's default, leaves AVX-512 unused on AMD processors, where oneDNN is then twice as fast."""
+    name = str(torch.cpu.get_capabilities().get("cpu_name"))
+    return "AMD" in name and torch.backends.cpu.get_cpu_capability() == "AVX512"
+
+
+def _onednn(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    result: Tensor = torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")
+    return result
+
+
+def product(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
+    """left @ right.T + bias, outside autograd."""
+    return (_onednn if mkl_is_slow() and _suits_onednn(right) else functional.linear)(left, right, bias)
+
+
+class _Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        ctx.save_for_backward(inputs if ctx.needs_input_grad[1] else None, weight)
+        return product(inputs, weight, bias)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        inputs, weight = ctx.saved_tensors
+        rows = gradient.flatten(0, -2).contiguous()
+        return (
+            product(rows, weight.T).unflatten(0, gradient.shape[:-1]) if ctx.needs_input_grad[0] else None,
+            product(rows.T, inputs.flatten(0, -2).T) if ctx.needs_input_grad[1] else None,
+            rows.sum(0) if ctx.needs_input_grad[2] else None,
+        )
+
+
+Forward = Callable[[Tensor], Tensor]
+
+
+def for_training(model: nn.Module) -> AbstractContextManager[None]:
+    def forward(layer: nn.Linear) -> Forward:
+        return lambda inputs: _Linear.apply(inputs, layer.weight, layer.bias)
+
+    return _swapping_linears(model if mkl_is_slow() else nn.Identity(), forward)
+
+
+def for_sampling(model: nn.Module, rows: int) -> AbstractContextManager[None]:
+    """With few rows, most of a product's time goes to laying out the weights. This lays them out once."""
+
+    def forward(layer: nn.Linear) -> Forward:
+        packed = torch.ops.mkldnn._reorder_linear_weight(layer.weight.detach(), rows)
+        return partial(_onednn, weight=packed, bias=layer.bias)
+
+    # For a row or two, streaming the weights is all the work there is.
+    return _swapping_linears(model if rows > 2 else nn.Identity(), forward)
+
+
+@contextmanager
+def _swapping_linears(model: nn.Module, forward: Callable[[nn.Linear], Forward]) -> Iterator[None]:
+    layers = [module for module in model.modules() if type(module) is nn.Linear and _suits_onednn(module.weight)]
+    try:
+        for layer in layers:
+            vars(layer)["forward"] = forward(layer)
+        yield
+    finally:
+        for layer in layers:
+            vars(layer).pop("forward", None)

@@ -1,0 +1,170 @@
+"""Finding a model, which is quick and needs no weights, and loading it."""
+
+import copy
+import os
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from huggingface_hub.errors import HFValidationError
+from safetensors import SafetensorError
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
+from transformers.modeling_layers import GradientCheckpointingLayer
+from transformers.utils import cached_file
+
+from offleash.errors import OffleashError
+from offleash.records.seeds import derive_seed
+
+
+@dataclass(frozen=True)
+class ModelSource:
+    name: str
+    config: Any
+    tokenizer: Any
+    end_ids: tuple[int, ...]
+    """Every end-of-text id that the model's files name."""
+    revision: str | None = None
+    """The commit, for a model from the hub."""
+    adapter: Any = None
+    """The `peft` configuration, where the model is an adapter."""
+    loaded: Any = None
+
+    @property
+    def context(self) -> int | None:
+        return getattr(self.config.get_text_config(), "max_position_embeddings", None)
+
+
+def find_model(model: Any, tokenizer: Any = None, revision: str | None = None) -> ModelSource:
+    if isinstance(model, torch.nn.Module):
+        return _in_memory(model, tokenizer)
+    name = _without_run_folder(os.fspath(model))
+    with _explaining(name):
+        adapter = None
+        described_by = cached_file(name, "adapter_config.json", revision=revision, _raise_exceptions_for_missing_entries=False)
+        if described_by:
+            from peft import PeftConfig
+
+            adapter = PeftConfig.from_pretrained(name, revision=revision)
+        base, base_revision = (adapter.base_model_name_or_path, adapter.revision) if adapter else (name, revision)
+        config = AutoConfig.from_pretrained(base, revision=base_revision, trust_remote_code=False)
+        if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+            raise OffleashError(f"{name} is a {config.model_type} model. Give --model a causal language model.")
+        generation = None
+        with suppress(OSError):
+            generation = GenerationConfig.from_pretrained(base, revision=base_revision)
+        if tokenizer is None:
+            own = cached_file(name, "tokenizer_config.json", revision=revision, _raise_exceptions_for_missing_entries=False)
+            tokenizer = AutoTokenizer.from_pretrained(name if own else base, revision=revision if own else base_revision, trust_remote_code=False)
+        # The hub's cache keeps a commit's files in a folder that is named after it.
+        commit = None if Path(name).is_dir() else Path(described_by or cached_file(name, "config.json", revision=revision) or "").parent.name
+    return ModelSource(name, config, tokenizer, _end_ids(config.get_text_config(), generation, tokenizer), commit, adapter)
+
+
+def load_model(source: ModelSource, device: torch.device) -> Any:
+    """In float32, since smaller types round small updates away. A model in memory is copied, never changed."""
+    if source.loaded is not None:
+        return copy.deepcopy(source.loaded).to(device, torch.float32)
+    adapter = source.adapter
+    name, revision = (adapter.base_model_name_or_path, adapter.revision) if adapter else (source.name, source.revision)
+    with _explaining(source.name), quiet_progress_bars():
+        name = str(Path(name).resolve()) if Path(name).is_dir() else name  # An adapter records this path.
+        model, report = AutoModelForCausalLM.from_pretrained(
+            name, revision=revision, dtype=torch.float32, trust_remote_code=False, output_loading_info=True
+        )
+        if missing := sorted(report["missing_keys"]):
+            raise OffleashError(f"{name} lacks weights, such as {missing[0]}. Give --model a whole language model.")
+        if adapter:
+            from peft import PeftModel
+
+            model = PeftModel.from_pretrained(model, source.name, revision=source.revision, is_trainable=True)
+    return model.to(device)
+
+
+def make_trainable(model: Any, source: ModelSource, lora_rank: int, lora_alpha: int | None, seed: int) -> Any:
+    """A model that has an adapter goes on training that adapter, and it is never merged."""
+    if source.adapter:
+        model.set_requires_grad(model.active_adapters, True)
+        return model
+    if not lora_rank:
+        return model.requires_grad_(True)
+    from peft import LoraConfig, get_peft_model
+
+    config = LoraConfig(r=lora_rank, lora_alpha=lora_alpha or 2 * lora_rank, target_modules="all-linear", task_type="CAUSAL_LM")
+    with torch.random.fork_rng(devices=[]), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "fan_in_fan_out")  # peft corrects it for GPT-2's layers by itself.
+        torch.default_generator.manual_seed(derive_seed(seed, "lora"))
+        return get_peft_model(model, config, revision=source.revision)
+
+
+def checkpoint_activations(model: Any) -> None:
+    try:
+        model.gradient_checkpointing_enable({"use_reentrant": False})
+    except ValueError as error:
+        raise OffleashError(f"{error} Leave out --activation-checkpointing.") from None
+    for module in model.modules():
+        if isinstance(module, GradientCheckpointingLayer):
+            module.training = True  # It checkpoints only then. Its children, and so dropout, stay in eval mode.
+            for name in ("dropout", "hidden_dropout"):
+                if isinstance(getattr(module, name, None), float):
+                    setattr(module, name, 0.0)
+
+
+def choose_device(name: str) -> torch.device:
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
+    try:
+        device = torch.device(name.lower())
+        torch.zeros(1, device=device).item()
+    except (RuntimeError, AssertionError):
+        raise OffleashError(f"This machine has no device {name!r}. Give --device cpu, or leave it out.") from None
+    return device
+
+
+@contextmanager
+def quiet_progress_bars() -> Iterator[None]:
+    """The bars that `transformers` draws while loading and saving. Those of downloads stay."""
+    previous = transformers.logging.set_tqdm_hook(lambda factory, args, kwargs: factory(*args, **{**kwargs, "disable": True}))
+    try:
+        yield
+    finally:
+        transformers.logging.set_tqdm_hook(previous)
+
+
+def _in_memory(model: Any, tokenizer: Any) -> ModelSource:
+    name = model.config.name_or_path
+    if tokenizer is None:
+        if not name:
+            raise OffleashError("This model was not loaded from files, so pass its `tokenizer` too.")
+        with _explaining(name):
+            tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+    end_ids = _end_ids(model.config.get_text_config(), model.generation_config, tokenizer)
+    adapter = getattr(model, "active_peft_config", None)
+    return ModelSource(name or type(model).__name__, model.config, tokenizer, end_ids, adapter=adapter, loaded=model)
+
+
+def _without_run_folder(name: str) -> str:
+    path = Path(name).expanduser()
+    if (path / "metrics.jsonl").exists():
+        if not (path / "model").is_dir():
+            raise OffleashError(f"The run {name} has no model yet. Repeat its train command to finish it.")
+        return str(path / "model")
+    return str(path) if path.is_dir() else name
+
+
+def _end_ids(*holders: Any) -> tuple[int, ...]:
+    named = [getattr(holder, "eos_token_id", None) for holder in holders]
+    return tuple(dict.fromkeys(token for ids in named if ids is not None for token in (ids if isinstance(ids, list) else [ids])))
+
+
+@contextmanager
+def _explaining(name: str) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, ValueError, HFValidationError, SafetensorError) as error:
+        reason = str(error).strip().splitlines()[0]
+        raise OffleashError(f"Cannot load the model {name}: {reason} Check --model: a hub name, or a folder.") from error

@@ -1,0 +1,49 @@
+"""Sampling on the plain path: `generate` runs the model and its cache, and we choose the tokens."""
+
+from collections.abc import Collection, Generator, Sequence
+from itertools import groupby
+
+import torch
+from torch import Tensor
+from transformers import GenerationConfig, LogitsProcessorList
+
+from offleash.engine.draws import Draw, Request, Sampling, extend
+from offleash.engine.policy import Policy
+
+_MOST_ROWS = 16
+
+
+class PlainSampler:
+    def __init__(self, policy: Policy, stop_ids: Collection[int]) -> None:
+        self._policy, self._stop_ids = policy, stop_ids
+
+    def sample(self, requests: Sequence[Request], sampling: Sampling) -> Generator[Draw, None, None]:
+        # One prompt at a time needs no padding, which recurrent layers would read.
+        for _, alike in groupby(requests, key=lambda request: request.prompt):
+            draws = [Draw(request) for request in alike]
+            for start in range(0, len(draws), _MOST_ROWS):
+                self._complete(draws[start : start + _MOST_ROWS], sampling)
+            yield from draws
+
+    def _complete(self, draws: Sequence[Draw], sampling: Sampling) -> None:
+        def choose(ids: Tensor, logits: Tensor) -> Tensor:
+            going = [row for row, draw in enumerate(draws) if not draw.stop]
+            if going:
+                extend([draws[row] for row in going], logits[going], sampling, self._stop_ids)
+            return torch.full_like(logits, -torch.inf).scatter_(1, ids.new_tensor([draw.ids[-1:] for draw in draws]), 0)
+
+        model = self._policy.language_model
+        inherited = model.generation_config
+        model.generation_config = GenerationConfig(
+            max_new_tokens=sampling.max_new_tokens,
+            do_sample=False,
+            eos_token_id=sorted(self._stop_ids) or None,
+            pad_token_id=min(self._stop_ids, default=0),
+        )
+        prompts = torch.tensor([draw.request.prompt for draw in draws], device=self._policy.device)
+        try:
+            self._policy.model.generate(
+                input_ids=prompts, attention_mask=torch.ones_like(prompts), logits_processor=LogitsProcessorList([choose])
+            )
+        finally:
+            model.generation_config = inherited

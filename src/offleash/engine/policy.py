@@ -1,0 +1,60 @@
+"""The one differentiable entry point: a packed batch in, its targets' log-probabilities out."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from offleash.engine.attention import Layout
+from offleash.engine.head import LogitRule, TargetLogprobs
+from offleash.engine.packing import Packed
+
+
+class Policy(nn.Module):
+    """The plain path: the model's own forward pass, one sequence at a time. It serves any architecture."""
+
+    def __init__(self, model: Any) -> None:
+        super().__init__()
+        self.model = model.eval()  # Dropout would make the trained policy differ from the sampled one.
+
+    @property
+    def language_model(self) -> Any:
+        """The `transformers` model, with any adapter's layers in it."""
+        return self.model.get_base_model() if hasattr(self.model, "get_base_model") else self.model
+
+    @property
+    def device(self) -> torch.device:
+        return next(self.parameters()).device
+
+    def forward(self, batch: Packed, temperature: float) -> Tensor:
+        scores = []
+        for continuation in batch.continuations:
+            ids = torch.tensor([continuation.prompt + continuation.ids], device=self.device)
+            count = len(continuation.ids)
+            logits = self.model(input_ids=ids[:, :-1], use_cache=False).logits[0, -count:]
+            logprobs = (logits / temperature).log_softmax(-1).gather(1, ids[0, -count:, None])[:, 0]
+            scores.append(logprobs[torch.tensor(continuation.scored, device=self.device)])
+        return torch.cat(scores)
+
+
+class FastPolicy(Policy):
+    """The fast path: the model's own body with our attention, and its output layer in slices."""
+
+    def __init__(self, model: Any) -> None:
+        super().__init__(model)
+        self._rule = LogitRule.of(self.language_model.config.get_text_config())
+
+    def forward(self, batch: Packed, temperature: float) -> Tensor:
+        hidden = self.hidden_states(batch.ids, batch.positions, batch.layout).index_select(0, batch.predicting)
+        head = self.language_model.get_output_embeddings()
+        logprobs: Tensor = TargetLogprobs.apply(hidden, head.weight, head.bias, batch.targets, self._rule, temperature)
+        return logprobs
+
+    def hidden_states(self, ids: Tensor, positions: Tensor, layout: Layout) -> Tensor:
+        body = self.language_model.base_model
+        output = body(input_ids=ids[None], position_ids=positions[None], use_cache=False, layout=layout)
+        hidden: Tensor = output.last_hidden_state.squeeze(0)
+        return hidden
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        return self._rule.apply_(self.language_model.get_output_embeddings()(hidden))

@@ -1,0 +1,100 @@
+"""From a problem to the token ids of its prompt, and from a reply's ids back to text."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from jinja2 import TemplateError
+
+from offleash.engine.models import ModelSource
+from offleash.errors import OffleashError
+from offleash.records.problem import Message, Problem
+from offleash.settings import PromptSettings
+from offleash.text.reasoning import opens_reasoning
+
+
+@dataclass(frozen=True)
+class Rendered:
+    text: str
+    ids: tuple[int, ...]
+
+    @property
+    def in_reasoning(self) -> bool:
+        return opens_reasoning(self.text)
+
+
+class Prompter:
+    def __init__(self, source: ModelSource, settings: PromptSettings, usual_instruction: str | None = None) -> None:
+        self._tokenizer, self._settings = source.tokenizer, settings
+        self._instruction = usual_instruction if settings.instruction is None else settings.instruction
+        self._template = None if settings.raw_prompts else self._tokenizer.chat_template
+        for option in settings.template_option:
+            if option not in str(self._template or ""):
+                raise OffleashError(f"No chat template in use has a switch {option!r}. Leave that --template-option out.")
+        self.stop_ids = tuple(dict.fromkeys([*self._end_of_turn(), *source.end_ids]))
+
+    def render(self, problem: Problem) -> Rendered:
+        last = problem.messages[-1]
+        # A question that opens the reply's reasoning block is already a whole prompt.
+        if self._template and not (last["role"] == "user" and opens_reasoning(last["content"])):
+            text = self._chat(self._messages(problem), problem.origin)
+            return Rendered(text, self._encode(text))
+        text = "\n\n".join(message["content"] for message in self._messages(problem))
+        if not self._settings.raw_prompts and last["role"] == "user" and not opens_reasoning(text):
+            text = text.rstrip("\n") + "\n"
+        start = self._tokenizer.bos_token_id
+        ids = self._encode(text)
+        wants_start = start is not None and self._tokenizer.encode("a")[0] == start
+        return Rendered(text, (start, *ids) if wants_start and ids[:1] != (start,) else ids)
+
+    def encode_reply(self, text: str, prompt: Rendered) -> tuple[int, ...]:
+        """A demonstration as the model would have to write it, stop token and all."""
+        if prompt.in_reasoning:
+            text = text.lstrip().removeprefix("<think>").lstrip()
+        # Encoded alone, a reply may gain a leading space that it would not have after the prompt.
+        before, joined = self._encode(prompt.text), self._encode(prompt.text + text)
+        ids = joined[len(before) :] if joined[: len(before)] == before else self._encode(text)
+        return (*ids, *self.stop_ids[:1])
+
+    def decode(self, ids: Sequence[int]) -> str:
+        """Special tokens stay, since some models' reasoning tags are among them. A stop token does not."""
+        shown = ids[:-1] if ids and ids[-1] in self.stop_ids else ids
+        return str(self._tokenizer.decode(list(shown), skip_special_tokens=False, clean_up_tokenization_spaces=False))
+
+    def _encode(self, text: str) -> tuple[int, ...]:
+        return tuple(self._tokenizer.encode(text, add_special_tokens=False, verbose=False))
+
+    def _messages(self, problem: Problem) -> list[Message]:
+        messages = [dict(message) for message in problem.messages]
+        if (system := self._settings.system_prompt) is not None:
+            messages = [{"role": "system", "content": system}, *(m for m in messages if m["role"] != "system")]
+        questions = [message for message in messages if message["role"] == "user"]
+        if self._instruction and questions:
+            question = questions[-1]["content"]
+            parts = (self._instruction, question) if opens_reasoning(question) else (question, self._instruction)
+            questions[-1]["content"] = "\n\n".join(parts)
+        return messages
+
+    def _chat(self, messages: list[Message], origin: str) -> str:
+        prefilled = messages[-1]["role"] == "assistant"
+        try:
+            text = self._tokenizer.apply_chat_template(
+                messages,
+                tokenize=False,
+                add_generation_prompt=not prefilled,
+                continue_final_message=prefilled,
+                **self._settings.template_option,
+            )
+        except (TemplateError, ValueError) as error:
+            raise OffleashError(f"{origin}: the chat template says: {error}. Change the messages, or give --raw-prompts.") from None
+        return str(text)
+
+    def _end_of_turn(self) -> list[int]:
+        """The special token with which the template ends a reply. A base model's files may not name it."""
+        if not self._template:
+            return []
+        exchange = [{"role": "user", "content": "?"}, {"role": "assistant", "content": "REPLY"}]
+        try:
+            after = self._tokenizer.apply_chat_template(exchange, tokenize=False).rpartition("REPLY")[2]
+        except TemplateError:
+            return []
+        return [token for token in self._encode(after.strip())[:1] if token in self._tokenizer.added_tokens_decoder]

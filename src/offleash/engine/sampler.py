@@ -1,0 +1,125 @@
+"""The fast sampler: one batch of rows, which a waiting request joins as soon as a row finishes."""
+
+from collections import deque
+from collections.abc import Callable, Collection, Generator, Sequence
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+
+from offleash.engine import matmul
+from offleash.engine.attention import Layer, Layout
+from offleash.engine.cache import DecodeLayout, PrefillLayout, RowState, Shelf
+from offleash.engine.draws import Draw, Request, Sampling, extend
+from offleash.engine.policy import FastPolicy
+
+_PREFILL_TOKENS = 2048
+_Entry = TypeVar("_Entry")
+
+
+class FastSampler:
+    def __init__(self, policy: FastPolicy, stop_ids: Collection[int], cache_bytes: float) -> None:
+        self._policy, self._stop_ids = policy, stop_ids
+        self._cache_tokens = int(cache_bytes // _bytes_per_token(policy))
+        # On a CPU, more rows than this run no faster and only spill out of its caches.
+        self._most_rows = 128 if policy.device.type == "cpu" else 1024
+
+    def sample(self, requests: Sequence[Request], sampling: Sampling) -> Generator[Draw, None, None]:
+        if not requests:
+            return
+        rows, prompts, longest = self._capacity(requests, sampling)
+        batch = _Batch(self._policy, Shelf(prompts, longest), Shelf(rows, sampling.max_new_tokens))
+        waiting = deque(requests)
+        in_order: deque[Draw] = deque()
+        with matmul.for_sampling(self._policy, rows):
+            while waiting or in_order:
+                while waiting and len(batch.draws) < rows and (waiting[0].prompt in batch.prompts or len(batch.prompts) < prompts):
+                    in_order.append(batch.admit(waiting.popleft()))
+                batch.advance(sampling, self._stop_ids, next_prompt=waiting[0].prompt if waiting else None)
+                while in_order and in_order[0].stop:
+                    yield in_order.popleft()
+
+    def _capacity(self, requests: Sequence[Request], sampling: Sampling) -> tuple[int, int, int]:
+        """The rows and prompts that the budget has room for at their full length, and the longest prompt."""
+        distinct = {request.prompt for request in requests}
+        longest = max(map(len, distinct))
+        # Stragglers keep their prompts shelved, so there is room for more than full groups would need.
+        prompts_per_row = min(1.0, 3 * len(distinct) / len(requests))
+        affordable = int(self._cache_tokens / (sampling.max_new_tokens + prompts_per_row * longest))
+        rows = max(1, min(len(requests), self._most_rows, affordable))
+        return rows, min(len(distinct), max(min(rows, 2), int(rows * prompts_per_row))), longest
+
+
+class _Batch:
+    """Draws and prompts fill the first entries of their shelves, without gaps."""
+
+    def __init__(self, policy: FastPolicy, prompt_shelf: Shelf, own_shelf: Shelf) -> None:
+        self._policy, self._prompt_shelf, self._own_shelf = policy, prompt_shelf, own_shelf
+        self.draws: list[Draw] = []
+        self.prompts: dict[tuple[int, ...], int] = {}
+        self._unread: list[tuple[int, ...]] = []
+
+    def admit(self, request: Request) -> Draw:
+        if request.prompt not in self.prompts:
+            self.prompts[request.prompt] = len(self.prompts)
+            self._unread.append(request.prompt)
+        self.draws.append(Draw(request))
+        return self.draws[-1]
+
+    @torch.inference_mode()
+    def advance(self, sampling: Sampling, stop_ids: Collection[int], next_prompt: tuple[int, ...] | None) -> None:
+        """Give every draw a token, and drop what has finished."""
+        self._read_prompts()
+        # As in packing, a prompt's last token is the first of each row's own.
+        states = [RowState(self.prompts[draw.request.prompt], len(draw.request.prompt) - 1, len(draw.ids)) for draw in self.draws]
+        layout = DecodeLayout(self._prompt_shelf, self._own_shelf, states, self._policy.device)
+        hidden = self._run([(draw.ids or draw.request.prompt)[-1] for draw in self.draws], layout.positions, layout)
+        extend(self.draws, self._policy.logits(hidden), sampling, stop_ids)
+        if any(draw.stop for draw in self.draws):
+            self.draws = _compact(self.draws, self._own_shelf, lambda draw: not draw.stop, lambda draw: len(draw.ids))
+            needed = {next_prompt, *(draw.request.prompt for draw in self.draws)}
+            kept = _compact(list(self.prompts), self._prompt_shelf, needed.__contains__, len)
+            self.prompts = {prompt: entry for entry, prompt in enumerate(kept)}
+
+    def _read_prompts(self) -> None:
+        while self._unread:
+            ids: list[int] = []
+            lengths = {}
+            while self._unread and len(ids) < _PREFILL_TOKENS:
+                prompt = self._unread.pop()
+                ids += prompt[:-1]
+                lengths[self.prompts[prompt]] = len(prompt) - 1
+            if ids:
+                layout = PrefillLayout(self._prompt_shelf, lengths, self._policy.device)
+                self._run(ids, layout.positions, layout)
+
+    def _run(self, ids: list[int], positions: Tensor, layout: Layout) -> Tensor:
+        return self._policy.hidden_states(torch.tensor(ids, device=self._policy.device), positions, layout)
+
+
+def _compact(entries: list[_Entry], shelf: Shelf, keep: Callable[[_Entry], bool], tokens: Callable[[_Entry], int]) -> list[_Entry]:
+    """Fill the gaps with the last entries, so that few are copied."""
+    count = sum(map(keep, entries))
+    gaps = [place for place in range(count) if not keep(entries[place])]
+    movers = [place for place in range(count, len(entries)) if keep(entries[place])]
+    shelf.move(movers, gaps, max((tokens(entries[place]) for place in movers), default=0))
+    for gap, mover in zip(gaps, movers, strict=True):
+        entries[gap] = entries[mover]
+    return entries[:count]
+
+
+class _Scales:
+    """Weighs what one token leaves in the cache."""
+
+    bytes = 0
+
+    def attend(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        self.bytes += key.nbytes + value.nbytes
+        return value.repeat_interleave(query.shape[1] // value.shape[1], dim=1)
+
+
+@torch.no_grad()
+def _bytes_per_token(policy: FastPolicy) -> int:
+    scales, zero = _Scales(), torch.zeros(1, dtype=torch.long, device=policy.device)
+    policy.hidden_states(zero, zero, scales)
+    return scales.bytes

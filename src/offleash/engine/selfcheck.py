@@ -1,0 +1,75 @@
+"""Deciding whether the fast path serves a model exactly, by running it beside the ordinary forward pass."""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from offleash.engine.attention import IMPLEMENTATION, Layer, Layout
+from offleash.engine.packing import Continuation, pack
+from offleash.engine.policy import FastPolicy, Policy
+
+_TOLERANCE = 2e-3  # In nats. Rounding alone stays below a tenth of this.
+
+
+def make_policy(model: Any) -> tuple[Policy, str | None]:
+    """The fast policy, or the plain one with the reason."""
+    plain = Policy(model)
+    language_model = plain.language_model
+    usual = language_model.config._attn_implementation
+    config = language_model.config.get_text_config()
+    # Of the stock implementations, only the eager one caps attention scores.
+    if getattr(config, "attn_logit_softcapping", None):
+        language_model.set_attn_implementation(usual := "eager")
+    obstacle = _known_obstacle(language_model, config) or _disagreement(plain, config)
+    if obstacle is None:
+        return FastPolicy(model), None
+    language_model.set_attn_implementation(usual)
+    return plain, obstacle
+
+
+def _known_obstacle(model: Any, config: Any) -> str | None:
+    """What a short probe would not reveal."""
+    if others := set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}:
+        return f"it has layers of type {', '.join(sorted(others))}"
+    if "longrope" in str(getattr(config, "rope_parameters", None)):
+        return "its position encoding depends on the longest sequence in a batch"
+    if type(model.get_output_embeddings()) is not nn.Linear:
+        return "its output layer is not a plain linear one"
+    if not model.is_backend_compatible():
+        return "its attention cannot be replaced"
+    return None
+
+
+@torch.no_grad()
+def _disagreement(plain: Policy, config: Any) -> str | None:
+    generator = torch.Generator().manual_seed(0)
+    words = torch.randint(config.vocab_size, (24,), generator=generator).tolist()
+    prompt = tuple(words[:8])
+    replies = [Continuation(prompt, tuple(words[start : start + 8]), (True,) * 8) for start in (8, 16)]
+    batch = pack(replies, plain.device)
+    expected = plain(batch, 1.0)
+    watcher = _Watcher(batch.layout)
+    try:
+        plain.language_model.set_attn_implementation(IMPLEMENTATION)
+        actual = FastPolicy(plain.model)(replace(batch, layout=watcher), 1.0)
+    except Exception as error:  # Whatever went wrong, the plain path still works.
+        return f"a trial of it raised {type(error).__name__}"
+    window = getattr(config, "sliding_window", None) or None
+    kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * config.num_hidden_layers
+    if watcher.windows != [(index, window if kind == "sliding_attention" else None) for index, kind in enumerate(kinds)]:
+        return "its layers do not attend as its configuration says"
+    if not torch.allclose(actual, expected, rtol=0, atol=_TOLERANCE):
+        return "a trial of it gave other probabilities than the model's own forward pass"
+    return None
+
+
+class _Watcher:
+    def __init__(self, layout: Layout) -> None:
+        self._layout = layout
+        self.windows: list[tuple[int, int | None]] = []
+
+    def attend(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        self.windows.append((layer.index, layer.window or None))
+        return self._layout.attend(layer, query, key, value)

@@ -1,0 +1,204 @@
+"""Every setting, defined once. Flags, TOML keys, keyword arguments and help all derive from these classes."""
+
+import difflib
+import os
+import tomllib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self, TypeVar
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+
+from offleash.errors import OffleashError
+
+
+def _listed(value: Any) -> Any:
+    return value if isinstance(value, list) else list(value) if isinstance(value, tuple) else [value]
+
+
+def _about(description: str, default: Any = None, **limits: Any) -> Any:
+    return Field(default, description=description, **limits)
+
+
+_Several = BeforeValidator(_listed)
+
+
+class Settings(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+
+class ProblemSettings(Settings):
+    """Problems"""
+
+    data: Any = _about("A JSONL, JSON, CSV, TSV or Parquet file, or a hub id: ORG/NAME[:SUBSET][@SPLIT].")
+    task: str | None = _about("A built-in task: arithmetic, countdown or gym:NAME.")
+    task_option: dict[str, Any] = _about("An option of the task, such as digits=3.", {})
+    task_size: int = _about("How many problems the task generates.", 2000, ge=1, le=10_000_000)
+    prompt_column: str | None = _about("The column with the prompt.")
+    answer_column: str | None = _about("The column with the gold answer.")
+    demonstration_column: str | None = _about("The column with the reply that sft imitates.")
+    prompt_template: str | None = _about("Builds the prompt from columns: '{Body} {Question}'.")
+    verifier: Any = _about("math, countdown, exact, gym:NAME, FILE.py:FUNCTION or none. Default: by the golds.")
+    verifier_threshold: float = _about("The score from which a function's verdict is correct.", 1.0)
+
+
+class PromptSettings(Settings):
+    """Prompts"""
+
+    system_prompt: str | None = _about("A system message, in place of any other.")
+    instruction: str | None = _about("Text after each question that says how to answer.")
+    template_option: dict[str, Any] = _about("A switch of the chat template: enable_thinking=false.", {})
+    raw_prompts: bool = _about("Send prompts as they are, without the chat template.", False)
+    max_prompt_tokens: int | None = _about("Skip problems whose prompt is longer.", ge=1)
+    max_new_tokens: int = _about("The length limit of a completion.", 256, ge=1, le=1_000_000)
+
+
+class ModelSettings(Settings):
+    """Model and machine"""
+
+    model: Any = _about("A Hugging Face name, or a folder with a model, an adapter or a run.")
+    revision: str | None = _about("A branch, tag or commit of the model.")
+    device: str = _about("cpu, cuda, cuda:N or mps.", "auto")
+    cache_gb: float | None = _about("Memory for the sampler's cache. Default: 1 on a CPU, else 8.", gt=0)
+    seed: int = _about("Decides every random choice.", 0)
+    dry_run: bool = _about("Check everything and show one prompt, without loading weights.", False)
+
+
+class _SamplesAModel(ModelSettings, PromptSettings, ProblemSettings):
+    @model_validator(mode="after")
+    def _complete(self) -> Self:
+        if self.model is None:
+            raise ValueError("Give --model: a Hugging Face name or a folder.")
+        if (self.task is None) == (self.data is None):
+            raise ValueError("Give either --task or --data.")
+        if getattr(self, "out", None) is None and not self.dry_run:
+            raise ValueError("Give --out: where to write the results.")
+        return self
+
+
+class EvalSettings(_SamplesAModel):
+    """Sampling"""
+
+    out: Path | None = _about("The JSONL file of samples. Repeating the command resumes it.")
+    samples: int = _about("Samples for each problem.", 1, ge=1, le=1_000_000)
+    limit: int | None = _about("Take only the first problems.", ge=1)
+    temperature: float = _about("0 always takes the likeliest token.", 1.0, ge=0)
+    top_p: float = _about("Sample from the likeliest tokens that hold this much probability.", 1.0, gt=0, le=1)
+    top_k: int = _about("Sample from this many of the likeliest tokens. 0 means all.", 0, ge=0)
+
+
+class EvalSet(ProblemSettings):
+    """A named set to evaluate on. What it leaves unset comes from the run's settings."""
+
+    name: str | None = None
+    samples: int | None = Field(None, ge=1, le=1_000_000)
+    limit: int | None = Field(None, ge=1)
+    max_new_tokens: int | None = Field(None, ge=1, le=1_000_000)
+    temperature: float | None = Field(None, ge=0)
+    top_p: float | None = Field(None, gt=0, le=1)
+    top_k: int | None = Field(None, ge=0)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_source(cls, value: Any) -> Any:
+        if isinstance(value, str) and "=" in value and not Path(value).exists():
+            return dict(zip(("name", "data"), value.split("=", 1), strict=True))
+        return value if isinstance(value, Mapping) else {"data": value}
+
+    @model_validator(mode="after")
+    def _has_problems(self) -> Self:
+        if (self.task is None) == (self.data is None):
+            raise ValueError("Give each set of --eval-data either `task` or `data`.")
+        return self
+
+
+class HeldOutSettings(Settings):
+    """Evaluation"""
+
+    eval_data: Annotated[list[EvalSet], _Several] = _about("[NAME=]FILE, in place of a held-out split.", [])
+    no_eval: bool = _about("Hold nothing out and do not evaluate.", False)
+    eval_every: int | None = _about("Evaluate every so many steps, as well as before and after.", ge=1)
+    eval_limit: int | None = _about("Problems a set. Default: a named set whole, or up to 64 held out.", ge=1)
+    eval_samples: int = _about("Samples for each problem.", 8, ge=1, le=1_000_000)
+    eval_max_new_tokens: int | None = _about("Default: as in training.", ge=1, le=1_000_000)
+    eval_temperature: float | None = _about("Default: as in training.", ge=0)
+    eval_top_p: float = _about("As --top-p of eval.", 1.0, gt=0, le=1)
+    eval_top_k: int = _about("As --top-k of eval.", 0, ge=0)
+
+
+class OptimiserSettings(Settings):
+    """Optimiser"""
+
+    lr: float | None = _about("Learning rate. Default: 1e-6, for sft 2e-5, and ten times that with LoRA.", ge=0)
+    warmup_steps: int = _about("Steps over which the learning rate rises.", 0, ge=0)
+    schedule: Literal["constant", "linear", "cosine"] = _about("How it falls after that.", "constant")
+    max_grad_norm: float = _about("Gradients are scaled down to this norm. 0 never scales.", 1.0, ge=0)
+    weight_decay: float = _about("AdamW's weight decay.", 0.0, ge=0)
+    lora_rank: int = _about("Train a LoRA adapter of this rank. 0 trains all weights.", 0, ge=0, le=4096)
+    lora_alpha: int | None = _about("LoRA's scale. Default: twice the rank.", ge=1)
+    minibatches: int = _about("Optimiser steps that one batch of rollouts is split over.", 1, ge=1)
+    passes: int = _about("Times that one batch of rollouts is trained on.", 1, ge=1)
+    batch_tokens: int | None = _about("Tokens in a forward pass. Default: 1200 on a CPU, else 8192.", ge=1)
+    activation_checkpointing: bool = _about("Recompute activations, to save memory.", False)
+
+
+class TrainSettings(HeldOutSettings, OptimiserSettings, _SamplesAModel):
+    """Training"""
+
+    recipe: str = _about("grpo, dr-grpo, dapo, gspo, cispo or sft.", "grpo")
+    out: Path | None = _about("The run folder. Repeating the command resumes it.")
+    steps: int = _about("Steps in all. A larger number extends a run.", 100, ge=1)
+    prompts_per_step: int = _about("Problems in a step.", 8, ge=1, le=100_000)
+    group_size: int = _about("Rollouts for each problem.", 8, ge=1, le=100_000)
+    temperature: float = _about("Of the rollouts and of the loss alike.", 1.0, gt=0)
+    reward: Annotated[list[Any], _Several] = _about("FILE.py:FUNCTION[=WEIGHT], added to the reward.", [])
+    kl: float | None = _about("Weight of the KL to the starting model. Default: the recipe's.", ge=0)
+    clip_low: float | None = _about("How far the ratio may fall below 1. Default: the recipe's.", gt=0, le=1)
+    clip_high: float | None = _about("How far it may rise above 1. Default: the recipe's.", gt=0)
+    save_every: int | None = _about("Steps between checkpoints. Default: every five minutes.", ge=1)
+    keep_checkpoints: int = _about("How many of the newest to keep. 0 keeps all.", 2, ge=0)
+    log_to: Annotated[list[Literal["tensorboard", "wandb"]], _Several] = _about("tensorboard or wandb.", [])
+
+
+SomeSettings = TypeVar("SomeSettings", bound=Settings)
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def resolve(kind: type[SomeSettings], config: str | os.PathLike[str] | None, given: Mapping[str, Any]) -> SomeSettings:
+    """The settings that were given, over those of a TOML file, over the defaults."""
+    from_file = _read_toml(Path(config)) if config else {}
+    given = {name: value for name, value in given.items() if value is not None}
+    try:
+        return kind(**{**from_file, **given})
+    except ValidationError as error:
+        fault = error.errors()[0]
+        if fault["type"] == "value_error":
+            raise OffleashError(str(fault["ctx"]["error"])) from None
+        name, *inner = (part for part in fault["loc"] if isinstance(part, str))
+        place = flag(name) if name in given else f"{name} in {config}"
+        if fault["type"] == "extra_forbidden":
+            known = EvalSet.model_fields if inner else kind.model_fields
+            [nearest] = difflib.get_close_matches([name, *inner][-1], known, n=1, cutoff=0)
+            unknown = f"{inner[-1]} under {place}" if inner else name if name in given else place
+            raise OffleashError(f"{unknown} is not a setting. The nearest is {nearest}.") from None
+        wanted = fault["msg"].replace("Input should", "It must")
+        raise OffleashError(f"{' of '.join([*inner, place])} cannot be {fault['input']!r}. {wanted}.") from None
+
+
+def _read_toml(path: Path) -> dict[str, Any]:
+    try:
+        table = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except (OSError, ValueError) as error:
+        raise OffleashError(f"Cannot read {path}: {error}. Give --config a TOML file.") from None
+    settings = _with_underscores(table)
+    if "eval_data" in settings:
+        sets = _listed(settings["eval_data"])
+        settings["eval_data"] = [_with_underscores(entry) if isinstance(entry, dict) else entry for entry in sets]
+    return settings
+
+
+def _with_underscores(table: Mapping[str, Any]) -> dict[str, Any]:
+    return {key.lower().replace("-", "_"): value for key, value in table.items()}
