@@ -1,1 +1,25 @@
 """Train language models with verifiable rewards, and see what the training really did."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from offleash.errors import OffleashError
+
+__version__ = "0.1.0"
+__all__ = ["OffleashError", "demo", "evaluate", "grade", "train"]
+
+if TYPE_CHECKING:
+    from offleash.workflows.demo import demo
+    from offleash.workflows.evaluate import evaluate
+    from offleash.workflows.grade import grade
+    from offleash.workflows.train import train
+else:
+
+    def __getattr__(name: str) -> object:
+        """Each function loads on first use, so that those which need no torch do not wait for it."""
+        if name not in __all__:
+            raise AttributeError(f"module 'offleash' has no attribute {name!r}")
+        return getattr(import_module(f"offleash.workflows.{name}"), name)
+
+    def __dir__() -> list[str]:
+        return __all__

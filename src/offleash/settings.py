@@ -38,7 +38,9 @@ class ProblemSettings(Settings):
     answer_column: str | None = _about("The column with the gold answer.")
     demonstration_column: str | None = _about("The column with the reply that sft imitates.")
     prompt_template: str | None = _about("Builds the prompt from columns: '{Body} {Question}'.")
-    verifier: Any = _about("math, countdown, exact, gym:NAME, FILE.py:FUNCTION or none. Default: by the golds.")
+    verifier: Any = _about(
+        "math, countdown, exact, gym:NAME, FILE.py:FUNCTION or none. Default: by the golds."
+    )
     verifier_threshold: float = _about("The score from which a function's verdict is correct.", 1.0)
 
 
@@ -83,7 +85,9 @@ class EvalSettings(_SamplesAModel):
     samples: int = _about("Samples for each problem.", 1, ge=1, le=1_000_000)
     limit: int | None = _about("Take only the first problems.", ge=1)
     temperature: float = _about("0 always takes the likeliest token.", 1.0, ge=0)
-    top_p: float = _about("Sample from the likeliest tokens that hold this much probability.", 1.0, gt=0, le=1)
+    top_p: float = _about(
+        "Sample from the likeliest tokens that hold this much probability.", 1.0, gt=0, le=1
+    )
     top_k: int = _about("Sample from this many of the likeliest tokens. 0 means all.", 0, ge=0)
 
 
@@ -129,7 +133,9 @@ class HeldOutSettings(Settings):
 class OptimiserSettings(Settings):
     """Optimiser"""
 
-    lr: float | None = _about("Learning rate. Default: 1e-6, for sft 2e-5, and ten times that with LoRA.", ge=0)
+    lr: float | None = _about(
+        "Learning rate. Default: 1e-6, for sft 2e-5, and ten times that with LoRA.", ge=0
+    )
     warmup_steps: int = _about("Steps over which the learning rate rises.", 0, ge=0)
     schedule: Literal["constant", "linear", "cosine"] = _about("How it falls after that.", "constant")
     max_grad_norm: float = _about("Gradients are scaled down to this norm. 0 never scales.", 1.0, ge=0)
@@ -167,7 +173,9 @@ def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
-def resolve(kind: type[SomeSettings], config: str | os.PathLike[str] | None, given: Mapping[str, Any]) -> SomeSettings:
+def resolve(
+    kind: type[SomeSettings], config: str | os.PathLike[str] | None, given: Mapping[str, Any]
+) -> SomeSettings:
     """The settings that were given, over those of a TOML file, over the defaults."""
     from_file = _read_toml(Path(config)) if config else {}
     given = {name: value for name, value in given.items() if value is not None}
@@ -185,7 +193,9 @@ def resolve(kind: type[SomeSettings], config: str | os.PathLike[str] | None, giv
             unknown = f"{inner[-1]} under {place}" if inner else name if name in given else place
             raise OffleashError(f"{unknown} is not a setting. The nearest is {nearest}.") from None
         wanted = fault["msg"].replace("Input should", "It must")
-        raise OffleashError(f"{' of '.join([*inner, place])} cannot be {fault['input']!r}. {wanted}.") from None
+        raise OffleashError(
+            f"{' of '.join([*inner, place])} cannot be {fault['input']!r}. {wanted}."
+        ) from None
 
 
 def _read_toml(path: Path) -> dict[str, Any]:
@@ -196,7 +206,9 @@ def _read_toml(path: Path) -> dict[str, Any]:
     settings = _with_underscores(table)
     if "eval_data" in settings:
         sets = _listed(settings["eval_data"])
-        settings["eval_data"] = [_with_underscores(entry) if isinstance(entry, dict) else entry for entry in sets]
+        settings["eval_data"] = [
+            _with_underscores(entry) if isinstance(entry, dict) else entry for entry in sets
+        ]
     return settings
 
 

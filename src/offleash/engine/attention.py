@@ -48,7 +48,9 @@ def _attention(
     **_: Any,
 ) -> tuple[Tensor, None]:
     layer = Layer(getattr(module, "layer_idx"), scaling or query.shape[-1] ** -0.5, sliding_window, softcap)  # noqa: B009
-    return layout.attend(layer, *(states.squeeze(0).transpose(0, 1) for states in (query, key, value)))[None], None
+    return layout.attend(layer, *(states.squeeze(0).transpose(0, 1) for states in (query, key, value)))[
+        None
+    ], None
 
 
 AttentionInterface.register(IMPLEMENTATION, _attention)
@@ -76,7 +78,9 @@ class PackedLayout:
         for block in self._blocks:
             for segment in block.segments:
                 first = start + (len(segment.prefix) if segment.whole else 0)
-                self._rows[segment.own.start : segment.own.stop] = torch.arange(first, first + len(segment.own))
+                self._rows[segment.own.start : segment.own.stop] = torch.arange(
+                    first, first + len(segment.own)
+                )
                 start += block.queries.shape[1]
         self._rows = self._rows.to(device)
 
@@ -116,25 +120,37 @@ class _Block:
         mask = None if causal else self._mask(window, query.dtype)
         if layer.softcap or query.device.type != "cpu":
             # Off the CPU, the memory-saving float32 kernel does not take fewer key heads than query heads.
-            key, value = (states.repeat_interleave(query.shape[1] // key.shape[1], dim=1) for states in (key, value))
+            key, value = (
+                states.repeat_interleave(query.shape[1] // key.shape[1], dim=1) for states in (key, value)
+            )
         if layer.softcap:
             assert mask is not None
             result = (layer.capped(query @ key.mT * layer.scale) + mask).softmax(-1) @ value
         else:
             result = functional.scaled_dot_product_attention(
-                query, key, value, mask, is_causal=causal, scale=layer.scale, enable_gqa=key.shape[1] < query.shape[1]
+                query,
+                key,
+                value,
+                mask,
+                is_causal=causal,
+                scale=layer.scale,
+                enable_gqa=key.shape[1] < query.shape[1],
             )
         return result.transpose(1, 2).flatten(0, 1)
 
     def _mask(self, window: int | None, dtype: torch.dtype) -> Tensor:
         if window not in self._masks:
             device = self.keys.device
-            first = torch.tensor([0 if self._whole else len(segment.prefix) for segment in self.segments], device=device)
+            first = torch.tensor(
+                [0 if self._whole else len(segment.prefix) for segment in self.segments], device=device
+            )
             last_key = self.keys.shape[1] - 1
             asking = (first[:, None] + torch.arange(self.queries.shape[1], device=device)).clamp(max=last_key)
             distance = asking[:, None, :, None] - torch.arange(last_key + 1, device=device)
             hidden = (distance < 0) | (distance >= (window or last_key + 1))
-            self._masks[window] = torch.zeros(hidden.shape, dtype=dtype, device=device).masked_fill_(hidden, -torch.inf)
+            self._masks[window] = torch.zeros(hidden.shape, dtype=dtype, device=device).masked_fill_(
+                hidden, -torch.inf
+            )
         return self._masks[window]
 
 

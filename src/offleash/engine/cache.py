@@ -18,14 +18,18 @@ class Shelf:
         self._entries, self._most_tokens = entries, most_tokens
         self._stores: dict[tuple[int, str], Tensor] = {}
 
-    def write(self, layer: Layer, entries: Tensor, places: Tensor, key: Tensor, value: Tensor, tokens: int) -> None:
+    def write(
+        self, layer: Layer, entries: Tensor, places: Tensor, key: Tensor, value: Tensor, tokens: int
+    ) -> None:
         for kind, states in (("key", key), ("value", value)):
             store = self._stores.get((layer.index, kind))
             if store is None:
                 store = states.new_zeros(self._entries, states.shape[1], 0, states.shape[2])
             if store.shape[2] < tokens:
                 room = min(max(2 * tokens, 128), self._most_tokens)
-                store = self._stores[layer.index, kind] = functional.pad(store, (0, 0, 0, room - store.shape[2]))
+                store = self._stores[layer.index, kind] = functional.pad(
+                    store, (0, 0, 0, room - store.shape[2])
+                )
             store[entries, :, places] = states
 
     def read(self, layer: Layer, entries: int, tokens: int) -> tuple[Tensor, Tensor]:
@@ -43,7 +47,9 @@ class PrefillLayout:
 
     def __init__(self, prompts: Shelf, lengths: dict[int, int], device: torch.device) -> None:
         self._prompts, self._longest = prompts, max(lengths.values())
-        self._entries = torch.tensor([entry for entry, length in lengths.items() for _ in range(length)], device=device)
+        self._entries = torch.tensor(
+            [entry for entry, length in lengths.items() for _ in range(length)], device=device
+        )
         self.positions = torch.cat([torch.arange(length, device=device) for length in lengths.values()])
         segments, start = [], 0
         for length in lengths.values():
@@ -90,7 +96,9 @@ class DecodeLayout:
     def attend(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         self._own.write(layer, self._rows, self._own_tokens, key, value, self._own_width)
         own_keys, own_values = self._own.read(layer, len(query), self._own_width)
-        query = (query * layer.scale).unflatten(1, (key.shape[1], -1))  # [rows, key heads, queries each, width]
+        query = (query * layer.scale).unflatten(
+            1, (key.shape[1], -1)
+        )  # [rows, key heads, queries each, width]
         scores = query @ own_keys.mT
         if self._prompt_width:
             prompt_keys, prompt_values = self._prompts.read(layer, len(self._table), self._prompt_width)
@@ -103,7 +111,9 @@ class DecodeLayout:
 
     def _by_prompt(self, of_rows: Tensor, of_prompts: Tensor) -> Tensor:
         """Each row's matrix times its own prompt's."""
-        seated = of_rows.index_select(0, self._table.flatten()).unflatten(0, self._table.shape).transpose(1, 2)
+        seated = (
+            of_rows.index_select(0, self._table.flatten()).unflatten(0, self._table.shape).transpose(1, 2)
+        )
         products = (seated.flatten(2, 3) @ of_prompts).unflatten(2, seated.shape[2:4])
         return products[self._entries, :, self._seats]
 
@@ -111,8 +121,15 @@ class DecodeLayout:
         if window not in self._masks:
             own = torch.arange(self._own_width, device=self._rows.device)
             prompt = torch.arange(self._prompt_width, device=self._rows.device)
-            hidden = torch.cat([own > self._own_tokens[:, None], prompt >= self._prompt_tokens[:, None]], dim=1)
+            hidden = torch.cat(
+                [own > self._own_tokens[:, None], prompt >= self._prompt_tokens[:, None]], dim=1
+            )
             if window:
-                hidden |= torch.cat([self._own_tokens[:, None] - own, self.positions[:, None] - prompt], dim=1) >= window
-            self._masks[window] = torch.zeros_like(hidden, dtype=dtype).masked_fill_(hidden, -torch.inf)[:, None, None]
+                hidden |= (
+                    torch.cat([self._own_tokens[:, None] - own, self.positions[:, None] - prompt], dim=1)
+                    >= window
+                )
+            self._masks[window] = torch.zeros_like(hidden, dtype=dtype).masked_fill_(hidden, -torch.inf)[
+                :, None, None
+            ]
         return self._masks[window]

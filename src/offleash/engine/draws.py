@@ -63,7 +63,9 @@ def extend(draws: Sequence[Draw], logits: Tensor, sampling: Sampling, stop_ids: 
         uniforms = logits.new_tensor([[draw.random.random(dtype=np.float32).item()] for draw in draws])
         tokens = torch.searchsorted(cumulative, uniforms * cumulative[:, -1:], right=True)
     chosen = logprobs.gather(1, tokens).flatten()
-    for draw, token, logprob, entropy in zip(draws, tokens.flatten().tolist(), chosen.tolist(), entropies.tolist(), strict=True):
+    for draw, token, logprob, entropy in zip(
+        draws, tokens.flatten().tolist(), chosen.tolist(), entropies.tolist(), strict=True
+    ):
         draw.ids.append(token)
         draw.logprobs.append(logprob)
         draw.total_entropy += entropy

@@ -23,7 +23,9 @@ class LogitRule:
 
     @classmethod
     def of(cls, config: Any) -> "LogitRule":
-        scale = (getattr(config, "logit_scale", None) or 1.0) / (getattr(config, "logits_scaling", None) or 1.0)
+        scale = (getattr(config, "logit_scale", None) or 1.0) / (
+            getattr(config, "logits_scaling", None) or 1.0
+        )
         return cls(scale, getattr(config, "final_logit_softcapping", None))
 
     def apply_(self, logits: Tensor, temperature: float = 1.0) -> Tensor:
@@ -42,7 +44,13 @@ class TargetLogprobs(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, rule: LogitRule, temperature: float
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        targets: Tensor,
+        rule: LogitRule,
+        temperature: float,
     ) -> Tensor:
         keep = any(ctx.needs_input_grad) and len(hidden) * len(weight) <= LOGITS_KEPT
         ctx.rule, ctx.temperature, ctx.kept = rule, temperature, {}

@@ -46,8 +46,12 @@ class Learner:
         weight_decay: float = 0.0,
     ) -> None:
         self.policy = policy
-        self.trained = {name: weight for name, weight in policy.model.named_parameters() if weight.requires_grad}
-        self.optimiser = torch.optim.AdamW([{"params": list(self.trained.values())}], weight_decay=weight_decay, fused=True)
+        self.trained = {
+            name: weight for name, weight in policy.model.named_parameters() if weight.requires_grad
+        }
+        self.optimiser = torch.optim.AdamW(
+            [{"params": list(self.trained.values())}], weight_decay=weight_decay, fused=True
+        )
         self._temperature, self._batch_tokens, self._max_grad_norm = temperature, batch_tokens, max_grad_norm
         self._peers = Peers(policy)
 
@@ -62,7 +66,9 @@ class Learner:
         with matmul.for_training(self.policy):
             return {key: logprobs for batch in self._passes(continuations) for key, logprobs in batch.items()}
 
-    def accumulate(self, terms: Sequence[Term], old: Logprobs | None = None, reference: Logprobs | None = None) -> Update:
+    def accumulate(
+        self, terms: Sequence[Term], old: Logprobs | None = None, reference: Logprobs | None = None
+    ) -> Update:
         """Add the terms' gradient to the weights'. Without `old`, the weights are those that sampled."""
         denominator = self._peers.sum(math.fsum(term.size for term in terms)) or 1.0
         work: defaultdict[Continuation, list[Term]] = defaultdict(list)
@@ -74,15 +80,21 @@ class Learner:
             for batch in self._passes(work):
                 losses = []
                 for key, logprobs in batch.items():
-                    scores = Scores(logprobs, (old or {}).get(key, logprobs.detach()), (reference or {}).get(key))
-                    losses += [_loss(term, scores, update) for term in work.get(key, ())] or [0 * logprobs.sum()]
+                    scores = Scores(
+                        logprobs, (old or {}).get(key, logprobs.detach()), (reference or {}).get(key)
+                    )
+                    losses += [_loss(term, scores, update) for term in work.get(key, ())] or [
+                        0 * logprobs.sum()
+                    ]
                 loss = torch.stack(losses).sum() / denominator
                 (loss * self._peers.count).backward()  # FSDP averages gradients, and these must add up.
                 update.loss += loss.item()
         update.loss = self._peers.sum(update.loss)
         return update
 
-    def step(self, terms: Sequence[Term], lr: float, old: Logprobs | None = None, reference: Logprobs | None = None) -> Update:
+    def step(
+        self, terms: Sequence[Term], lr: float, old: Logprobs | None = None, reference: Logprobs | None = None
+    ) -> Update:
         try:
             update = self.accumulate(terms, old, reference)
             if any(weight.grad is not None for weight in self.trained.values()):
@@ -108,7 +120,9 @@ def _loss(term: Term, scores: Scores, update: Update) -> Tensor:
     losses, readings = term.loss(scores, scores.current.new_tensor(term.weight))
     sampled = [logprob for turn in term.rollout.turns for logprob in turn.logprobs or ()]
     if sampled and term.context is None and term.loss.needs_old:
-        readings["sampling/sampling_logp_difference/mean"] = (scores.old - scores.old.new_tensor(sampled)).abs()
+        readings["sampling/sampling_logp_difference/mean"] = (
+            scores.old - scores.old.new_tensor(sampled)
+        ).abs()
     for name, values in readings.items():
         update.readings[name].append(values.detach().float())
     return losses.sum()

@@ -80,7 +80,9 @@ def for_sampling(model: nn.Module, rows: int) -> AbstractContextManager[None]:
 
 @contextmanager
 def _swapping_linears(model: nn.Module, forward: Callable[[nn.Linear], Forward]) -> Iterator[None]:
-    layers = [module for module in model.modules() if type(module) is nn.Linear and _suits_onednn(module.weight)]
+    layers = [
+        module for module in model.modules() if type(module) is nn.Linear and _suits_onednn(module.weight)
+    ]
     try:
         for layer in layers:
             vars(layer)["forward"] = forward(layer)

@@ -45,24 +45,40 @@ def find_model(model: Any, tokenizer: Any = None, revision: str | None = None) -
     name = _without_run_folder(os.fspath(model))
     with _explaining(name):
         adapter = None
-        described_by = cached_file(name, "adapter_config.json", revision=revision, _raise_exceptions_for_missing_entries=False)
+        described_by = cached_file(
+            name, "adapter_config.json", revision=revision, _raise_exceptions_for_missing_entries=False
+        )
         if described_by:
             from peft import PeftConfig
 
             adapter = PeftConfig.from_pretrained(name, revision=revision)
-        base, base_revision = (adapter.base_model_name_or_path, adapter.revision) if adapter else (name, revision)
+        base, base_revision = (
+            (adapter.base_model_name_or_path, adapter.revision) if adapter else (name, revision)
+        )
         config = AutoConfig.from_pretrained(base, revision=base_revision, trust_remote_code=False)
         if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
-            raise OffleashError(f"{name} is a {config.model_type} model. Give --model a causal language model.")
+            raise OffleashError(
+                f"{name} is a {config.model_type} model. Give --model a causal language model."
+            )
         generation = None
         with suppress(OSError):
             generation = GenerationConfig.from_pretrained(base, revision=base_revision)
         if tokenizer is None:
-            own = cached_file(name, "tokenizer_config.json", revision=revision, _raise_exceptions_for_missing_entries=False)
-            tokenizer = AutoTokenizer.from_pretrained(name if own else base, revision=revision if own else base_revision, trust_remote_code=False)
+            own = cached_file(
+                name, "tokenizer_config.json", revision=revision, _raise_exceptions_for_missing_entries=False
+            )
+            tokenizer = AutoTokenizer.from_pretrained(
+                name if own else base, revision=revision if own else base_revision, trust_remote_code=False
+            )
         # The hub's cache keeps a commit's files in a folder that is named after it.
-        commit = None if Path(name).is_dir() else Path(described_by or cached_file(name, "config.json", revision=revision) or "").parent.name
-    return ModelSource(name, config, tokenizer, _end_ids(config.get_text_config(), generation, tokenizer), commit, adapter)
+        commit = (
+            None
+            if Path(name).is_dir()
+            else Path(described_by or cached_file(name, "config.json", revision=revision) or "").parent.name
+        )
+    return ModelSource(
+        name, config, tokenizer, _end_ids(config.get_text_config(), generation, tokenizer), commit, adapter
+    )
 
 
 def load_model(source: ModelSource, device: torch.device) -> Any:
@@ -70,14 +86,18 @@ def load_model(source: ModelSource, device: torch.device) -> Any:
     if source.loaded is not None:
         return copy.deepcopy(source.loaded).to(device, torch.float32)
     adapter = source.adapter
-    name, revision = (adapter.base_model_name_or_path, adapter.revision) if adapter else (source.name, source.revision)
+    name, revision = (
+        (adapter.base_model_name_or_path, adapter.revision) if adapter else (source.name, source.revision)
+    )
     with _explaining(source.name), quiet_progress_bars():
         name = str(Path(name).resolve()) if Path(name).is_dir() else name  # An adapter records this path.
         model, report = AutoModelForCausalLM.from_pretrained(
             name, revision=revision, dtype=torch.float32, trust_remote_code=False, output_loading_info=True
         )
         if missing := sorted(report["missing_keys"]):
-            raise OffleashError(f"{name} lacks weights, such as {missing[0]}. Give --model a whole language model.")
+            raise OffleashError(
+                f"{name} lacks weights, such as {missing[0]}. Give --model a whole language model."
+            )
         if adapter:
             from peft import PeftModel
 
@@ -94,7 +114,12 @@ def make_trainable(model: Any, source: ModelSource, lora_rank: int, lora_alpha: 
         return model.requires_grad_(True)
     from peft import LoraConfig, get_peft_model
 
-    config = LoraConfig(r=lora_rank, lora_alpha=lora_alpha or 2 * lora_rank, target_modules="all-linear", task_type="CAUSAL_LM")
+    config = LoraConfig(
+        r=lora_rank,
+        lora_alpha=lora_alpha or 2 * lora_rank,
+        target_modules="all-linear",
+        task_type="CAUSAL_LM",
+    )
     with torch.random.fork_rng(devices=[]), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "fan_in_fan_out")  # peft corrects it for GPT-2's layers by itself.
         torch.default_generator.manual_seed(derive_seed(seed, "lora"))
@@ -108,7 +133,9 @@ def checkpoint_activations(model: Any) -> None:
         raise OffleashError(f"{error} Leave out --activation-checkpointing.") from None
     for module in model.modules():
         if isinstance(module, GradientCheckpointingLayer):
-            module.training = True  # It checkpoints only then. Its children, and so dropout, stay in eval mode.
+            module.training = (
+                True  # It checkpoints only then. Its children, and so dropout, stay in eval mode.
+            )
             for name in ("dropout", "hidden_dropout"):
                 if isinstance(getattr(module, name, None), float):
                     setattr(module, name, 0.0)
@@ -121,14 +148,18 @@ def choose_device(name: str) -> torch.device:
         device = torch.device(name.lower())
         torch.zeros(1, device=device).item()
     except (RuntimeError, AssertionError):
-        raise OffleashError(f"This machine has no device {name!r}. Give --device cpu, or leave it out.") from None
+        raise OffleashError(
+            f"This machine has no device {name!r}. Give --device cpu, or leave it out."
+        ) from None
     return device
 
 
 @contextmanager
 def quiet_progress_bars() -> Iterator[None]:
     """The bars that `transformers` draws while loading and saving. Those of downloads stay."""
-    previous = transformers.logging.set_tqdm_hook(lambda factory, args, kwargs: factory(*args, **{**kwargs, "disable": True}))
+    previous = transformers.logging.set_tqdm_hook(
+        lambda factory, args, kwargs: factory(*args, **{**kwargs, "disable": True})
+    )
     try:
         yield
     finally:
@@ -144,7 +175,9 @@ def _in_memory(model: Any, tokenizer: Any) -> ModelSource:
             tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
     end_ids = _end_ids(model.config.get_text_config(), model.generation_config, tokenizer)
     adapter = getattr(model, "active_peft_config", None)
-    return ModelSource(name or type(model).__name__, model.config, tokenizer, end_ids, adapter=adapter, loaded=model)
+    return ModelSource(
+        name or type(model).__name__, model.config, tokenizer, end_ids, adapter=adapter, loaded=model
+    )
 
 
 def _without_run_folder(name: str) -> str:
@@ -158,7 +191,11 @@ def _without_run_folder(name: str) -> str:
 
 def _end_ids(*holders: Any) -> tuple[int, ...]:
     named = [getattr(holder, "eos_token_id", None) for holder in holders]
-    return tuple(dict.fromkeys(token for ids in named if ids is not None for token in (ids if isinstance(ids, list) else [ids])))
+    return tuple(
+        dict.fromkeys(
+            token for ids in named if ids is not None for token in (ids if isinstance(ids, list) else [ids])
+        )
+    )
 
 
 @contextmanager
@@ -167,4 +204,6 @@ def _explaining(name: str) -> Iterator[None]:
         yield
     except (OSError, ValueError, HFValidationError, SafetensorError) as error:
         reason = str(error).strip().splitlines()[0]
-        raise OffleashError(f"Cannot load the model {name}: {reason} Check --model: a hub name, or a folder.") from error
+        raise OffleashError(
+            f"Cannot load the model {name}: {reason} Check --model: a hub name, or a folder."
+        ) from error

@@ -30,7 +30,9 @@ class PlainSampler:
             going = [row for row, draw in enumerate(draws) if not draw.stop]
             if going:
                 extend([draws[row] for row in going], logits[going], sampling, self._stop_ids)
-            return torch.full_like(logits, -torch.inf).scatter_(1, ids.new_tensor([draw.ids[-1:] for draw in draws]), 0)
+            return torch.full_like(logits, -torch.inf).scatter_(
+                1, ids.new_tensor([draw.ids[-1:] for draw in draws]), 0
+            )
 
         model = self._policy.language_model
         inherited = model.generation_config
@@ -43,7 +45,9 @@ class PlainSampler:
         prompts = torch.tensor([draw.request.prompt for draw in draws], device=self._policy.device)
         try:
             self._policy.model.generate(
-                input_ids=prompts, attention_mask=torch.ones_like(prompts), logits_processor=LogitsProcessorList([choose])
+                input_ids=prompts,
+                attention_mask=torch.ones_like(prompts),
+                logits_processor=LogitsProcessorList([choose]),
             )
         finally:
             model.generation_config = inherited

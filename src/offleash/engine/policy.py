@@ -45,9 +45,13 @@ class FastPolicy(Policy):
         self._rule = LogitRule.of(self.language_model.config.get_text_config())
 
     def forward(self, batch: Packed, temperature: float) -> Tensor:
-        hidden = self.hidden_states(batch.ids, batch.positions, batch.layout).index_select(0, batch.predicting)
+        hidden = self.hidden_states(batch.ids, batch.positions, batch.layout).index_select(
+            0, batch.predicting
+        )
         head = self.language_model.get_output_embeddings()
-        logprobs: Tensor = TargetLogprobs.apply(hidden, head.weight, head.bias, batch.targets, self._rule, temperature)
+        logprobs: Tensor = TargetLogprobs.apply(
+            hidden, head.weight, head.bias, batch.targets, self._rule, temperature
+        )
         return logprobs
 
     def hidden_states(self, ids: Tensor, positions: Tensor, layout: Layout) -> Tensor:

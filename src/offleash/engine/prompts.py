@@ -23,13 +23,17 @@ class Rendered:
 
 
 class Prompter:
-    def __init__(self, source: ModelSource, settings: PromptSettings, usual_instruction: str | None = None) -> None:
+    def __init__(
+        self, source: ModelSource, settings: PromptSettings, usual_instruction: str | None = None
+    ) -> None:
         self._tokenizer, self._settings = source.tokenizer, settings
         self._instruction = usual_instruction if settings.instruction is None else settings.instruction
         self._template = None if settings.raw_prompts else self._tokenizer.chat_template
         for option in settings.template_option:
             if option not in str(self._template or ""):
-                raise OffleashError(f"No chat template in use has a switch {option!r}. Leave that --template-option out.")
+                raise OffleashError(
+                    f"No chat template in use has a switch {option!r}. Leave that --template-option out."
+                )
         self.stop_ids = tuple(dict.fromkeys([*self._end_of_turn(), *source.end_ids]))
 
     def render(self, problem: Problem) -> Rendered:
@@ -58,7 +62,9 @@ class Prompter:
     def decode(self, ids: Sequence[int]) -> str:
         """Special tokens stay, since some models' reasoning tags are among them. A stop token does not."""
         shown = ids[:-1] if ids and ids[-1] in self.stop_ids else ids
-        return str(self._tokenizer.decode(list(shown), skip_special_tokens=False, clean_up_tokenization_spaces=False))
+        return str(
+            self._tokenizer.decode(list(shown), skip_special_tokens=False, clean_up_tokenization_spaces=False)
+        )
 
     def _encode(self, text: str) -> tuple[int, ...]:
         return tuple(self._tokenizer.encode(text, add_special_tokens=False, verbose=False))
@@ -66,11 +72,16 @@ class Prompter:
     def _messages(self, problem: Problem) -> list[Message]:
         messages = [dict(message) for message in problem.messages]
         if (system := self._settings.system_prompt) is not None:
-            messages = [{"role": "system", "content": system}, *(m for m in messages if m["role"] != "system")]
+            messages = [
+                {"role": "system", "content": system},
+                *(m for m in messages if m["role"] != "system"),
+            ]
         questions = [message for message in messages if message["role"] == "user"]
         if self._instruction and questions:
             question = questions[-1]["content"]
-            parts = (self._instruction, question) if opens_reasoning(question) else (question, self._instruction)
+            parts = (
+                (self._instruction, question) if opens_reasoning(question) else (question, self._instruction)
+            )
             questions[-1]["content"] = "\n\n".join(parts)
         return messages
 
@@ -85,7 +96,9 @@ class Prompter:
                 **self._settings.template_option,
             )
         except (TemplateError, ValueError) as error:
-            raise OffleashError(f"{origin}: the chat template says: {error}. Change the messages, or give --raw-prompts.") from None
+            raise OffleashError(
+                f"{origin}: the chat template says: {error}. Change the messages, or give --raw-prompts."
+            ) from None
         return str(text)
 
     def _end_of_turn(self) -> list[int]:
@@ -97,4 +110,8 @@ class Prompter:
             after = self._tokenizer.apply_chat_template(exchange, tokenize=False).rpartition("REPLY")[2]
         except TemplateError:
             return []
-        return [token for token in self._encode(after.strip())[:1] if token in self._tokenizer.added_tokens_decoder]
+        return [
+            token
+            for token in self._encode(after.strip())[:1]
+            if token in self._tokenizer.added_tokens_decoder
+        ]

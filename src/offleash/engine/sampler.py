@@ -33,7 +33,11 @@ class FastSampler:
         in_order: deque[Draw] = deque()
         with matmul.for_sampling(self._policy, rows):
             while waiting or in_order:
-                while waiting and len(batch.draws) < rows and (waiting[0].prompt in batch.prompts or len(batch.prompts) < prompts):
+                while (
+                    waiting
+                    and len(batch.draws) < rows
+                    and (waiting[0].prompt in batch.prompts or len(batch.prompts) < prompts)
+                ):
                     in_order.append(batch.admit(waiting.popleft()))
                 batch.advance(sampling, self._stop_ids, next_prompt=waiting[0].prompt if waiting else None)
                 while in_order and in_order[0].stop:
@@ -67,16 +71,25 @@ class _Batch:
         return self.draws[-1]
 
     @torch.inference_mode()
-    def advance(self, sampling: Sampling, stop_ids: Collection[int], next_prompt: tuple[int, ...] | None) -> None:
+    def advance(
+        self, sampling: Sampling, stop_ids: Collection[int], next_prompt: tuple[int, ...] | None
+    ) -> None:
         """Give every draw a token, and drop what has finished."""
         self._read_prompts()
         # As in packing, a prompt's last token is the first of each row's own.
-        states = [RowState(self.prompts[draw.request.prompt], len(draw.request.prompt) - 1, len(draw.ids)) for draw in self.draws]
+        states = [
+            RowState(self.prompts[draw.request.prompt], len(draw.request.prompt) - 1, len(draw.ids))
+            for draw in self.draws
+        ]
         layout = DecodeLayout(self._prompt_shelf, self._own_shelf, states, self._policy.device)
-        hidden = self._run([(draw.ids or draw.request.prompt)[-1] for draw in self.draws], layout.positions, layout)
+        hidden = self._run(
+            [(draw.ids or draw.request.prompt)[-1] for draw in self.draws], layout.positions, layout
+        )
         extend(self.draws, self._policy.logits(hidden), sampling, stop_ids)
         if any(draw.stop for draw in self.draws):
-            self.draws = _compact(self.draws, self._own_shelf, lambda draw: not draw.stop, lambda draw: len(draw.ids))
+            self.draws = _compact(
+                self.draws, self._own_shelf, lambda draw: not draw.stop, lambda draw: len(draw.ids)
+            )
             needed = {next_prompt, *(draw.request.prompt for draw in self.draws)}
             kept = _compact(list(self.prompts), self._prompt_shelf, needed.__contains__, len)
             self.prompts = {prompt: entry for entry, prompt in enumerate(kept)}
@@ -97,7 +110,9 @@ class _Batch:
         return self._policy.hidden_states(torch.tensor(ids, device=self._policy.device), positions, layout)
 
 
-def _compact(entries: list[_Entry], shelf: Shelf, keep: Callable[[_Entry], bool], tokens: Callable[[_Entry], int]) -> list[_Entry]:
+def _compact(
+    entries: list[_Entry], shelf: Shelf, keep: Callable[[_Entry], bool], tokens: Callable[[_Entry], int]
+) -> list[_Entry]:
     """Fill the gaps with the last entries, so that few are copied."""
     count = sum(map(keep, entries))
     gaps = [place for place in range(count) if not keep(entries[place])]

@@ -58,7 +58,9 @@ def _disagreement(plain: Policy, config: Any) -> str | None:
         return f"a trial of it raised {type(error).__name__}"
     window = getattr(config, "sliding_window", None) or None
     kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * config.num_hidden_layers
-    if watcher.windows != [(index, window if kind == "sliding_attention" else None) for index, kind in enumerate(kinds)]:
+    if watcher.windows != [
+        (index, window if kind == "sliding_attention" else None) for index, kind in enumerate(kinds)
+    ]:
         return "its layers do not attend as its configuration says"
     if not torch.allclose(actual, expected, rtol=0, atol=_TOLERANCE):
         return "a trial of it gave other probabilities than the model's own forward pass"

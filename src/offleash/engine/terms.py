@@ -81,7 +81,11 @@ class Clipped(Loss):
     def __call__(self, scores: Scores, weights: Tensor) -> tuple[Tensor, Readings]:
         ratio = self.ratio(scores)
         below, above = (ratio < 1 - self.low) & (weights < 0), (ratio > 1 + self.high) & (weights > 0)
-        readings = {"clip_ratio/low_mean": below, "clip_ratio/high_mean": above, "clip_ratio/region_mean": below | above}
+        readings = {
+            "clip_ratio/low_mean": below,
+            "clip_ratio/high_mean": above,
+            "clip_ratio/region_mean": below | above,
+        }
         return -torch.minimum(ratio * weights, ratio.clamp(1 - self.low, 1 + self.high) * weights), readings
 
 

@@ -19,7 +19,11 @@ _WEIGHTS, _OPTIMISER = "weights.safetensors", "optimiser.safetensors"
 
 def save_learner(learner: Learner, folder: Path) -> None:
     state = learner.optimiser.state
-    moments = {f"{name}:{kind}": value for name, weight in learner.trained.items() for kind, value in state.get(weight, {}).items()}
+    moments = {
+        f"{name}:{kind}": value
+        for name, weight in learner.trained.items()
+        for kind, value in state.get(weight, {}).items()
+    }
     with _as_disk_error():
         for file, tensors in ((_WEIGHTS, learner.trained), (_OPTIMISER, moments)):
             save_file({name: tensor.detach().contiguous() for name, tensor in tensors.items()}, folder / file)
@@ -37,7 +41,9 @@ def load_learner(learner: Learner, folder: Path) -> None:
                 weight = learner.trained[name]
                 learner.optimiser.state[weight][kind] = file.get_tensor(key).to(weight.device, copy=True)
     except (OSError, SafetensorError) as error:
-        raise OffleashError(f"The checkpoint {folder} is damaged ({error}). Delete it to resume from before it.") from None
+        raise OffleashError(
+            f"The checkpoint {folder} is damaged ({error}). Delete it to resume from before it."
+        ) from None
 
 
 def save_model(policy: Policy, tokenizer: Any, folder: Path) -> None:

@@ -16,6 +16,13 @@ def is_blank(value: Any) -> bool:
     return value is None or (isinstance(value, str) and not value.strip())
 
 
+def is_true(value: Any) -> bool:
+    """A flag as JSON or a spreadsheet holds it."""
+    return value is True or (
+        isinstance(value, str | int) and str(value).strip().lower() in ("true", "1", "yes")
+    )
+
+
 def cell(row: Mapping[str, Any], column: str | None) -> Any:
     """The value in a column, or in a field of one: `reward_model.ground_truth`."""
     if column is None or column in row:
@@ -40,7 +47,9 @@ class Columns:
     def __str__(self) -> str:
         return ", ".join(self.names[:30])
 
-    def find(self, tiers: Sequence[Sequence[str]], chosen: str | None = None, flag: str | None = None) -> str | None:
+    def find(
+        self, tiers: Sequence[Sequence[str]], chosen: str | None = None, flag: str | None = None
+    ) -> str | None:
         """The chosen column, else the one in the earliest tier. With a flag to name, doubt is an error."""
         if chosen in self._findable:
             return chosen
@@ -52,7 +61,9 @@ class Columns:
             if found:
                 return found[0]
         if chosen is not None:
-            raise OffleashError(f"{self.source} has no column {chosen!r}. Give {flag or 'it'} one of: {self}.")
+            raise OffleashError(
+                f"{self.source} has no column {chosen!r}. Give {flag or 'it'} one of: {self}."
+            )
         return None
 
     def missing(self, what: str, flag: str) -> OffleashError:

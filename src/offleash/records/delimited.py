@@ -45,10 +45,14 @@ def read_delimited(
                 yield line, _values(header, cells), separator
             line = skipped + reader.line_num + 1
     except csv.Error as error:
-        raise OffleashError(f"{name}, line {line} is not valid CSV: {error}. Check its quotation marks.") from None
+        raise OffleashError(
+            f"{name}, line {line} is not valid CSV: {error}. Check its quotation marks."
+        ) from None
 
 
-def write_delimited(file: TextIO, separator: str, header: Sequence[str], rows: Iterable[Mapping[str, Any]]) -> None:
+def write_delimited(
+    file: TextIO, separator: str, header: Sequence[str], rows: Iterable[Mapping[str, Any]]
+) -> None:
     writer = csv.writer(file, delimiter=separator)
     writer.writerow(map(_guarded, header))
     writer.writerows([_guarded(row.get(title)) for title in header] for row in rows)
@@ -61,9 +65,16 @@ def _find_header(lines: Sequence[str], expected: Collection[str]) -> tuple[int, 
     def fit(candidate: tuple[int, str]) -> tuple[int, bool, int, int]:
         index, separator = candidate
         titles = {plain_name(title).strip('"') for title in lines[index].split(separator)} - {""}
-        return len(titles & wanted), len(titles) > 1 and not lines[index].startswith("sep="), -index, len(titles)
+        return (
+            len(titles & wanted),
+            len(titles) > 1 and not lines[index].startswith("sep="),
+            -index,
+            len(titles),
+        )
 
-    candidates = [(index, separator) for index, line in enumerate(lines) if line.strip() for separator in _SEPARATORS]
+    candidates = [
+        (index, separator) for index, line in enumerate(lines) if line.strip() for separator in _SEPARATORS
+    ]
     return max(candidates, key=fit, default=(0, ","))
 
 

@@ -57,7 +57,9 @@ def whole_rows(path: Path) -> Iterator[dict[str, Any]]:
                     try:
                         yield dict(json.loads(line))
                     except (ValueError, TypeError):
-                        raise OffleashError(f"{path}, line {number} is not a JSON object. Remove it.") from None
+                        raise OffleashError(
+                            f"{path}, line {number} is not a JSON object. Remove it."
+                        ) from None
 
 
 def drop_torn_line(path: Path) -> None:
@@ -73,7 +75,9 @@ def locked(lock: Path, target: Path) -> Iterator[None]:
     try:
         held = FileLock(lock).acquire(timeout=0)
     except Timeout:
-        raise OffleashError(f"Another process is writing {target}. Wait for it, or give another --out.") from None
+        raise OffleashError(
+            f"Another process is writing {target}. Wait for it, or give another --out."
+        ) from None
     with held:
         yield
 

@@ -54,21 +54,27 @@ def read_rows(source: Source, *, expected: Collection[str] = (), split: str = "t
                 if suffix in JSON_SUFFIXES:
                     yield from _json(file, name)
                 elif suffix in (*SUFFIXES, ".txt"):
-                    for line, values, separator in read_delimited(_lines(file, name), name, expected, LONGEST_LINE):
+                    for line, values, separator in read_delimited(
+                        _lines(file, name), name, expected, LONGEST_LINE
+                    ):
                         yield Row(f"{name}, line {line}", values, separator == ";")
                 else:
                     raise OffleashError(f"Cannot read {name}. Save it as one of {', '.join(SUFFIXES)}.")
     except UnicodeDecodeError:
         raise OffleashError(f"{name} is not UTF-8 text. Save it again as UTF-8.") from None
     except OSError as error:
-        raise OffleashError(f"Cannot read {name}: {error.strerror or error}. Give the path of a file.") from None
+        raise OffleashError(
+            f"Cannot read {name}: {error.strerror or error}. Give the path of a file."
+        ) from None
 
 
 def write_rows(path: Path, rows: Iterable[Mapping[str, Any]]) -> None:
     """Write in the format that the suffix names, and replace the file only once all is written."""
     suffix = path.suffix.lower()
     if suffix not in SUFFIXES:
-        raise OffleashError(f"Cannot write {path}. Give --out a name that ends in one of {', '.join(SUFFIXES)}.")
+        raise OffleashError(
+            f"Cannot write {path}. Give --out a name that ends in one of {', '.join(SUFFIXES)}."
+        )
     with replacing(path) as draft:
         if suffix == ".parquet":
             _write_parquet(list(rows), draft)
@@ -90,7 +96,9 @@ def _header(rows: Sequence[Mapping[str, Any]]) -> list[str]:
 def _lines(file: TextIO, name: str) -> Iterator[str]:
     for line in iter(partial(file.readline, LONGEST_LINE), ""):
         if len(line) == LONGEST_LINE:
-            raise OffleashError(f"{name} has a line of over {LONGEST_LINE:,} characters. Write one row a line.")
+            raise OffleashError(
+                f"{name} has a line of over {LONGEST_LINE:,} characters. Write one row a line."
+            )
         yield line
 
 
@@ -120,20 +128,27 @@ def _parse(text: str, name: str, first_line: int) -> Any:
     except (ValueError, RecursionError) as error:
         line = first_line + getattr(error, "lineno", 1) - 1
         reason = getattr(error, "msg", error)
-        raise OffleashError(f"{name}, line {line} is not valid JSON: {reason}. Correct or remove it.") from None
+        raise OffleashError(
+            f"{name}, line {line} is not valid JSON: {reason}. Correct or remove it."
+        ) from None
 
 
 def _records(document: Any) -> list[Any]:
     if isinstance(document, list):
         return document
     wrapped = [document.get(key) for key in ("data", "rows", "problems", "examples", "samples", "items")]
-    return next((rows for rows in wrapped if rows and isinstance(rows, list) and isinstance(rows[0], dict)), [document])
+    return next(
+        (rows for rows in wrapped if rows and isinstance(rows, list) and isinstance(rows[0], dict)),
+        [document],
+    )
 
 
 def _objects(rows: Iterable[Any], name: str) -> Iterator[Row]:
     for number, row in enumerate(rows, 1):
         if not isinstance(row, Mapping):
-            raise OffleashError(f"{name}, row {number} has no named columns. Make each row an object (a dict).")
+            raise OffleashError(
+                f"{name}, row {number} has no named columns. Make each row an object (a dict)."
+            )
         yield Row(f"{name}, row {number}", dict(row))
 
 
@@ -153,7 +168,9 @@ def _parquet(path: Path) -> Iterator[Any]:
             for batch in pyarrow.parquet.ParquetFile(file).iter_batches(batch_size=256):
                 yield from batch.to_pylist()
     except pyarrow.ArrowException as error:
-        raise OffleashError(f"{path} is not a whole Parquet file ({error}). Save or download it again.") from None
+        raise OffleashError(
+            f"{path} is not a whole Parquet file ({error}). Save or download it again."
+        ) from None
 
 
 def _write_parquet(rows: Sequence[Mapping[str, Any]], path: Path) -> None:
@@ -171,7 +188,9 @@ def _download(hub_id: re.Match[str], split: str) -> Iterable[Any]:
     import datasets
 
     try:
-        rows: Iterable[Any] = datasets.load_dataset(hub_id["name"], hub_id["subset"], split=hub_id["split"] or split)
+        rows: Iterable[Any] = datasets.load_dataset(
+            hub_id["name"], hub_id["subset"], split=hub_id["split"] or split
+        )
     except Exception as error:  # The hub's client raises many kinds, with no common base.
         raise OffleashError(
             f"{hub_id[0]} is no file here, and did not load from the hub: {str(error).splitlines()[0]} "

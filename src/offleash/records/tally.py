@@ -13,7 +13,9 @@ from offleash.records.rollout import OUTCOMES
 def pass_at_k(samples: int, correct: int, k: int) -> float:
     """The chance that k of the samples, drawn without replacement, hold a correct one."""
     if not 1 <= k <= samples:
-        raise OffleashError(f"pass@{k} cannot be estimated from {samples} samples. Draw at least {k} a problem.")
+        raise OffleashError(
+            f"pass@{k} cannot be estimated from {samples} samples. Draw at least {k} a problem."
+        )
     return 1 - math.comb(samples - correct, k) / math.comb(samples, k)
 
 

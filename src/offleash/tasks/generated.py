@@ -102,9 +102,13 @@ def make_task(name: str, *, split: str, size: int, seed: int = 0, options: Mappi
             if len(problems) == size or repeats == _PATIENCE:
                 break
     except (TypeError, ValueError, AssertionError) as error:
-        known = [option for option in inspect.signature(task.rows).parameters if option not in ("seed", "options")]
+        known = [
+            option for option in inspect.signature(task.rows).parameters if option not in ("seed", "options")
+        ]
         listing = f" Its options are {', '.join(known)}." if known else ""
-        raise OffleashError(f"--task-option {dict(options)} does not suit {name}: {error}.{listing}") from None
+        raise OffleashError(
+            f"--task-option {dict(options)} does not suit {name}: {error}.{listing}"
+        ) from None
     if not problems:
         raise OffleashError(f"With these options {name} has no {split} problems. Widen --task-option.")
     notes = (f"{name} has only {len(problems):,} distinct {split} problems.",) if len(problems) < size else ()

@@ -25,7 +25,9 @@ ANSWER_NAMES = (
     ("target", "label", "reference"),
     ("solution",),
 )
-_DEMONSTRATION_NAMES = [(name,) for name in ("demonstration", "completion", "response", "solution", "output", "answer")]
+_DEMONSTRATION_NAMES = [
+    (name,) for name in ("demonstration", "completion", "response", "solution", "output", "answer")
+]
 _HALVES = (("body", "question", " "), ("context", "question", "\n\n"), ("instruction", "input", "\n\n"))
 _FIELD = re.compile(r"(?<!\{)\{([^{}]+)\}(?!\})")
 
@@ -51,14 +53,18 @@ def load_problems(source: Source, layout: Layout, split: str = "train") -> Probl
     name = source_name(source)
     expected = [key for tier in (*PROMPT_NAMES, *ANSWER_NAMES) for key in tier]
     expected += filter(None, (layout.prompt_column, layout.answer_column, layout.demonstration_column))
-    rows = list(read_rows(source, expected=[*expected, *_FIELD.findall(layout.prompt_template or "")], split=split))
+    rows = list(
+        read_rows(source, expected=[*expected, *_FIELD.findall(layout.prompt_template or "")], split=split)
+    )
     if not rows:
         raise OffleashError(f"{name} has no rows. Give a file with one problem in each row.")
     columns = Columns(name, (row.values for row in rows))
     read_prompt = _prompt_reader(columns, layout)
     answer = columns.find(ANSWER_NAMES, layout.answer_column, "--answer-column")
     demonstration = columns.find(_DEMONSTRATION_NAMES, layout.demonstration_column, "--demonstration-column")
-    numbers = columns.find((("nums",), ("numbers",))) if answer and answer == columns.find((("target",),)) else None
+    numbers = (
+        columns.find((("nums",), ("numbers",))) if answer and answer == columns.find((("target",),)) else None
+    )
     # A `messages` column holds whole conversations. In any other, a last assistant message is a reply's start.
     conversations = (columns.find(PROMPT_NAMES, layout.prompt_column, None) or "").lower() == "messages"
 
@@ -71,7 +77,9 @@ def load_problems(source: Source, layout: Layout, split: str = "train") -> Probl
             without_prompt.append(row.origin)
             continue
         gold = read_gold(row, answer)
-        if numbers and read_puzzle(puzzle := {"numbers": _structured(row.values.get(numbers)), "target": gold}):
+        if numbers and read_puzzle(
+            puzzle := {"numbers": _structured(row.values.get(numbers)), "target": gold}
+        ):
             gold = puzzle
         reply = reply or as_text(cell(row.values, demonstration))
         problems.append(Problem(problem_id(prompt, gold), prompt, gold, reply, row.values, row.origin))
@@ -104,7 +112,9 @@ def usable(problems: ProblemSet, keep: Callable[[Problem], bool], need: str, rem
             f"Of those, {_rows(len(conflicting))} gave another answer (first: {conflicting[0]}). "
             "The earlier answer stands."
         )
-    return ProblemSet(problems.name, tuple(kept.values()), problems.verifier, problems.instruction, tuple(notes))
+    return ProblemSet(
+        problems.name, tuple(kept.values()), problems.verifier, problems.instruction, tuple(notes)
+    )
 
 
 def read_gold(row: Row, column: str | None) -> Any:
@@ -129,7 +139,9 @@ def as_prompt(value: Any, origin: str) -> Prompt:
     if messages and isinstance(messages, list) and all(map(_is_message, messages)):
         return [_message(message, origin) for message in messages]
     if isinstance(value, list | Mapping):
-        raise OffleashError(f"{origin}: a prompt is text, or a list of messages that each have a role and content.")
+        raise OffleashError(
+            f"{origin}: a prompt is text, or a list of messages that each have a role and content."
+        )
     return str(value)
 
 
@@ -148,7 +160,9 @@ def _message(fields: Mapping[str, Any], origin: str) -> Message:
     content = fields["content"]
     if isinstance(content, list):
         if not all(isinstance(part, Mapping) and part.get("type") == "text" for part in content):
-            raise OffleashError(f"{origin}: a message holds something other than text. Remove images and audio.")
+            raise OffleashError(
+                f"{origin}: a message holds something other than text. Remove images and audio."
+            )
         content = "".join(str(part.get("text", "")) for part in content)
     present = {key: value for key, value in fields.items() if value is not None}
     return {**present, "content": "" if content is None else str(content)}
@@ -168,10 +182,14 @@ def _prompt_reader(columns: Columns, layout: Layout) -> Callable[[Mapping[str, A
         if prompt is None:
             raise columns.missing("prompt", "--prompt-column")
         # SVAMP's question makes no sense without its body, nor an Alpaca instruction without its input.
-        pairs = [(columns.find(((first,),)), columns.find(((second,),)), gap) for first, second, gap in _HALVES]
+        pairs = [
+            (columns.find(((first,),)), columns.find(((second,),)), gap) for first, second, gap in _HALVES
+        ]
         for first, second, gap in pairs:
             if first and second and prompt in (first, second) and not layout.prompt_column:
-                return lambda row: gap.join(str(row[key]) for key in (first, second) if not is_blank(row.get(key)))
+                return lambda row: gap.join(
+                    str(row[key]) for key in (first, second) if not is_blank(row.get(key))
+                )
         return lambda row: cell(row, prompt)
     fields = {field: key for field in _FIELD.findall(template) if (key := columns.find(((field,),)))}
     if not fields:
@@ -179,7 +197,8 @@ def _prompt_reader(columns: Columns, layout: Layout) -> Callable[[Mapping[str, A
             f"--prompt-template names no column of {columns.source}. Put one of {columns} in braces."
         )
     return lambda row: _FIELD.sub(
-        lambda field: (as_text(cell(row, fields[field[1]])) or "") if field[1] in fields else field[0], template
+        lambda field: (as_text(cell(row, fields[field[1]])) or "") if field[1] in fields else field[0],
+        template,
     )
 
 

@@ -14,7 +14,9 @@ _TAG = re.compile(r"</?answer>", re.IGNORECASE)
 # The line must hold a number alone, since "#### 2. Add them" is a Markdown heading.
 _HASHES = re.compile(r"####[ \t]{0,9}([-−+$€£]{0,2}[\d.,/]{0,99}\d%?)\.?[ \t\r]{0,9}(\n|\Z)")
 _PHRASE = re.compile(r"\banswer\b[* ]{0,4}(?:is\b(?! not\b)|:|=)[\s:*]{0,20}", re.IGNORECASE)
-_SENTENCE = re.compile(r"(\$\$[^$]{1,300}\$\$|\\\[.{1,300}?\\\]|[^\n]{1,300}?)([.!](?=[\s*])|\n|\Z)", re.DOTALL)
+_SENTENCE = re.compile(
+    r"(\$\$[^$]{1,300}\$\$|\\\[.{1,300}?\\\]|[^\n]{1,300}?)([.!](?=[\s*])|\n|\Z)", re.DOTALL
+)
 
 # A reply that states more answers than this is judged on its last ones.
 _MOST_STATEMENTS = 50

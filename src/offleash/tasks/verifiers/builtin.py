@@ -33,6 +33,10 @@ def make_verifier(choice: str | Callable[..., Any], threshold: float = 1.0) -> V
     return FunctionVerifier(UserFunction(choice), threshold)
 
 
+def is_built_in(name: str) -> bool:
+    return name in _BUILT_IN or name.startswith("gym:")
+
+
 def verifier_for(gold: Any) -> str:
     """The name of the built-in verifier that suits a gold."""
     return "countdown" if read_puzzle(gold) else "math"

@@ -20,7 +20,12 @@ _OPERATIONS: dict[type[ast.operator], Callable[[Fraction, Fraction], Fraction]] 
     ast.Mult: operator.mul,
     ast.Div: operator.truediv,
 }
-_SIGNS = {r"\\times|\\cdot|[×·]|(?<=[\d) ])x(?=[\d( ])": "*", r"\\div|÷": "/", "[−–]": "-", r"\\left|\\right|\$": ""}
+_SIGNS = {
+    r"\\times|\\cdot|[×·]|(?<=[\d) ])x(?=[\d( ])": "*",
+    r"\\div|÷": "/",
+    "[−–]": "-",
+    r"\\left|\\right|\$": "",
+}
 _ARITHMETIC = re.compile(r"[\d(][\d()+\-*/ ]*")
 _LONGEST_EXPRESSION = 300
 

@@ -52,7 +52,11 @@ class _Worker:
             self.stop()
             # In a session of its own it does not get the terminal's Ctrl-C.
             self._process = subprocess.Popen(
-                self._command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, start_new_session=True
+                self._command,
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                text=True,
+                start_new_session=True,
             )
         process = self._process
         assert process.stdin and process.stdout

@@ -1,0 +1,5 @@
+"""`python -m offleash`"""
+
+from offleash.cli.main import main
+
+raise SystemExit(main())

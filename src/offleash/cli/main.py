@@ -1,0 +1,92 @@
+"""The `offleash` command."""
+
+import argparse
+import sys
+from collections.abc import Callable, Sequence
+from contextlib import redirect_stdout
+from typing import Any, NoReturn
+
+import offleash
+from offleash.cli import show
+from offleash.cli.flags import add_settings
+from offleash.errors import OffleashError, Terminated
+from offleash.settings import EvalSettings, TrainSettings
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise OffleashError(f"{message[0].upper()}{message[1:]}. See `{self.prog} --help`.")
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = _Parser(prog="offleash", description=offleash.__doc__, allow_abbrev=False)
+    parser.add_argument("--version", action="version", version=f"offleash {offleash.__version__}")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+
+    def command(
+        name: str, function: str, printer: Callable[[Any], None], summary: str
+    ) -> argparse.ArgumentParser:
+        # A flag that is not given is not passed on, so that defaults have one home.
+        added = commands.add_parser(
+            name, help=summary, description=summary, argument_default=argparse.SUPPRESS, allow_abbrev=False
+        )
+        added.add_argument("--json", action="store_true", help="Print the result as one JSON object.")
+        added.set_defaults(function=function, printer=printer)
+        return added
+
+    train = command("train", "train", show.trained, "Train a model, or resume a run.")
+    train.usage = "offleash train RECIPE --model MODEL (--task TASK | --data DATA) --out RUN [options]"
+    train.add_argument("recipe", metavar="RECIPE", help=TrainSettings.model_fields["recipe"].description)
+    add_settings(train, TrainSettings)
+
+    evaluate = command("eval", "evaluate", show.evaluated, "Sample a model's answers and grade them.")
+    evaluate.usage = (
+        "offleash eval --model MODEL (--task TASK | --data DATA) --samples N --out FILE [options]"
+    )
+    add_settings(evaluate, EvalSettings)
+
+    grade = command("grade", "grade", show.graded, "Grade a file of completions against their golds.")
+    grade.add_argument(
+        "samples", metavar="SAMPLES", help="A file with a completion and an answer in each row."
+    )
+    grade.add_argument("--out", required=True, metavar="FILE", help="Where to write the graded rows.")
+    _add_grading(grade)
+
+    demo = command("demo", "demo", show.trained, "Teach a small model sums, in a few minutes on a laptop.")
+    demo.add_argument("--out", metavar="RUN", help="The run folder. Default: runs/demo.")
+    demo.add_argument("--seed", metavar="N", help="Decides every random choice. Default: 0.")
+    return parser
+
+
+def _add_grading(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--verifier", help="math, countdown, exact, gym:NAME or FILE.py:FUNCTION. Default: by the golds."
+    )
+    parser.add_argument(
+        "--verifier-threshold",
+        type=float,
+        metavar="X",
+        help="The score from which a function's verdict is correct. Default: 1.",
+    )
+    parser.add_argument("--completion-column", metavar="COLUMN", help="The column with the completion.")
+    parser.add_argument("--answer-column", metavar="COLUMN", help="The column with the gold answer.")
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    try:
+        options = vars(build_parser().parse_args(arguments))
+        function, printer, wants_json = (options.pop(name, None) for name in ("function", "printer", "json"))
+        with redirect_stdout(
+            sys.stderr
+        ):  # A user's function may print, and standard output is for the result.
+            result = getattr(offleash, function)(**options)
+        (show.as_json if wants_json else show.dry_run if type(result).__name__ == "DryRun" else printer)(
+            result
+        )
+    except OffleashError as error:
+        show.say(f"offleash: {error}", "red", stderr=True)
+        return 2
+    except KeyboardInterrupt as stop:
+        show.say("Stopped. The same command goes on from what was saved.", stderr=True)
+        return 143 if isinstance(stop, Terminated) else 130
+    return 0

@@ -1,0 +1,55 @@
+"""What each command prints when it is done."""
+
+import json
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Any
+
+from offleash.reports.tallies import tally_table
+from offleash.reports.terminal import console, percent, text
+from offleash.text.answers import gold_text
+
+if TYPE_CHECKING:
+    from offleash.workflows.courses import DryRun
+    from offleash.workflows.evaluate import EvalResult
+    from offleash.workflows.grade import GradeResult
+    from offleash.workflows.train import TrainResult
+
+
+def say(line: object, style: str = "", stderr: bool = False) -> None:
+    console(stderr).print(text(line, style), soft_wrap=True)
+
+
+def as_json(result: Any) -> None:
+    print(json.dumps(asdict(result), default=str))
+
+
+def trained(result: "TrainResult") -> None:
+    for name, tallies in result.evaluations.items():
+        console().print(tally_table(name, {"before": tallies[0], "after": tallies[result.steps]}))
+    say(f"Model: {result.model}")
+
+
+def evaluated(result: "EvalResult") -> None:
+    console().print(tally_table(result.out.name, {"": result}))
+    say(f"Samples: {result.out}")
+
+
+def graded(result: "GradeResult") -> None:
+    for note in result.notes:
+        say(note, "yellow", stderr=True)
+    unknown = f", and {result.unknown:,} could not be graded" if result.unknown else ""
+    say(
+        f"{result.correct:,} of {result.samples - result.unknown:,} are correct ({percent(result.accuracy)}){unknown}."
+    )
+    say(f"Samples: {result.out}")
+
+
+def dry_run(result: "DryRun") -> None:
+    say(f"Model: {result.model}")
+    say(f"Problems: {', '.join(f'{count:,} {name}' for name, count in result.problems.items())}")
+    say(f"Verifier: {result.verifier or 'none'}")
+    say(f"\nThe first prompt, {result.prompt_tokens:,} tokens:", "bold")
+    say(result.prompt)
+    say(f"Gold: {gold_text(result.answer) or 'none'}", "bold")
+    if result.demonstration:
+        say(f"Demonstration: {result.demonstration}")

@@ -1,0 +1,19 @@
+"""Supervised fine-tuning: cross-entropy on each demonstration's tokens, and none on its prompt's."""
+
+from collections.abc import Sequence
+
+from offleash.engine.terms import LogLikelihood, Term
+from offleash.recipes.anchor import anchored
+from offleash.records.rollout import Group
+from offleash.settings import TrainSettings
+from offleash.training.stage import Stage, Step
+
+
+def sft(settings: TrainSettings) -> Stage:
+    def collect(step: Step) -> list[Group]:
+        return step.demonstrations(step.next_problems())
+
+    def objective(groups: Sequence[Group]) -> list[Term]:
+        return [Term(rollout, LogLikelihood(), weight=1, size=rollout.length) for (rollout,) in groups]
+
+    return anchored(Stage("sft", objective, collect, lr=2e-5, imitates=True), settings.kl)

@@ -1,0 +1,83 @@
+"""The layout of a run folder, and reading one. It may be read while a run is writing it."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from offleash.errors import OffleashError
+from offleash.records.files import whole_rows
+
+FORMAT_VERSION = 1
+
+
+def step_name(step: int) -> str:
+    return f"step-{step:06d}"
+
+
+def by_step(folder: Path, suffix: str = "") -> dict[int, Path]:
+    """The folder's entries that `step_name` named, earliest first."""
+    numbers = (
+        (path.name.removeprefix("step-").removesuffix(suffix), path)
+        for path in folder.glob(f"step-*{suffix}")
+    )
+    return dict(sorted((int(number), path) for number, path in numbers if number.isdecimal()))
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    path: Path
+
+    @property
+    def config_file(self) -> Path:
+        return self.path / "config.json"
+
+    @property
+    def metrics_file(self) -> Path:
+        return self.path / "metrics.jsonl"
+
+    @property
+    def rollouts_file(self) -> Path:
+        return self.path / "rollouts.jsonl"
+
+    @property
+    def checkpoints_folder(self) -> Path:
+        return self.path / "checkpoints"
+
+    @property
+    def evals_folder(self) -> Path:
+        return self.path / "evals"
+
+    @property
+    def model_folder(self) -> Path:
+        return self.path / "model"
+
+    def eval_file(self, name: str, step: int) -> Path:
+        return self.evals_folder / name / f"{step_name(step)}.jsonl"
+
+    def config(self) -> dict[str, Any]:
+        try:
+            config: dict[str, Any] = json.loads(self.config_file.read_bytes())
+            newer = config["format_version"] > FORMAT_VERSION
+        except (OSError, ValueError, KeyError, TypeError):
+            raise OffleashError(
+                f"{self.path} is not a run folder: it has no config.json that a run wrote."
+            ) from None
+        if newer:
+            raise OffleashError(
+                f"{self.path} has format version {config['format_version']}, and this Offleash reads "
+                f"up to {FORMAT_VERSION}. Upgrade it: pip install --upgrade offleash."
+            )
+        return config
+
+    def metrics(self) -> Iterator[dict[str, Any]]:
+        return whole_rows(self.metrics_file)
+
+    def checkpoints(self) -> dict[int, Path]:
+        return by_step(self.checkpoints_folder)
+
+    def evaluations(self) -> dict[str, dict[int, Path]]:
+        """For each set, the file of each finished evaluation by its step."""
+        sets = {folder.name: by_step(folder, ".jsonl") for folder in sorted(self.evals_folder.glob("*/"))}
+        return {name: files for name, files in sets.items() if files}

@@ -1,0 +1,86 @@
+"""Progress on standard error: a line for each step, and a bar for what is going on now."""
+
+import statistics
+from collections import deque
+from collections.abc import Mapping
+from datetime import timedelta
+from typing import Any, Self
+
+from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn
+
+from offleash.records.tally import Tally
+from offleash.reports.terminal import console, percent, text
+
+
+class TerminalProgress:
+    def __init__(self, quiet: bool = False) -> None:
+        self._console = console(stderr=True, quiet=quiet)
+        self._bar = Progress(
+            SpinnerColumn(),
+            TextColumn("{task.description}", markup=False),
+            BarColumn(),
+            TextColumn("{task.fields[count]}"),
+            console=self._console,
+            transient=True,
+            refresh_per_second=2,
+            redirect_stdout=False,
+            disable=quiet or not (self._console.is_terminal or self._console.is_jupyter),
+        )
+        self._task = self._bar.add_task("starting", total=None, count="")
+        self._noted: set[str] = set()
+        self._step_times: deque[float] = deque(maxlen=10)
+
+    def __enter__(self) -> Self:
+        self._bar.start()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        if not self._bar.disable:
+            self._bar.stop()
+
+    def note(self, text: str) -> None:
+        if text not in self._noted:
+            self._noted.add(text)
+            self._print(text, "yellow")
+
+    def working(self, activity: str, done: int, total: int) -> None:
+        count = f"{done:,}/{total:,}" if total else ""
+        # One more than the total, since rich stops its spinner for good when a task is complete.
+        self._bar.update(
+            self._task, description=text(activity).plain, completed=done, total=total + 1, count=count
+        )
+
+    def stepped(self, metrics: Mapping[str, Any], steps: int) -> None:
+        self._step_times.append(metrics["step_time"])
+        left = timedelta(seconds=round(statistics.fmean(self._step_times) * (steps - metrics["step"])))
+        parts = [f"step {metrics['step']:>{len(str(steps))}}/{steps}"]
+        if "reward" in metrics:
+            parts += [
+                f"reward {_figure(metrics['reward'], '6.3f')}",
+                f"accuracy {_figure(metrics['accuracy'], '4.0%')}",
+                f"useful groups {1 - metrics['frac_reward_zero_std']:4.0%}",
+            ]
+        else:
+            parts.append(f"loss {_figure(metrics['loss'], '.3f')}")
+        parts += [
+            f"grad {_figure(metrics['grad_norm'], '5.2f')}",
+            f"length {metrics['completions/mean_length']:3.0f}",
+            f"{metrics['tokens_per_second']:3,.0f} tokens/s",
+            f"{left} left",
+        ]
+        self._print("  ".join(parts))
+
+    def evaluated(self, name: str, step: int, tally: Tally) -> None:
+        ends = dict.fromkeys((min(tally.pass_at_k), max(tally.pass_at_k))) if tally.pass_at_k else {}
+        figures = [f"pass@{k} {percent(tally.pass_at_k[k])}" for k in ends]
+        self._print(
+            f"{name} at step {step}: {', '.join(figures) or 'reward ' + _figure(tally.mean_reward, '.3f')}",
+            "cyan",
+        )
+
+    def _print(self, line: str, style: str = "") -> None:
+        self._console.print(text(line, style), soft_wrap=True)
+
+
+def _figure(value: float | None, form: str) -> str:
+    return "–" if value is None else format(value, form)

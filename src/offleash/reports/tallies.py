@@ -1,0 +1,25 @@
+"""Evaluations side by side, as a table for the terminal."""
+
+from collections.abc import Mapping
+
+from rich.table import Table
+
+from offleash.records.rollout import OUTCOMES
+from offleash.records.tally import Tally
+from offleash.reports.terminal import percent, table
+
+
+def tally_table(name: str, columns: Mapping[str, Tally]) -> Table:
+    tallies = list(columns.values())
+    rows = [
+        [f"pass@{k}", *(percent(each.pass_at_k.get(k)) for each in tallies)] for k in tallies[-1].pass_at_k
+    ]
+    for outcome in OUTCOMES[1:]:
+        shares = [each.outcomes[outcome] for each in tallies]
+        if any(shares) or (outcome != "unknown" and tallies[-1].pass_at_k):
+            rows.append([outcome, *map(percent, shares)])
+    if all(each.mean_reward is not None for each in tallies):
+        rows.append(["reward", *(f"{each.mean_reward:.3f}" for each in tallies)])
+    rows.append(["tokens", *(f"{each.mean_tokens:.1f}" for each in tallies)])
+    size = f"{tallies[-1].problems:,} problems × {tallies[-1].samples // tallies[-1].problems:,}"
+    return table([f"{name}, {size}", *columns], rows)

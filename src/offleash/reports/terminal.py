@@ -1,0 +1,36 @@
+"""Printing. Users' and models' text reaches the terminal only as text."""
+
+import re
+from collections.abc import Iterable, Sequence
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+# Control characters drive a terminal, and the direction marks reorder what it shows.
+_UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def console(stderr: bool = False, quiet: bool = False) -> Console:
+    return Console(stderr=stderr, quiet=quiet, markup=False, highlight=False, emoji=False)
+
+
+def text(value: object, style: str = "") -> Text:
+    return Text(_UNSAFE.sub(lambda match: ascii(match[0])[1:-1], str(value)), style=style)
+
+
+def percent(share: float | None) -> str:
+    return "–" if share is None else f"{share:.1%}"
+
+
+def table(header: Sequence[object], rows: Iterable[Sequence[object]], title: str | None = None) -> Table:
+    """Labels on the left, and figures aligned on the right."""
+    result = Table(
+        box=box.SIMPLE_HEAD, title=title and text(title, "bold"), title_justify="left", pad_edge=False
+    )
+    for position, heading in enumerate(header):
+        result.add_column(text(heading), justify="right" if position else "left", overflow="fold")
+    for row in rows:
+        result.add_row(*map(text, row))
+    return result

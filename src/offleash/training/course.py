@@ -1,0 +1,89 @@
+"""A course: problems, how they are put to a model, and how its completions are judged."""
+
+from collections.abc import Generator, Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from typing import Any
+
+from offleash.engine.draws import Request, Sampler, Sampling
+from offleash.engine.prompts import Prompter
+from offleash.records.problem import Problem
+from offleash.records.rollout import Rollout, Turn
+from offleash.records.seeds import derive_seed, digest
+from offleash.rewards.judge import Judge
+
+
+@dataclass(frozen=True)
+class Order:
+    """A request for some samples of one problem."""
+
+    key: str
+    """Starts each rollout's key and, with the seed, names its random stream."""
+    problem: Problem
+    samples: Sequence[int]
+
+
+@dataclass(frozen=True)
+class Course:
+    name: str
+    problems: tuple[Problem, ...]
+    prompter: Prompter
+    judge: Judge
+    sampling: Sampling
+    samples: int
+    """For each problem."""
+
+    @property
+    def digest(self) -> str:
+        return digest(
+            [
+                digest(problem.id, problem.answer, problem.demonstration, problem.columns)
+                for problem in self.problems
+            ]
+        )
+
+    def roll_out(
+        self, sampler: Sampler, orders: Sequence[Order], seed: int, **labels: Any
+    ) -> Generator[Rollout, None, None]:
+        """The rollouts in order, not yet judged."""
+        prompts = [self.prompter.render(order.problem) for order in orders]
+        wanted = [
+            (order, prompt, sample)
+            for order, prompt in zip(orders, prompts, strict=True)
+            for sample in order.samples
+        ]
+        requests = [
+            Request(prompt.ids, derive_seed(seed, order.key, order.problem.id, sample))
+            for order, prompt, sample in wanted
+        ]
+        with closing(sampler.sample(requests, self.sampling)) as draws:
+            for (order, prompt, sample), draw in zip(wanted, draws, strict=True):
+                assert draw.stop
+                yield Rollout(
+                    key=f"{order.key}-{sample}",
+                    problem=order.problem,
+                    sample=sample,
+                    prompt_ids=prompt.ids,
+                    turns=(Turn(tuple(draw.ids), logprobs=tuple(draw.logprobs)),),
+                    text=self.prompter.decode(draw.ids),
+                    stop=draw.stop,
+                    in_reasoning=prompt.in_reasoning,
+                    entropy=draw.total_entropy / len(draw.ids),
+                    **labels,
+                )
+
+    def scripted(self, key: str, problem: Problem, reply: str, **labels: Any) -> Rollout:
+        """A rollout of a reply that was written rather than sampled."""
+        prompt = self.prompter.render(problem)
+        ids = self.prompter.encode_reply(reply, prompt)
+        return Rollout(
+            f"{key}-0",
+            problem,
+            0,
+            prompt.ids,
+            (Turn(ids),),
+            self.prompter.decode(ids),
+            "end",
+            prompt.in_reasoning,
+            **labels,
+        )

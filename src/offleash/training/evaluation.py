@@ -1,0 +1,87 @@
+"""Sampling a course into a file, which a later call completes if this one is cut short."""
+
+import json
+import time
+from collections.abc import Mapping
+from contextlib import closing
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from offleash.engine.draws import Sampler
+from offleash.records.columns import plain_name
+from offleash.records.files import append_rows, drop_torn_line, sync, whole_rows
+from offleash.records.rollout import Rollout
+from offleash.records.run import RunFolder
+from offleash.records.tally import Tally, tally
+from offleash.training.course import Course, Order
+from offleash.training.progress import Progress
+
+_SECONDS_BETWEEN_WRITES = 2
+_LONGEST_CARRIED_COLUMN = 2000
+
+
+def stamp_of(course: Course, **more: Any) -> dict[str, Any]:
+    """What each row says about how it was made."""
+    verifier = course.judge.verifier
+    return {**more, **asdict(course.sampling), "verifier": verifier.name if verifier else None}
+
+
+def fill_samples(
+    path: Path, course: Course, sampler: Sampler, progress: Progress, *, seed: int, stamp: Mapping[str, Any]
+) -> Tally:
+    """Append the samples that the file lacks."""
+    drop_torn_line(path)
+    done = {(row["id"], row["sample"]) for row in whole_rows(path)}
+    orders = [
+        Order("eval", problem, missing)
+        for problem in course.problems
+        if (missing := [sample for sample in range(course.samples) if (problem.id, sample) not in done])
+    ]
+    total = len(course.problems) * course.samples
+    made = total - sum(len(order.samples) for order in orders)
+    pending: list[Rollout] = []
+    written_at = time.monotonic()
+    progress.working(f"evaluating {course.name}", made, total)
+    with closing(course.roll_out(sampler, orders, seed)) as stream:
+        for rollout in stream:
+            pending.append(rollout)
+            made += 1
+            progress.working(f"evaluating {course.name}", made, total)
+            if made == total or time.monotonic() - written_at > _SECONDS_BETWEEN_WRITES:
+                judged = course.judge([(each,) for each in pending])
+                append_rows(path, (_row(each, stamp, bool(course.judge.rewards)) for (each,) in judged))
+                pending, written_at = [], time.monotonic()
+    sync(path)
+    wanted = {problem.id for problem in course.problems}
+    return tally(row for row in whole_rows(path) if row["id"] in wanted and row["sample"] < course.samples)
+
+
+def evaluate_step(
+    run: RunFolder, step: int, course: Course, sampler: Sampler, progress: Progress, seed: int
+) -> Tally:
+    """A run's evaluation, which gets its name once it is whole."""
+    path = run.eval_file(course.name, step)
+    if path.exists():
+        return tally(whole_rows(path))
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_suffix(".partial")
+    result = fill_samples(partial, course, sampler, progress, seed=seed, stamp=stamp_of(course, step=step))
+    partial.replace(path)
+    return result
+
+
+def _row(rollout: Rollout, stamp: Mapping[str, Any], with_reward: bool) -> dict[str, Any]:
+    """The sample, how it was made, and the problem's short columns, such as its level or subject."""
+    row = {**rollout.sample_row(), **({"reward": rollout.reward} if with_reward else {}), **stamp}
+    taken = set(map(plain_name, row))
+    problem = rollout.problem
+    for name, value in problem.columns.items():
+        repeats = isinstance(value, str | list) and value in (
+            problem.prompt,
+            problem.answer,
+            problem.demonstration,
+        )
+        if not repeats and len(json.dumps(value, default=str)) <= _LONGEST_CARRIED_COLUMN:
+            row[f"source_{name}" if plain_name(name) in taken else name] = value
+    return row

@@ -1,0 +1,95 @@
+"""A step's row of metrics, under TRL's names where TRL has one."""
+
+import math
+import statistics
+from collections.abc import Iterable, Sequence
+
+import torch
+
+from offleash.engine.learner import Update
+from offleash.records.rollout import OUTCOMES, Group
+from offleash.training.advantages import varies
+
+Metrics = dict[str, float | None]
+
+
+def rollout_metrics(groups: Sequence[Group]) -> Metrics:
+    """Of all that a step drew, since a stage that filters its groups would bias them."""
+    rollouts = [rollout for group in groups for rollout in group]
+    metrics: Metrics = {"completions/clipped_ratio": _mean(rollout.truncated for rollout in rollouts)}
+    for kind, counted in (
+        ("length", rollouts),
+        ("terminated_length", [r for r in rollouts if not r.truncated]),
+    ):
+        lengths = [rollout.length for rollout in counted]
+        metrics[f"completions/mean_{kind}"] = _mean(lengths)
+        metrics[f"completions/min_{kind}"] = min(lengths, default=None)
+        metrics[f"completions/max_{kind}"] = max(lengths, default=None)
+    if not any(rollout.scores for rollout in rollouts):
+        return metrics
+    for name in rollouts[0].scores:
+        scores = [rollout.scores[name] for rollout in rollouts]
+        metrics |= {f"rewards/{name}/mean": _mean(scores), f"rewards/{name}/std": _std(scores)}
+    rewards = [rollout.reward for rollout in rollouts]
+    return {
+        "reward": _mean(rewards),
+        "reward_std": _std(rewards),
+        "accuracy": _mean(rollout.correct for rollout in rollouts),
+        "frac_reward_zero_std": _mean(not varies(rollout.reward for rollout in group) for group in groups),
+        "entropy": _mean(rollout.entropy for rollout in rollouts),
+        "unscored": rewards.count(None),
+        **{
+            f"outcomes/{outcome}": _mean(rollout.outcome == outcome for rollout in rollouts)
+            for outcome in OUTCOMES
+        },
+        **metrics,
+    }
+
+
+def update_metrics(updates: Sequence[Update]) -> Metrics:
+    metrics: Metrics = {
+        "loss": _mean(update.loss for update in updates),
+        "grad_norm": _mean(update.grad_norm for update in updates),
+        "optimiser_steps": sum(update.applied for update in updates),
+    }
+    for name in dict.fromkeys(name for update in updates for name in update.readings):
+        values = torch.cat([values for update in updates for values in update.readings.get(name, ())])
+        metrics[name] = values.mean().item()
+        if name.endswith("/mean"):
+            metrics[name.removesuffix("mean") + "max"] = values.max().item()
+    return {name: value if value is None or math.isfinite(value) else None for name, value in metrics.items()}
+
+
+def why_no_signal(groups: Sequence[Group]) -> str | None:
+    """Advice for a step whose groups are all flat, which is why a loss is 0."""
+    rollouts = [rollout for group in groups for rollout in group]
+    if not any(rollout.scores for rollout in rollouts) or any(
+        varies(r.reward for r in group) for group in groups
+    ):
+        return None
+    outcomes = [rollout.outcome for rollout in rollouts]
+    if all(rollout.reward is None for rollout in rollouts):
+        cause = "no rollout could be scored. Check the verifier and the rewards"
+    elif set(outcomes) == {"correct"}:
+        cause = "every answer was right. Harder problems would help"
+    elif "correct" in outcomes or "unknown" in outcomes:
+        cause = (
+            "the rollouts of each problem earned the same. A larger --group-size or --temperature would help"
+        )
+    else:
+        cause = {
+            "truncated": "most completions were cut off and none was right. Raise --max-new-tokens",
+            "unanswered": "most completions gave no answer and none was right. Say how to answer with --instruction",
+            "wrong": "every answer was wrong. Check a gold with --dry-run, or start with easier problems or sft",
+        }[statistics.mode(outcomes)]
+    return f"A step had nothing to learn from: {cause}."
+
+
+def _mean(values: Iterable[float | None]) -> float | None:
+    known = [value for value in values if value is not None]
+    return statistics.fmean(known) if known else None
+
+
+def _std(values: Iterable[float | None]) -> float | None:
+    known = [value for value in values if value is not None]
+    return statistics.stdev(known) if len(known) > 1 else None

@@ -1,0 +1,133 @@
+"""`offleash eval`"""
+
+import json
+import os
+from collections.abc import Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from offleash.engine.draws import Sampling
+from offleash.engine.models import choose_device, find_model, load_model
+from offleash.engine.weights import fingerprint
+from offleash.errors import OffleashError
+from offleash.records.files import explaining_disk_errors, locked, whole_rows
+from offleash.records.seeds import derive_seed, digest
+from offleash.records.tally import Tally
+from offleash.reports.progress import TerminalProgress
+from offleash.settings import EvalSettings, flag, resolve
+from offleash.training.course import Course
+from offleash.training.evaluation import fill_samples, stamp_of
+from offleash.workflows.courses import (
+    DryRun,
+    dry_run,
+    first,
+    judge_for,
+    make_course,
+    read_problems,
+    with_verifier,
+)
+from offleash.workflows.engines import explaining_engine_errors, start_engine
+
+
+@dataclass(frozen=True, kw_only=True)
+class EvalResult(Tally):
+    out: Path
+
+
+def evaluate(
+    *,
+    config: str | os.PathLike[str] | None = None,
+    tokenizer: Any = None,
+    quiet: bool = False,
+    **options: Any,
+) -> EvalResult | DryRun:
+    """Sample and grade a model's answers into `out`, or complete what is there.
+
+    The options are the flags of `offleash eval`, with underscores. `model` may also be a loaded model,
+    `data` a list of dicts or a `Dataset`, and `verifier` a function.
+    """
+    settings = resolve(EvalSettings, config, options)
+    out = (settings.out or Path("samples.jsonl")).expanduser()
+    if out.suffix.lower() != ".jsonl":
+        raise OffleashError(
+            f"Samples are written as they come, a line each. Give --out a .jsonl name, not {out}."
+        )
+    device = choose_device(settings.device)
+    with ExitStack() as stack:
+        progress = stack.enter_context(TerminalProgress(quiet))
+        problems, verifier = with_verifier(read_problems(settings, "test"), settings, stack, optional=True)
+        for note in problems.notes:
+            progress.note(note)
+        if verifier is None:
+            progress.note("With no golds or no verifier, the samples are not graded.")
+        source = find_model(settings.model, tokenizer, settings.revision)
+        sampling = Sampling(settings.max_new_tokens, settings.temperature, settings.top_p, settings.top_k)
+        judge = judge_for(verifier, (), 0.0, stack)
+        name = Path(problems.name).name
+        course = make_course(
+            name,
+            first(problems, settings.limit),
+            judge,
+            source,
+            settings,
+            sampling,
+            settings.samples,
+            progress,
+        )
+        if settings.dry_run:
+            return dry_run(source, [course])
+
+        stack.enter_context(explaining_disk_errors(out))
+        stack.enter_context(explaining_engine_errors())
+        out.parent.mkdir(parents=True, exist_ok=True)
+        stack.enter_context(locked(out.with_name(f".{out.name}.lock"), out))
+        style = digest(
+            settings.system_prompt, settings.instruction, settings.template_option, settings.raw_prompts
+        )
+        stamp = stamp_of(course, seed=settings.seed, prompt_style=style)
+        _check_continues(out, stamp, course, {problem.id for problem in problems.problems})
+        progress.working("loading the model", 0, 0)
+        model = load_model(source, device)
+        stamp |= {"weights": fingerprint(model)}
+        _check_continues(out, stamp, course, None)
+        _, sampler = start_engine(model, course.prompter.stop_ids, settings, progress)
+        # Two models draw independently even at one seed, as an audit of them assumes.
+        seed = derive_seed(settings.seed, stamp["weights"])
+        result = fill_samples(
+            out, course, sampler, progress, seed=seed, stamp={"model": source.name, **stamp}
+        )
+    return EvalResult(**vars(result), out=out)
+
+
+def _check_continues(out: Path, stamp: Mapping[str, Any], course: Course, ids: set[str] | None) -> None:
+    """An existing file is only ever added to, and only with more of the same."""
+    if not out.exists() or not out.stat().st_size:
+        return
+    with out.open("rb") as file:
+        line = file.readline()
+    try:
+        row = json.loads(line)
+    except ValueError:
+        if line.startswith(b'{"id": "') and not line.endswith(b"\n"):
+            return  # Our first row, cut short.
+        row = None
+    if not isinstance(row, dict) or "weights" not in row:
+        raise OffleashError(f"{out} exists, and eval did not write it. Give another --out.")
+    unnamed = {"weights": "another --model", "prompt_style": "other prompt settings"}
+    faults = [
+        unnamed.get(name) or f"{flag(name)} {row.get(name)}" for name in stamp if row.get(name) != stamp[name]
+    ]
+    if ids is not None and not faults:
+        golds = {problem.id: digest(problem.answer) for problem in course.problems}
+        rows = whole_rows(out)
+        if any(
+            row.get("id") not in ids or golds.get(row["id"]) not in (None, digest(row["answer"]))
+            for row in rows
+        ):
+            faults = ["other problems or golds"]
+    if faults:
+        raise OffleashError(
+            f"{out} was sampled with {', '.join(faults)}. Go back to that, or give another --out."
+        )

@@ -1,0 +1,211 @@
+"""The plan of a training run: what it trains on, what it holds out, and how both are judged."""
+
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from offleash.engine.draws import Sampling
+from offleash.engine.models import ModelSource, find_model
+from offleash.errors import OffleashError
+from offleash.recipes import stage_for
+from offleash.records.problem import ProblemSet
+from offleash.records.seeds import digest
+from offleash.records.tables import SUFFIXES, source_name
+from offleash.rewards.functions import function_reward
+from offleash.settings import EvalSet, TrainSettings
+from offleash.tasks.sources import usable
+from offleash.tasks.verifiers.base import Verifier
+from offleash.training.loop import Plan
+from offleash.training.progress import Progress
+from offleash.training.stage import Stage
+from offleash.training.trackers import check_trackers
+from offleash.workflows.courses import first, judge_for, make_course, read_problems, with_verifier
+
+HELD_OUT = "held-out"
+_MOST_HELD_OUT = 64
+_LAYOUT = ("prompt_column", "answer_column", "prompt_template")
+
+
+@dataclass(frozen=True)
+class _Exam:
+    name: str
+    problems: ProblemSet
+    verifier: Verifier | None
+    own: EvalSet | None = None
+
+
+def make_plan(
+    settings: TrainSettings, tokenizer: Any, progress: Progress, stack: ExitStack
+) -> tuple[Plan, ModelSource]:
+    stage = stage_for(settings)
+    check_trackers(settings.log_to)
+    rewards = [function_reward(choice) for choice in settings.reward]
+    _check_learnable(settings, stage)
+    problems, verifier = _training_problems(settings, stage, stack)
+    exams = list(_named_exams(settings, stack))
+    if not exams and not settings.no_eval:
+        exams = _held_out(settings, problems, verifier, progress)
+    problems = _without_exams(problems, exams)
+    for note in (*problems.notes, *(note for exam in exams for note in exam.problems.notes)):
+        progress.note(note)
+    if verifier is None and rewards:
+        progress.note(
+            "With no verifier, correctness is unknown: there is no accuracy, pass@k or audit, only reward."
+        )
+
+    source = find_model(settings.model, tokenizer, settings.revision)
+    if source.adapter and settings.lora_rank not in (0, getattr(source.adapter, "r", 0)):
+        raise OffleashError(
+            f"{source.name} is an adapter, and training goes on at its rank. Leave out --lora-rank."
+        )
+    judge = judge_for(verifier, [*rewards, *stage.rewards], stage.wrong_reward, stack)
+    sampling = Sampling(settings.max_new_tokens, settings.temperature)
+    course = make_course(
+        "training",
+        problems,
+        judge,
+        source,
+        settings,
+        sampling,
+        settings.group_size,
+        progress,
+        imitates=stage.imitates,
+    )
+    courses = []
+    for exam in exams:
+        # Rewards may be slow or paid for, so an evaluation calls them only where they are all there is.
+        exam_judge = judge_for(exam.verifier, [] if exam.verifier else rewards, 0.0, stack)
+        sampling, samples, limit = _exam_settings(settings, exam.own)
+        courses.append(
+            make_course(
+                exam.name,
+                first(exam.problems, limit),
+                exam_judge,
+                source,
+                settings,
+                sampling,
+                samples,
+                progress,
+            )
+        )
+    usual_lr = stage.lr * (10 if settings.lora_rank or source.adapter else 1)
+    return Plan(
+        settings, stage, course, tuple(courses), usual_lr if settings.lr is None else settings.lr
+    ), source
+
+
+def _check_learnable(settings: TrainSettings, stage: Stage) -> None:
+    if settings.no_eval and (settings.eval_data or settings.eval_every):
+        raise OffleashError("--no-eval contradicts --eval-data and --eval-every. Leave one side out.")
+    if stage.imitates:
+        if settings.reward:
+            raise OffleashError(
+                f"{stage.name} imitates demonstrations and uses no reward. Leave out --reward."
+            )
+    elif settings.group_size < 2:
+        raise OffleashError(
+            f"{stage.name} compares the rollouts of a problem. Give a --group-size of 2 or more."
+        )
+    elif settings.verifier == "none" and not settings.reward:
+        raise OffleashError("With --verifier none there is nothing to learn from. Add a --reward.")
+
+
+def _training_problems(
+    settings: TrainSettings, stage: Stage, stack: ExitStack
+) -> tuple[ProblemSet, Verifier | None]:
+    problems = read_problems(settings, "train")
+    if not stage.imitates:
+        return with_verifier(problems, settings, stack, optional=bool(settings.reward))
+    remedy = "Name the column of replies to imitate with --demonstration-column."
+    problems = usable(problems, lambda problem: problem.demonstration is not None, "a demonstration", remedy)
+    return problems, with_verifier(problems, settings, stack, optional=True)[1]
+
+
+def _named_exams(settings: TrainSettings, stack: ExitStack) -> Iterator[_Exam]:
+    names = set()
+    for index, own in enumerate(settings.eval_data, 1):
+        name = re.sub(
+            r"[^\w.+-]+", "-", own.name or _usual_name(own, settings.eval_data) or f"set-{index}"
+        ).strip(".-")
+        if not name or name.casefold() in names:
+            raise OffleashError(
+                f"Each set needs a name of its own, and {name!r} is not. Give --eval-data NAME=FILE."
+            )
+        names.add(name.casefold())
+        inherited = {key: getattr(settings, key) for key in ("verifier", "verifier_threshold")}
+        own = own.model_copy(
+            update={key: value for key, value in inherited.items() if key not in own.model_fields_set}
+        )
+        layout = {key: getattr(settings, key) for key in _LAYOUT if key not in own.model_fields_set}
+        try:
+            problems = read_problems(own.model_copy(update=layout), "test")
+        except OffleashError:  # It need not have the training file's columns.
+            problems = read_problems(own, "test")
+        yield _Exam(name, *with_verifier(problems, own, stack, optional=bool(settings.reward)), own)
+
+
+def _usual_name(own: EvalSet, sets: Sequence[EvalSet]) -> str | None:
+    """The task, or the file's name, with its folder's where the name alone says nothing."""
+    if own.task or not isinstance(own.data, str | Path):
+        return own.task
+    path = Path(own.data)
+    if path.suffix.lower() not in SUFFIXES:
+        return path.name
+    shared = sum(Path(source_name(other.data)).stem == path.stem for other in sets) > 1
+    generic = path.stem in ("test", "dev", "val", "validation", "train")
+    return f"{path.parent.name}-{path.stem}" if shared or generic else path.stem
+
+
+def _held_out(
+    settings: TrainSettings, problems: ProblemSet, verifier: Verifier | None, progress: Progress
+) -> list[_Exam]:
+    if verifier is None and not settings.reward:
+        progress.note("Without golds there is nothing to evaluate, so no problem is held out.")
+        return []
+    if settings.task:
+        size = settings.eval_limit or _MOST_HELD_OUT
+        return [
+            _Exam(HELD_OUT, read_problems(settings.model_copy(update={"task_size": size}), "test"), verifier)
+        ]
+    count = settings.eval_limit or max(1, min(_MOST_HELD_OUT, len(problems.problems) // 10))
+    if count >= len(problems.problems):
+        raise OffleashError(
+            f"Holding out {count} of the {len(problems.problems)} problems of {problems.name} leaves none "
+            "to train on. Lower --eval-limit, or give --eval-data or --no-eval."
+        )
+    # By id alone, so that neither the seed nor the order of the rows changes which are held out.
+    candidates = [
+        problem for problem in problems.problems if verifier is None or verifier.accepts(problem.answer)
+    ]
+    chosen = sorted(candidates, key=lambda problem: digest(HELD_OUT, problem.id))[:count]
+    return [_Exam(HELD_OUT, replace(problems, problems=tuple(chosen), notes=()), verifier)]
+
+
+def _without_exams(problems: ProblemSet, exams: Sequence[_Exam]) -> ProblemSet:
+    for exam in exams:
+        asked = {problem.id for problem in exam.problems.problems}
+        kept = tuple(problem for problem in problems.problems if problem.id not in asked)
+        if not kept:
+            raise OffleashError(
+                f"Every problem of {problems.name} is in {exam.name}. Give other --eval-data."
+            )
+        shared = len(problems.problems) - len(kept)
+        note = (
+            [f"Problems that are also in {exam.name}, and so not trained on: {shared:,}."]
+            if shared and exam.own
+            else []
+        )
+        problems = replace(problems, problems=kept, notes=(*problems.notes, *note))
+    return problems
+
+
+def _exam_settings(settings: TrainSettings, own: EvalSet | None) -> tuple[Sampling, int, int | None]:
+    def setting(name: str) -> Any:
+        choices = (getattr(own, name, None), getattr(settings, f"eval_{name}"), getattr(settings, name, None))
+        return next((choice for choice in choices if choice is not None), None)
+
+    sampling = Sampling(*map(setting, ("max_new_tokens", "temperature", "top_p", "top_k")))
+    return sampling, setting("samples"), setting("limit")

@@ -1,0 +1,141 @@
+"""A run's `config.json`: writing it, and naming what has changed when the run is resumed."""
+
+import os
+import shutil
+import uuid
+from collections.abc import Mapping
+from importlib.metadata import version
+from typing import Any
+
+import torch
+
+from offleash.engine.models import ModelSource
+from offleash.errors import OffleashError
+from offleash.records.files import write_json
+from offleash.records.run import FORMAT_VERSION, RunFolder
+from offleash.settings import Settings, TrainSettings, flag
+from offleash.training.loop import Plan
+from offleash.training.progress import Progress
+
+# These regroup sums without changing them, so they change the weights by rounding only.
+_ROUNDING_ONLY = ("device", "cache_gb", "batch_tokens")
+_FREE = (
+    "out",
+    "steps",
+    "save_every",
+    "keep_checkpoints",
+    "eval_every",
+    "log_to",
+    "activation_checkpointing",
+    "dry_run",
+)
+# These may move, since their content is compared instead.
+_PLACES = ("model", "revision", "data", "eval_data")
+
+
+def describe(plan: Plan, source: ModelSource) -> dict[str, Any]:
+    """All that can be said of a run before its weights load."""
+    course = plan.course
+    return {
+        "format_version": FORMAT_VERSION,
+        "settings": _plain(plan.settings) | {"recipe": plan.stage.name, "model": source.name, "lr": plan.lr},
+        "model": {"name": source.name, "revision": source.revision},
+        "verifier": course.judge.verifier.name if course.judge.verifier else None,
+        "data": {
+            each.name: {
+                "problems": len(each.problems),
+                "digest": each.digest,
+                "samples": each.samples,
+                **vars(each.sampling),
+            }
+            for each in (course, *plan.exams)
+        },
+        "threads": torch.get_num_threads(),
+        "versions": {package: version(package) for package in ("offleash", "torch", "transformers")},
+    }
+
+
+def check_folder(run: RunFolder, config: Mapping[str, Any], progress: Progress) -> None:
+    """Refuse a folder that holds something else, or a run that these settings do not continue."""
+    if not run.config_file.exists():
+        if run.path.is_file() or any(not entry.name.startswith(".") for entry in run.path.glob("*")):
+            raise OffleashError(f"{run.path} is not empty, and is not a run. Give --out a new folder.")
+        return
+    earlier = run.config()
+    if not _has_begun(run):
+        return
+    before, now = _plain(TrainSettings.model_construct()) | earlier["settings"], config["settings"]
+    changed = [name for name in now if before[name] != now[name] and name not in (*_FREE, *_PLACES)]
+    faults = [
+        f"{flag(name)} was {before[name]} and is now {now[name]}"
+        for name in changed
+        if name not in _ROUNDING_ONLY
+    ]
+    if not faults:
+        names = {**earlier["data"], **config["data"]}
+        faults = [
+            f"the {name} problems or their settings have changed"
+            for name in names
+            if earlier["data"].get(name) != config["data"].get(name)
+        ]
+    if faults:
+        raise OffleashError(
+            f"{run.path} cannot be resumed: {'; '.join(faults)}. Go back to what it had, or give another --out."
+        )
+    done = max(run.checkpoints(), default=0)
+    if done > now["steps"]:
+        raise OffleashError(
+            f"{run.path} has taken {done} steps. Give --steps {done} or more, or another --out."
+        )
+    if rounding := [
+        *map(flag, changed),
+        *(key for key in ("threads", "versions") if earlier[key] != config[key]),
+    ]:
+        progress.note(
+            f"Changed since the run began: {', '.join(rounding)}. It will differ by rounding from an unbroken one."
+        )
+
+
+def record(run: RunFolder, config: Mapping[str, Any], weights: str, device: str, fast: bool) -> None:
+    model = {**config["model"], "weights": weights, "fast_path": fast}
+    identity = uuid.uuid4().hex[:16]
+    if run.config_file.exists():
+        earlier = run.config()
+        if _has_begun(run) and earlier["model"]["weights"] != weights:
+            name, revision = earlier["model"]["name"], earlier["model"]["revision"]
+            raise OffleashError(
+                f"{run.path} began from other weights than these: {name}{f' at --revision {revision}' if revision else ''}. "
+                "Give that --model, or another --out."
+            )
+        if _has_begun(run) or (earlier["settings"], earlier["data"], earlier["model"]) == (
+            config["settings"],
+            config["data"],
+            model,
+        ):
+            identity = earlier["id"]
+        else:
+            shutil.rmtree(run.evals_folder, ignore_errors=True)
+    write_json(run.config_file, {**config, "id": identity, "model": model, "device": device})
+
+
+def _has_begun(run: RunFolder) -> bool:
+    """Until its first step a run has nothing to lose, and may start again with other settings."""
+    return bool(run.checkpoints()) or next(run.metrics(), None) is not None
+
+
+def _plain(value: Any) -> Any:
+    """A setting as JSON. A function stands for its name, and other objects for their type's."""
+    if isinstance(value, Settings):
+        return {
+            name: "given rows" if name == "data" and isinstance(each, list) else _plain(each)
+            for name, each in value
+        }
+    if isinstance(value, Mapping):
+        return {str(name): _plain(each) for name, each in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(each) for each in value]
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if value is None or isinstance(value, str | int | float):
+        return value
+    return getattr(getattr(value, "func", value), "__name__", type(value).__name__)
