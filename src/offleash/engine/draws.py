@@ -60,7 +60,7 @@ def extend(draws: Sequence[Draw], logits: Tensor, sampling: Sampling, stop_ids: 
         tokens = logits.argmax(-1, keepdim=True)
     else:
         cumulative = _truncated(probabilities, sampling).cumsum_(-1)
-        uniforms = logits.new_tensor([[draw.random.random(dtype=np.float32).item()] for draw in draws])
+        uniforms = logits.new_tensor([[draw.random.random(dtype=np.float32)] for draw in draws])
         tokens = torch.searchsorted(cumulative, uniforms * cumulative[:, -1:], right=True)
     chosen = logprobs.gather(1, tokens).flatten()
     for draw, token, logprob, entropy in zip(
