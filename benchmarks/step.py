@@ -45,7 +45,9 @@ def prepare(folder: Path) -> None:
     model.config.eos_token_id = model.generation_config.eos_token_id = tokenizer.eos_token_id
     model.save_pretrained(folder / "model")
     tokenizer.save_pretrained(folder / "model")
-    stories = [f"Farm {index} sells eggs. " + "Each day it sells more than before. " * 20 for index in range(PROMPTS)]
+    stories = [
+        f"Farm {index} sells eggs. " + "Each day it sells more than before. " * 20 for index in range(PROMPTS)
+    ]
     prompts = [tokenizer.decode(tokenizer.encode(story)[:PROMPT_TOKENS]) for story in stories]
     assert {len(tokenizer.encode(prompt)) for prompt in prompts} == {PROMPT_TOKENS}
     (folder / "prompts.json").write_text(json.dumps([{"prompt": prompt} for prompt in prompts]))
@@ -55,9 +57,21 @@ def run_offleash(folder: Path, steps: int, step_ends: list[float]) -> None:
     import offleash
 
     offleash.train(
-        "grpo", model=folder / "model", data=folder / "prompts.json", out=tempfile.mkdtemp(dir=folder), device="cpu",
-        reward=alternating, raw_prompts=True, no_eval=True, kl=0, steps=steps + 1, save_every=steps + 1,
-        prompts_per_step=PROMPTS, group_size=GROUP, max_new_tokens=NEW_TOKENS, callbacks=[stop_after(steps, step_ends)],
+        "grpo",
+        model=folder / "model",
+        data=folder / "prompts.json",
+        out=tempfile.mkdtemp(dir=folder),
+        device="cpu",
+        reward=alternating,
+        raw_prompts=True,
+        no_eval=True,
+        kl=0,
+        steps=steps + 1,
+        save_every=steps + 1,
+        prompts_per_step=PROMPTS,
+        group_size=GROUP,
+        max_new_tokens=NEW_TOKENS,
+        callbacks=[stop_after(steps, step_ends)],
     )
 
 
@@ -71,10 +85,21 @@ def run_trl(folder: Path, steps: int, step_ends: list[float], rows: int, **optio
             stop_after(steps, step_ends)(None)
 
     config = GRPOConfig(
-        output_dir=tempfile.mkdtemp(dir=folder), use_cpu=True, bf16=False, model_init_kwargs={"dtype": "float32"},
-        per_device_train_batch_size=rows, gradient_accumulation_steps=PROMPTS * GROUP // rows,
-        num_generations=GROUP, max_completion_length=NEW_TOKENS, beta=0.0, loss_type="grpo", max_steps=steps + 1,
-        optim="adamw_torch_fused", save_strategy="no", report_to="none", **{"gradient_checkpointing": False, **options},
+        output_dir=tempfile.mkdtemp(dir=folder),
+        use_cpu=True,
+        bf16=False,
+        model_init_kwargs={"dtype": "float32"},
+        per_device_train_batch_size=rows,
+        gradient_accumulation_steps=PROMPTS * GROUP // rows,
+        num_generations=GROUP,
+        max_completion_length=NEW_TOKENS,
+        beta=0.0,
+        loss_type="grpo",
+        max_steps=steps + 1,
+        optim="adamw_torch_fused",
+        save_strategy="no",
+        report_to="none",
+        **{"gradient_checkpointing": False, **options},
     )
     data = Dataset.from_list(json.loads((folder / "prompts.json").read_text()))
     GRPOTrainer(str(folder / "model"), alternating, config, data, callbacks=[Timer()]).train()
@@ -113,7 +138,9 @@ def compare(arms: list[str], trl_python: str, steps: int) -> None:
             elif arm != "prepare":
                 results[arm] = json.loads((Path(folder) / f"{arm}.json").read_text())
     ours = results["offleash"]
-    print("| Arm | Step, s | Each step | Peak memory, GB | Offleash's speed-up | Offleash's share of memory |")
+    print(
+        "| Arm | Step, s | Each step | Peak memory, GB | Offleash's speed-up | Offleash's share of memory |"
+    )
     print("|---|---|---|---|---|---|")
     for arm, result in results.items():
         seconds, memory = statistics.median(result["seconds"]), result["gigabytes"]
@@ -125,8 +152,12 @@ def compare(arms: list[str], trl_python: str, steps: int) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--trl-python", default=sys.executable, help="A Python that has TRL.")
-    parser.add_argument("--arms", nargs="*", default=list(TRL_ARMS), choices=TRL_ARMS, help="TRL's, by rows a pass.")
-    parser.add_argument("--steps", type=int, default=3, help="Steps for each arm, the untimed first included.")
+    parser.add_argument(
+        "--arms", nargs="*", default=list(TRL_ARMS), choices=TRL_ARMS, help="TRL's, by rows a pass."
+    )
+    parser.add_argument(
+        "--steps", type=int, default=3, help="Steps for each arm, the untimed first included."
+    )
     parser.add_argument("--run", help=argparse.SUPPRESS)
     parser.add_argument("--folder", type=Path, help=argparse.SUPPRESS)
     given = parser.parse_args()

@@ -1,0 +1,72 @@
+import os
+import subprocess
+import sys
+
+import pytest
+
+# Tests use models and files that they make themselves.
+os.environ.update(
+    HF_HUB_OFFLINE="1", WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", OMP_NUM_THREADS="1"
+)
+
+
+@pytest.fixture(scope="session")
+def model_folder(tmp_path_factory):
+    import tiny
+
+    return tiny.save(tmp_path_factory.mktemp("model"))
+
+
+@pytest.fixture
+def problems_file(tmp_path):
+    import tiny
+
+    return tiny.write_rows(
+        tmp_path / "problems.jsonl", [{"prompt": f"{n}+1", "answer": str(n + 1)} for n in range(20)]
+    )
+
+
+@pytest.fixture
+def options(model_folder, problems_file, tmp_path):
+    """For a small run in which most groups are useful."""
+    import tiny
+
+    return {
+        "model": model_folder,
+        "data": problems_file,
+        "out": tmp_path / "run",
+        "verifier": tiny.has_digit,
+        "device": "cpu",
+        "steps": 3,
+        "prompts_per_step": 3,
+        "group_size": 4,
+        "max_new_tokens": 6,
+        "lr": 1e-2,
+        "eval_samples": 2,
+    }
+
+
+@pytest.fixture
+def cli(capsys):
+    """Run a command in this process. Gives its exit status, standard output and standard error."""
+    from offleash.cli.main import main
+
+    def run(*arguments):
+        capsys.readouterr()
+        return main([str(argument) for argument in arguments]), *capsys.readouterr()
+
+    return run
+
+
+@pytest.fixture
+def imported_by():
+    """The top-level modules that a command imports, in a process of its own."""
+
+    def run(*arguments):
+        program = "import sys; from offleash.cli.main import main; assert main(sys.argv[1:]) == 0; print(*sys.modules)"
+        done = subprocess.run(
+            [sys.executable, "-c", program, *map(str, arguments)], capture_output=True, text=True, check=True
+        )
+        return set(done.stdout.splitlines()[-1].split())
+
+    return run

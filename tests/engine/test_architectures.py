@@ -1,0 +1,155 @@
+"""The sampler and the learner against each architecture's ordinary forward pass."""
+
+import random
+
+import pytest
+import tiny
+import torch
+
+from offleash.engine import head, matmul
+from offleash.engine.draws import Request, Sampling
+from offleash.engine.learner import Learner
+from offleash.engine.models import checkpoint_activations, choose_device
+from offleash.engine.plain_sampler import PlainSampler
+from offleash.engine.policy import FastPolicy
+from offleash.engine.sampler import FastSampler
+from offleash.engine.selfcheck import make_policy
+from offleash.engine.terms import LogLikelihood, Term
+from offleash.records.rollout import Turn
+
+EVERY = [*tiny.FAST, *tiny.PLAIN]
+TEMPERATURE = 0.7
+
+
+def uneven_terms():
+    """Prompts of one token and of many, replies far shorter and far longer, and a turn that is not the policy's."""
+    generator = random.Random(0)
+    terms = []
+    for prompt in (tiny.words(length, generator) for length in (1, 4, 17)):
+        for length in (1, 3, 14, 15, 40):
+            rollout = tiny.rollout(str(len(terms)), prompt, tiny.words(length, generator))
+            terms.append(
+                Term(rollout, LogLikelihood(), tuple(generator.gauss() for _ in range(length)), size=length)
+            )
+    turns = (
+        Turn(tiny.words(3, generator)),
+        Turn(tiny.words(4, generator), by_policy=False),
+        Turn(tiny.words(2, generator)),
+    )
+    return [
+        *terms,
+        Term(
+            tiny.rollout("turns", turns=turns),
+            LogLikelihood(),
+            (1.0, -1.0, 2.0, 0.5, 3.0),
+            size=5,
+            context=prompt,
+        ),
+    ]
+
+
+def assert_gradients_match(policy, ordinary, batch_tokens=100):
+    terms = uneven_terms()
+    Learner(policy, temperature=TEMPERATURE, batch_tokens=batch_tokens).accumulate(terms)
+    for term in terms:
+        rollout = term.rollout
+        logprobs = tiny.ordinary_logprobs(
+            ordinary, term.context or rollout.prompt_ids, rollout.ids, TEMPERATURE
+        )
+        loss = -(torch.tensor(term.weight) * logprobs[list(rollout.by_policy)]).sum()
+        (loss / sum(term.size for term in terms)).backward()
+    torch.testing.assert_close(
+        tiny.gradients(policy.model), tiny.gradients(ordinary), atol=2e-5, rtol=1e-3, check_device=False
+    )
+
+
+def assert_samples_match(policy, ordinary):
+    stop_ids = range(8)
+    sampler = (
+        FastSampler(policy, stop_ids, 60_000)
+        if isinstance(policy, FastPolicy)
+        else PlainSampler(policy, stop_ids)
+    )
+    generator = random.Random(1)
+    prompts = [tiny.words(length, generator) for length in (1, 9, 3, 20, 2, 11)]
+    requests = [Request(prompt, generator.randrange(10**9)) for prompt in prompts for _ in range(4)]
+    draws = list(sampler.sample(requests, Sampling(16, TEMPERATURE)))
+    assert [draw.request for draw in draws] == requests
+    for draw in draws:
+        expected = tiny.ordinary_logprobs(ordinary, draw.request.prompt, draw.ids, TEMPERATURE)
+        assert draw.logprobs == pytest.approx(expected.tolist(), abs=2e-4)
+
+
+@pytest.mark.parametrize("architecture", EVERY)
+def test_each_takes_the_path_that_serves_it_exactly(architecture):
+    policy, obstacle = make_policy(tiny.model(architecture))
+    assert isinstance(policy, FastPolicy) == (obstacle is None) == (architecture in tiny.FAST)
+
+
+@pytest.mark.parametrize("architecture", EVERY)
+def test_packed_gradients(architecture):
+    assert_gradients_match(tiny.policy(architecture), tiny.model(architecture))
+
+
+@pytest.mark.parametrize("architecture", EVERY)
+def test_sampled_logprobs(architecture):
+    assert_samples_match(tiny.policy(architecture), tiny.model(architecture))
+
+
+@pytest.mark.parametrize("batch_tokens", [1, 30, 10_000])
+def test_the_gradient_does_not_depend_on_the_split(batch_tokens):
+    assert_gradients_match(tiny.policy(), tiny.model(), batch_tokens)
+
+
+@pytest.mark.parametrize("architecture", ["gemma2", "granite", "phi"])
+@pytest.mark.parametrize("kept", [0, 10**9])
+def test_logits_in_many_slices(architecture, kept, monkeypatch):
+    monkeypatch.setattr(head, "LOGITS_IN_A_SLICE", 1000)
+    monkeypatch.setattr(head, "LOGITS_KEPT", kept)
+    assert_gradients_match(tiny.policy(architecture), tiny.model(architecture))
+
+
+@pytest.mark.parametrize("architecture", ["llama", "qwen2", "phi"])
+@pytest.mark.parametrize("mkl_is_slow", [False, True])
+def test_the_products_that_large_weights_take(architecture, mkl_is_slow, monkeypatch):
+    monkeypatch.setattr(matmul, "SMALLEST_WEIGHT", 0)
+    monkeypatch.setattr(matmul, "mkl_is_slow", lambda: mkl_is_slow)
+    assert_samples_match(tiny.policy(architecture), tiny.model(architecture))
+    assert_gradients_match(tiny.policy(architecture), tiny.model(architecture))
+
+
+@pytest.mark.parametrize("architecture", ["llama", "gpt2", "bloom"])
+def test_activation_checkpointing_recomputes_and_keeps_dropout_off(architecture):
+    dropout = {"hidden_dropout": 0.5, "attention_dropout": 0.5}
+    policy, calls = tiny.policy(architecture, **dropout), []
+    checkpoint_activations(policy.model)
+    norm = next(
+        module for name, module in policy.named_modules() if name.endswith(("input_layernorm", "ln_1"))
+    )
+    norm.register_forward_pre_hook(lambda *_: calls.append(1))
+    assert_gradients_match(policy, tiny.model(architecture, **dropout), 10_000)
+    assert len(calls) == 2 * (1 if architecture in tiny.FAST else len(uneven_terms()))
+
+
+def test_an_unforeseen_change_to_the_logits_is_caught():
+    def odd_model():
+        model = tiny.model()
+        model.lm_head.register_forward_hook(lambda module, inputs, logits: logits * 1.1)
+        return model
+
+    policy, obstacle = make_policy(odd_model())
+    assert "other probabilities" in obstacle
+    assert_gradients_match(policy, odd_model())
+
+
+def test_a_window_that_attention_is_not_told_of_is_caught():
+    assert "configuration" in make_policy(tiny.model(sliding_window=100))[1]
+
+
+@pytest.mark.skipif(choose_device("auto").type == "cpu", reason="needs a GPU")
+@pytest.mark.parametrize("architecture", tiny.FAST)
+def test_on_a_gpu(architecture):
+    policy, obstacle = make_policy(tiny.model(architecture).to(choose_device("auto")))
+    assert obstacle is None
+    assert_samples_match(policy, tiny.model(architecture))
+    assert_gradients_match(policy, tiny.model(architecture))

@@ -1,0 +1,118 @@
+import itertools
+import random
+from collections import Counter
+
+import pytest
+import tiny
+import torch
+from scipy import stats
+from transformers import TopKLogitsWarper, TopPLogitsWarper
+
+from offleash.engine.draws import Request, Sampling
+from offleash.engine.plain_sampler import PlainSampler
+from offleash.engine.sampler import FastSampler
+
+PROMPT = (3, 1, 4)
+SMALL = {"vocab_size": 6, "initializer_range": 0.15}
+
+
+def sample(policy, requests, sampling, stop_ids=(), cache_bytes=1e9):
+    return list(FastSampler(policy, stop_ids, cache_bytes).sample(requests, sampling))
+
+
+@torch.no_grad()
+def exact_probability(model, ids, sampling):
+    probability = 1.0
+    for place, token in enumerate(ids):
+        logits = model(torch.tensor([PROMPT + ids[:place]])).logits[:, -1] / sampling.temperature
+        logits = TopPLogitsWarper(sampling.top_p)(None, TopKLogitsWarper(sampling.top_k or 6)(None, logits))
+        probability *= logits.softmax(-1)[0, token].item()
+    return probability
+
+
+@pytest.mark.parametrize(
+    "sampling", [Sampling(2), Sampling(2, 1.7), Sampling(2, top_k=3), Sampling(2, 1.3, top_p=0.8, top_k=5)]
+)
+def test_pairs_of_tokens_follow_the_models_distribution(sampling):
+    count, model = 8000, tiny.model(**SMALL)
+    seen = Counter(
+        tuple(draw.ids)
+        for draw in sample(tiny.policy(**SMALL), [Request(PROMPT, seed) for seed in range(count)], sampling)
+    )
+    exact = {
+        ids: p
+        for ids in itertools.product(range(6), repeat=2)
+        if (p := exact_probability(model, ids, sampling))
+    }
+    assert set(seen) <= set(exact)
+    expected = [count * p / sum(exact.values()) for p in exact.values()]
+    assert stats.chisquare([seen[ids] for ids in exact], expected).pvalue > 0.001
+
+
+def test_entropy_is_that_of_the_whole_vocabulary():
+    [draw] = sample(tiny.policy(), [Request(PROMPT, 0)], Sampling(5, 0.8, top_k=2))
+    logits = tiny.model()(torch.tensor([[*PROMPT, *draw.ids[:-1]]])).logits[0, -5:] / 0.8
+    assert draw.total_entropy == pytest.approx(
+        torch.distributions.Categorical(logits=logits).entropy().sum().item(), abs=1e-4
+    )
+
+
+def test_temperature_zero_is_greedy_over_a_cache_that_grows():
+    [draw] = sample(tiny.policy(), [Request(PROMPT, 0)], Sampling(300, 0))
+    assert (
+        draw.ids == tiny.model()(torch.tensor([[*PROMPT, *draw.ids[:-1]]])).logits[0, 2:].argmax(-1).tolist()
+    )
+
+
+def uneven_requests():
+    generator = random.Random(0)
+    prompts = [tiny.words(generator.randint(1, 30), generator) for _ in range(12)]
+    return [
+        Request(prompt, generator.randrange(10**9))
+        for prompt in prompts
+        for _ in range(generator.randint(1, 6))
+    ]
+
+
+def test_a_draw_does_not_depend_on_its_batch_or_its_sampler():
+    policy, requests, sampling = tiny.policy(), uneven_requests(), Sampling(20)
+    alone = [sample(policy, [request], sampling, range(10))[0].ids for request in requests]
+    for cache_bytes in (1, 40_000, 150_000, 1e9):
+        assert [draw.ids for draw in sample(policy, requests, sampling, range(10), cache_bytes)] == alone
+    inheriting = tiny.policy("llama")
+    inheriting.model.set_attn_implementation("eager")
+    inheriting.model.generation_config.update(
+        do_sample=True, top_k=1, repetition_penalty=9.0, min_new_tokens=9
+    )
+    assert [draw.ids for draw in PlainSampler(inheriting, range(10)).sample(requests, sampling)] == alone
+
+
+@pytest.mark.parametrize("cache_bytes", [60_000, 1e9])
+def test_each_prompt_is_read_once_and_no_finished_row_is_run(cache_bytes):
+    policy, requests, passes = tiny.policy(), uneven_requests(), []
+    sampler = FastSampler(policy, range(10), cache_bytes)
+    policy.model.get_input_embeddings().register_forward_pre_hook(
+        lambda _, inputs: passes.append(inputs[0].numel())
+    )
+    draws = list(sampler.sample(requests, Sampling(20)))
+    shared = sum(len(prompt) - 1 for prompt in {request.prompt for request in requests})
+    assert sum(passes) == shared + sum(len(draw.ids) for draw in draws)
+
+
+def test_the_batch_is_refilled_within_its_budget():
+    policy, rows = tiny.policy(), []
+    bytes_per_token = 2 * 2 * 2 * 8 * 4  # Layers, keys and values, heads, width, float32.
+    sampler = FastSampler(policy, range(10), bytes_per_token * (4 * 50 + 10))
+    policy.model.lm_head.register_forward_pre_hook(lambda _, inputs: rows.append(len(inputs[0])))
+    list(sampler.sample([Request(PROMPT, seed) for seed in range(60)], Sampling(50)))
+    assert rows[0] == 4
+    assert rows == sorted(rows, reverse=True)
+
+
+def test_every_stop_id_stops_and_is_kept():
+    draws = sample(tiny.policy(**SMALL), [Request(PROMPT, seed) for seed in range(200)], Sampling(3), {0, 5})
+    assert {draw.ids[-1] for draw in draws if draw.stop == "end"} == {0, 5}
+    assert not any({0, 5} & set(draw.ids[:-1]) for draw in draws)
+    assert {(len(draw.ids), draw.ids[-1] in (0, 5)) for draw in draws if draw.stop == "length"} == {
+        (3, False)
+    }

@@ -1,0 +1,195 @@
+"""However a run is stopped, the same command ends with the weights and the logs of an unbroken one."""
+
+import json
+import os
+import resource
+import signal
+import subprocess
+import sys
+from contextlib import contextmanager
+
+import pytest
+import tiny
+
+import offleash
+from offleash import OffleashError
+from offleash.engine.learner import Learner
+from offleash.errors import Terminated
+from offleash.training import checkpoints, evaluation
+
+TIMINGS = ("step_time", "sampling_time", "tokens_per_second")
+
+
+@pytest.fixture
+def options(options):
+    return options | {"steps": 8, "minibatches": 2, "schedule": "cosine", "eval_every": 2, "kl": 0.1}
+
+
+def contents(run):
+    metrics = [
+        {name: value for name, value in row.items() if name not in TIMINGS}
+        for row in tiny.rows(run / "metrics.jsonl")
+    ]
+    files = [run / "rollouts.jsonl", *run.glob("model/*.safetensors"), *run.glob("evals/*/*")]
+    return metrics, {file.relative_to(run): file.read_bytes() for file in files}
+
+
+def assert_resumes(options, recipe="dapo"):
+    unbroken = offleash.train(recipe, **options | {"out": options["out"].with_name("unbroken")})
+    assert contents(offleash.train(recipe, **options).run) == contents(unbroken.run)
+
+
+@contextmanager
+def on_call(owner, name, number, action):
+    original, calls = getattr(owner, name), []
+
+    def counted(*arguments, **keywords):
+        calls.append(1)
+        if len(calls) == number:
+            action()
+        return original(*arguments, **keywords)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(owner, name, counted)
+        yield
+
+
+def checkpoint_steps(options):
+    return [int(folder.name[5:]) for folder in sorted((options["out"] / "checkpoints").glob("*"))]
+
+
+@pytest.mark.parametrize("lora_rank", [0, 2])
+@pytest.mark.parametrize(
+    ("number", "raised"), [(signal.SIGINT, KeyboardInterrupt), (signal.SIGTERM, Terminated)]
+)
+def test_a_signal_between_two_updates_waits_for_the_step_and_saves_it(options, number, raised, lora_rank):
+    options["lora_rank"] = lora_rank
+    with on_call(Learner, "step", 6, lambda: signal.raise_signal(number)), pytest.raises(raised):
+        offleash.train("dapo", **options)
+    assert checkpoint_steps(options) == [3]
+    assert_resumes(options)
+
+
+def test_a_second_signal_stops_at_once_and_saves_no_half_step(options):
+    def twice():
+        signal.raise_signal(signal.SIGINT)
+        signal.raise_signal(signal.SIGINT)
+
+    with on_call(Learner, "step", 8, twice), pytest.raises(KeyboardInterrupt):
+        offleash.train("dapo", **options, save_every=2)
+    assert checkpoint_steps(options) == [2]
+    assert_resumes(options)
+
+
+def test_a_signal_during_an_evaluation(options):
+    with (
+        on_call(evaluation, "append_rows", 2, lambda: signal.raise_signal(signal.SIGINT)),
+        pytest.raises(KeyboardInterrupt),
+    ):
+        offleash.train("dapo", **options)
+    assert checkpoint_steps(options) == [2]
+    assert_resumes(options)
+
+
+def test_a_reward_that_raises_midway_loses_no_step(options):
+    def has_digit(completions, trainer_state):
+        assert trainer_state.global_step < 5
+        return tiny.has_digit(completions)
+
+    with pytest.raises(OffleashError, match="has_digit raised AssertionError"):
+        offleash.train("dapo", **options | {"verifier": has_digit})
+    assert checkpoint_steps(options) == [5]
+    assert_resumes(options)
+
+
+def test_kill_9_in_the_middle_of_a_checkpoint(options):
+    options |= {"verifier": f"{tiny.__file__}:has_digit", "save_every": 3}
+    program = """
+import json, os, signal, sys, offleash
+from offleash.training import checkpoints
+save = checkpoints.save_learner
+def save_then_die(learner, folder):
+    save(learner, folder)
+    if "6" in folder.name:
+        os.kill(os.getpid(), signal.SIGKILL)
+checkpoints.save_learner = save_then_die
+offleash.train("dapo", **json.loads(sys.argv[1]))
+"""
+    assert (
+        subprocess.run([sys.executable, "-c", program, json.dumps(options, default=str)]).returncode
+        == -signal.SIGKILL
+    )
+    assert len(tiny.rows(options["out"] / "metrics.jsonl")) == 6
+    assert_resumes(options)
+    assert checkpoint_steps(options) == [6, 8]
+
+
+@pytest.mark.parametrize("fills_in", ["the log", "a checkpoint"])
+def test_a_full_disk(options, fills_in):
+    """The kernel's limit on a file's size makes real writes fail halfway, as on a full disk."""
+    options["save_every"] = 2
+    usual = resource.getrlimit(resource.RLIMIT_FSIZE)
+
+    def fill():
+        size = (options["out"] / "rollouts.jsonl").stat().st_size
+        resource.setrlimit(resource.RLIMIT_FSIZE, (size + 100 if fills_in == "the log" else 50_000, usual[1]))
+
+    place = (Learner, "step", 7) if fills_in == "the log" else (checkpoints, "save_learner", 2)
+    try:
+        with on_call(*place, fill), pytest.raises(OffleashError, match=r"Could not write.*too large"):
+            offleash.train("dapo", **options, quiet=True)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, usual)
+    assert checkpoint_steps(options) == [2]
+    assert_resumes(options)
+
+
+def test_more_steps_extend_a_run_and_a_finished_one_stays_as_it_is(options):
+    options["schedule"] = "constant"
+    short = contents(offleash.train("grpo", **options | {"steps": 4}).run)
+    assert contents(offleash.train("grpo", **options | {"steps": 4}).run) == short
+    assert_resumes(options, "grpo")
+
+
+def test_what_changed_is_named_and_nothing_is_touched(options, tmp_path):
+    run = offleash.train("grpo", **options).run
+    before = contents(run), (run / "config.json").read_bytes()
+    other_data = tiny.write_rows(tmp_path / "other.jsonl", tiny.rows(options["data"])[1:])
+    for changes, message in [
+        ({"lr": 0.5}, "--lr was 0.01 and is now 0.5"),
+        ({"data": other_data}, "training problems"),
+        ({"model": tiny.save(tmp_path / "other", seed=1)}, "began from other weights"),
+        ({"steps": 2}, "has taken 8 steps"),
+        ({"out": tmp_path}, "is not a run"),
+    ]:
+        with pytest.raises(OffleashError, match=message):
+            offleash.train("grpo", **options | changes)
+    assert (contents(run), (run / "config.json").read_bytes()) == before
+
+
+def test_a_newer_format_is_refused(options):
+    config = offleash.train("grpo", **options | {"steps": 1}).run / "config.json"
+    assert json.loads(config.read_text())["format_version"] == 1
+    config.write_text('{"format_version": 2}')
+    with pytest.raises(OffleashError, match="format version 2"):
+        offleash.train("grpo", **options)
+
+
+def test_a_damaged_checkpoint_is_named_and_the_one_before_serves(options):
+    run = offleash.train("dapo", **options, save_every=4).run
+    os.truncate(run / "checkpoints/step-000008/weights.safetensors", 100)
+    with pytest.raises(OffleashError, match="step-000008 is damaged"):
+        offleash.train("dapo", **options)
+    (run / "checkpoints/step-000008").rename(run / "damaged")
+    assert_resumes(options)
+
+
+def test_a_second_writer_is_refused(options):
+    refused = []
+
+    def intrude(metrics):
+        with pytest.raises(OffleashError, match="Another process is writing"):
+            offleash.train("grpo", **options)
+        refused.append(metrics["step"])
+
+    assert len(offleash.train("grpo", **options, callbacks=[intrude]).metrics) == len(refused) == 8
