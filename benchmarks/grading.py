@@ -22,14 +22,23 @@ def accuracy(problems: list[dict[str, str]]) -> None:
     own = offleash.grade([{"completion": row["solution"], "answer": row["answer"]} for row in problems])
     print(f"MATH-500 solutions accepted against their own answers: {own.correct} of {own.samples}")
     neighbours = zip(problems, problems[1:] + problems[:1], strict=True)
-    crossed = [{"completion": a["solution"], "answer": b["answer"]} for a, b in neighbours if a["answer"] != b["answer"]]
+    crossed = [
+        {"completion": a["solution"], "answer": b["answer"]}
+        for a, b in neighbours
+        if a["answer"] != b["answer"]
+    ]
     other = offleash.grade(crossed)
-    print(f"Rejected against the next row's different answer: {other.samples - other.correct - other.unknown} of {other.samples}")
+    print(
+        f"Rejected against the next row's different answer: {other.samples - other.correct - other.unknown} of {other.samples}"
+    )
 
 
 def speed(problems: list[dict[str, str]]) -> None:
     golds = [row["answer"] for row in problems]
-    rows = [{"completion": re.sub("<<.*?>>", "", gold).replace("####", "The answer is"), "answer": gold} for gold in golds]
+    rows = [
+        {"completion": re.sub("<<.*?>>", "", gold).replace("####", "The answer is"), "answer": gold}
+        for gold in golds
+    ]
     started = time.perf_counter()
     result = offleash.grade(rows)
     ours = len(rows) / (time.perf_counter() - started)
@@ -37,7 +46,9 @@ def speed(problems: list[dict[str, str]]) -> None:
     for row in rows:
         verify(parse(row["answer"].rpartition("####")[2]), parse(row["completion"]))
     theirs = len(rows) / (time.perf_counter() - started)
-    print(f"GSM8K: {result.correct} of {len(rows)} accepted, {ours:,.0f} rows/s, {ours / theirs:.1f}× math-verify alone")
+    print(
+        f"GSM8K: {result.correct} of {len(rows)} accepted, {ours:,.0f} rows/s, {ours / theirs:.1f}× math-verify alone"
+    )
 
 
 if __name__ == "__main__":

@@ -144,7 +144,7 @@ class OptimiserSettings(Settings):
     lora_alpha: int | None = _about("LoRA's scale. Default: twice the rank.", ge=1)
     minibatches: int = _about("Optimiser steps that one batch of rollouts is split over.", 1, ge=1)
     passes: int = _about("Times that one batch of rollouts is trained on.", 1, ge=1)
-    batch_tokens: int | None = _about("Tokens in a forward pass. Default: 1200 on a CPU, else 8192.", ge=1)
+    batch_tokens: int | None = _about("Tokens in a forward pass. Default: 512 on a CPU, else 8192.", ge=1)
     activation_checkpointing: bool = _about("Recompute activations, to save memory.", False)
 
 

@@ -48,7 +48,7 @@ def uneven_terms():
     ]
 
 
-def assert_gradients_match(policy, ordinary, batch_tokens=100):
+def assert_gradients_match(policy, ordinary, batch_tokens=60):
     terms = uneven_terms()
     Learner(policy, temperature=TEMPERATURE, batch_tokens=batch_tokens).accumulate(terms)
     for term in terms:
@@ -105,6 +105,7 @@ def test_the_gradient_does_not_depend_on_the_split(batch_tokens):
 @pytest.mark.parametrize("kept", [0, 10**9])
 def test_logits_in_many_slices(architecture, kept, monkeypatch):
     monkeypatch.setattr(head, "LOGITS_IN_A_SLICE", 1000)
+    monkeypatch.setattr(head, "NARROWEST_SLICE", 1)
     monkeypatch.setattr(head, "LOGITS_KEPT", kept)
     assert_gradients_match(tiny.policy(architecture), tiny.model(architecture))
 
@@ -129,6 +130,8 @@ def test_activation_checkpointing_recomputes_and_keeps_dropout_off(architecture)
     norm.register_forward_pre_hook(lambda *_: calls.append(1))
     assert_gradients_match(policy, tiny.model(architecture, **dropout), 10_000)
     assert len(calls) == 2 * (1 if architecture in tiny.FAST else len(uneven_terms()))
+    policy.zero_grad()
+    assert_gradients_match(policy, tiny.model(architecture, **dropout), 30)
 
 
 def test_an_unforeseen_change_to_the_logits_is_caught():

@@ -23,14 +23,17 @@ def some_terms(weights=(1.0, -2.0, 0.5, 3.0)):
     ]
 
 
-def test_a_prompt_is_read_once_and_a_term_without_weight_not_at_all():
+@pytest.mark.parametrize(("batch_tokens", "expected"), [(100, [9 + 5 + 7]), (8, [9, 7, 5])])
+def test_a_prompt_is_read_once_and_a_term_without_weight_not_at_all(batch_tokens, expected):
     policy, passes = tiny.policy(), []
     policy.model.get_input_embeddings().register_forward_pre_hook(
         lambda _, inputs: passes.append(inputs[0].numel())
     )
     terms = some_terms((1.0, 0.0, 2.0, (0.0,) * 8))
-    Learner(policy).accumulate([*terms, Term(terms[0].rollout, Clipped(0.2, 0.2), 1.0, 0)])
-    assert passes == [9 + 5 + 7]
+    Learner(policy, batch_tokens=batch_tokens).accumulate(
+        [*terms, Term(terms[0].rollout, Clipped(0.2, 0.2), 1.0, 0)]
+    )
+    assert passes == expected
 
 
 def test_steps_equal_plain_adamw_with_clipping():
@@ -105,7 +108,7 @@ terms = [Term(rollout, Clipped(0.2, 0.2), generator.gauss(), rollout.length) for
 for tied in (False, True):
     policy = tiny.policy(tie_word_embeddings=tied)
     shard(policy)
-    together = Learner(policy, batch_tokens=20, max_grad_norm=0.1)
+    together = Learner(policy, batch_tokens=10, max_grad_norm=0.1)
     alone = Learner(tiny.policy(tie_word_embeddings=tied), max_grad_norm=0.1)
     for shares in ([terms, []], [terms[:1], terms[1:]]):
         ours, theirs = together.step(shares[rank], 1e-3), alone.step(terms, 1e-3)

@@ -40,6 +40,7 @@ RIGHT = [
     (51.0, "The answer is 51 dollars, after 25 off."),
     (1e-07, "0.0000001"),
     ("007", "7"),
+    ("2500000", "It costs $2.5 million dollars."),
     (r"\frac{3}{4}", "The answer is 0.75."),
     ("1/3", r"\boxed{0.333333}"),
     ("1.5", r"\boxed{1\frac{1}{2}}"),

@@ -20,6 +20,9 @@ def logged(result):
 
 @pytest.mark.parametrize("recipe", [name for name in RECIPES if name != "sft"])
 def test_each_recipe_learns(options, recipe):
+    options["reward"] = [
+        (lambda completions: tiny.has_digit(completions), 2)
+    ]  # It outweighs a length penalty.
     result = offleash.train(
         recipe,
         **options | {"steps": 15, "group_size": 8, "max_new_tokens": 3, "eval_samples": 50, "minibatches": 2},

@@ -73,7 +73,7 @@ class PackedLayout:
     def __init__(self, segments: Sequence[Segment], device: torch.device) -> None:
         self._blocks = [_Block(alike, device) for alike in _of_like_length(segments)]
         # For each token, the row of the blocks' joined results that is its own.
-        self._rows = torch.empty(sum(len(segment.own) for segment in segments), dtype=torch.long)
+        self._rows = torch.zeros(max(segment.own.stop for segment in segments), dtype=torch.long)
         start = 0
         for block in self._blocks:
             for segment in block.segments:

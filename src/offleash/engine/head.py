@@ -7,9 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from offleash.engine.matmul import product
+from offleash.engine.matmul import add_product_, product
 
-LOGITS_IN_A_SLICE = 2**22
+LOGITS_IN_A_SLICE = 2**20
+NARROWEST_SLICE = 512
 # Up to this many logits are kept for the backward pass. More are computed again.
 LOGITS_KEPT = 2**26
 
@@ -40,7 +41,10 @@ class LogitRule:
 
 
 class TargetLogprobs(torch.autograd.Function):
-    """The log-probability of each row's target."""
+    """The log-probability of each row's target.
+
+    The weight's gradient goes straight into its `.grad`, since a second copy would be the largest tensor of a pass.
+    """
 
     @staticmethod
     def forward(
@@ -54,14 +58,13 @@ class TargetLogprobs(torch.autograd.Function):
     ) -> Tensor:
         keep = any(ctx.needs_input_grad) and len(hidden) * len(weight) <= LOGITS_KEPT
         ctx.rule, ctx.temperature, ctx.kept = rule, temperature, {}
-        chosen, totals = hidden.new_zeros(len(hidden)), []
+        chosen, total = hidden.new_zeros(len(hidden)), hidden.new_full((len(hidden),), -torch.inf)
         for words, places, inside in _slices(targets, len(weight)):
             logits = _logits(ctx, hidden, weight, bias, words)
             chosen += (logits.gather(1, places) * inside)[:, 0]
-            totals.append(logits.logsumexp(1))
+            torch.logaddexp(total, logits.logsumexp(1), out=total)
             if keep:
                 ctx.kept[words.start] = logits
-        total = torch.stack(totals).logsumexp(0)
         ctx.save_for_backward(hidden, weight, bias, targets, total)
         return chosen - total
 
@@ -69,7 +72,8 @@ class TargetLogprobs(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         hidden, weight, bias, targets, total = ctx.saved_tensors
         to_hidden = torch.zeros_like(hidden)
-        to_weight = torch.empty_like(weight) if ctx.needs_input_grad[1] else None
+        if ctx.needs_input_grad[1] and weight.grad is None:
+            weight.grad = torch.zeros_like(weight)
         to_bias = torch.empty_like(bias) if ctx.needs_input_grad[2] else None
         for words, places, inside in _slices(targets, len(weight)):
             logits = ctx.kept.pop(words.start) if ctx.kept else _logits(ctx, hidden, weight, bias, words)
@@ -78,12 +82,12 @@ class TargetLogprobs(torch.autograd.Function):
             # hundredfold, so probabilities stop at e^-50, which is far below float32's resolution.
             to_logits = logits.sub_(total[:, None]).clamp_(min=-50).exp_()
             to_logits.scatter_add_(1, places, -inside.to(logits.dtype)).mul_(factor)
-            to_hidden += product(to_logits, weight[words].T)
-            if to_weight is not None:
-                to_weight[words] = product(to_logits.T, hidden.T)
+            add_product_(to_hidden, to_logits, weight[words].T)
+            if ctx.needs_input_grad[1]:
+                add_product_(weight.grad[words], to_logits.T, hidden.T)
             if to_bias is not None:
                 to_bias[words] = to_logits.sum(0)
-        return to_hidden, to_weight, to_bias, None, None, None
+        return to_hidden, None, to_bias, None, None, None
 
 
 def _logits(ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, words: slice) -> Tensor:
@@ -93,7 +97,7 @@ def _logits(ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, words
 
 def _slices(targets: Tensor, vocabulary: int) -> Iterator[tuple[slice, Tensor, Tensor]]:
     """Each slice of the vocabulary, each target's place in it, and whether the target is in it at all."""
-    width = max(1, LOGITS_IN_A_SLICE // max(1, len(targets)))
+    width = max(NARROWEST_SLICE, LOGITS_IN_A_SLICE // max(1, len(targets)))
     for start in range(0, vocabulary, width):
         stop = min(start + width, vocabulary)
         offsets = targets[:, None] - start

@@ -3,13 +3,15 @@
 import copy
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Generator, Iterable, Mapping, Sequence
+from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
 from offleash.engine import matmul
+from offleash.engine.lean import lean_forwards, sparse_embedding_gradient, swapped
 from offleash.engine.packing import Continuation, micro_batches, pack
 from offleash.engine.policy import Policy
 from offleash.engine.sharding import Peers, whole
@@ -41,7 +43,7 @@ class Learner:
         policy: Policy,
         *,
         temperature: float = 1.0,
-        batch_tokens: int = 1200,
+        batch_tokens: int = 512,
         max_grad_norm: float = 1.0,
         weight_decay: float = 0.0,
     ) -> None:
@@ -63,8 +65,7 @@ class Learner:
 
     @torch.no_grad()
     def score(self, continuations: Iterable[Continuation]) -> Logprobs:
-        with matmul.for_training(self.policy):
-            return {key: logprobs for batch in self._passes(continuations) for key, logprobs in batch.items()}
+        return {key: logprobs for batch in self._passes(continuations) for key, logprobs in batch.items()}
 
     def accumulate(
         self, terms: Sequence[Term], old: Logprobs | None = None, reference: Logprobs | None = None
@@ -76,8 +77,8 @@ class Learner:
             if term.matters:
                 work[continuation_of(term)].append(term)
         update = Update()
-        with matmul.for_training(self.policy):
-            for batch in self._passes(work):
+        with closing(self._passes(work)) as passes:
+            for batch in passes:
                 losses = []
                 for key, logprobs in batch.items():
                     scores = Scores(
@@ -108,12 +109,28 @@ class Learner:
         finally:
             self.optimiser.zero_grad()
 
-    def _passes(self, continuations: Iterable[Continuation]) -> Iterator[Logprobs]:
-        batches = list(micro_batches(dict.fromkeys(continuations), self._batch_tokens))
-        batches += [[_FILLER]] * (self._peers.max(len(batches)) - len(batches))
-        for batch in batches:
-            logprobs = self.policy(pack(batch, self.policy.device), self._temperature)
-            yield dict(zip(batch, logprobs.split([sum(member.scored) for member in batch]), strict=True))
+    def _passes(self, continuations: Iterable[Continuation]) -> Generator[Logprobs, None, None]:
+        """Each batch's log-probabilities. The caller runs its backward pass before it asks for the next."""
+        runs = list(micro_batches(dict.fromkeys(continuations), self._batch_tokens))
+        passes = sum(map(len, runs))
+        runs += [[[_FILLER]]] * (self._peers.max(passes) - passes)
+        # FSDP allows one backward pass for each forward pass, so there a split group reads its prompt again.
+        alone = self._peers.count == 1
+        with ExitStack() as stack:
+            stack.enter_context(swapped({**matmul.for_training(self.policy), **lean_forwards(self.policy)}))
+            if alone and runs and torch.is_grad_enabled():
+                stack.enter_context(
+                    sparse_embedding_gradient(self.policy.language_model.get_input_embeddings())
+                )
+            for run in runs:
+                held = self.policy.hold(run[0][0].prompt[:-1]) if alone and len(run) > 1 else None
+                for batch in run:
+                    logprobs = self.policy(pack(batch, self.policy.device, held), self._temperature)
+                    yield dict(
+                        zip(batch, logprobs.split([sum(member.scored) for member in batch]), strict=True)
+                    )
+                if held:
+                    held.backward()
 
 
 def _loss(term: Term, scores: Scores, update: Update) -> Tensor:

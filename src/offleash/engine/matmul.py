@@ -1,13 +1,13 @@
 """Faster float32 matrix products on x86 processors, by way of oneDNN. Elsewhere these are torch's own."""
 
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
 from functools import cache, partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+
+from offleash.engine.lean import Forwards
 
 # Below this many weights, oneDNN's cost per call outweighs its gain.
 SMALLEST_WEIGHT = 65_536
@@ -40,6 +40,14 @@ def product(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
     return (_onednn if mkl_is_slow() and _suits_onednn(right) else functional.linear)(left, right, bias)
 
 
+def add_product_(total: Tensor, left: Tensor, right: Tensor) -> None:
+    """total += left @ right.T"""
+    if mkl_is_slow() and _suits_onednn(right):
+        total += _onednn(left, right)
+    else:
+        total.addmm_(left, right.T)
+
+
 class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -57,36 +65,28 @@ class _Linear(torch.autograd.Function):
         )
 
 
-Forward = Callable[[Tensor], Tensor]
+def for_training(model: nn.Module) -> Forwards:
+    def forward(layer: nn.Linear, inputs: Tensor) -> Any:
+        return _Linear.apply(inputs, layer.weight, layer.bias)
+
+    return {layer: partial(forward, layer) for layer in _large_linears(model) if mkl_is_slow()}
 
 
-def for_training(model: nn.Module) -> AbstractContextManager[None]:
-    def forward(layer: nn.Linear) -> Forward:
-        return lambda inputs: _Linear.apply(inputs, layer.weight, layer.bias)
-
-    return _swapping_linears(model if mkl_is_slow() else nn.Identity(), forward)
-
-
-def for_sampling(model: nn.Module, rows: int) -> AbstractContextManager[None]:
-    """With few rows, most of a product's time goes to laying out the weights. This lays them out once."""
-
-    def forward(layer: nn.Linear) -> Forward:
-        packed = torch.ops.mkldnn._reorder_linear_weight(layer.weight.detach(), rows)
-        return partial(_onednn, weight=packed, bias=layer.bias)
-
-    # For a row or two, streaming the weights is all the work there is.
-    return _swapping_linears(model if rows > 2 else nn.Identity(), forward)
+def for_sampling(model: nn.Module, rows: int) -> Forwards:
+    """With few rows, much of a product's time goes to laying out the weights. This lays them out once."""
+    if rows <= 2:  # Then streaming the weights is all the work there is.
+        return {}
+    return {
+        layer: partial(
+            _onednn,
+            weight=torch.ops.mkldnn._reorder_linear_weight(layer.weight.detach(), rows),
+            bias=layer.bias,
+        )
+        for layer in _large_linears(model)
+    }
 
 
-@contextmanager
-def _swapping_linears(model: nn.Module, forward: Callable[[nn.Linear], Forward]) -> Iterator[None]:
-    layers = [
+def _large_linears(model: nn.Module) -> list[nn.Linear]:
+    return [
         module for module in model.modules() if type(module) is nn.Linear and _suits_onednn(module.weight)
     ]
-    try:
-        for layer in layers:
-            vars(layer)["forward"] = forward(layer)
-        yield
-    finally:
-        for layer in layers:
-            vars(layer).pop("forward", None)

@@ -5,13 +5,17 @@ positions predicts one of its tokens, and no position of a prompt needs logits.
 """
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import TypeVar
 
 import torch
 from torch import Tensor
 
 from offleash.engine.attention import Layout, PackedLayout, Segment
+from offleash.engine.held_prompt import HeldPrompt
+
+_Item = TypeVar("_Item")
 
 
 @dataclass(frozen=True)
@@ -33,30 +37,42 @@ class Packed:
     targets: Tensor
 
 
-def micro_batches(continuations: Iterable[Continuation], budget: int) -> Iterator[list[Continuation]]:
-    """Batches of at most `budget` tokens, or of one continuation. A group is split only if it cannot fit whole."""
+def micro_batches(continuations: Iterable[Continuation], budget: int) -> Iterator[list[list[Continuation]]]:
+    """Runs of batches. Whole groups share a batch up to the budget, and a larger group gets a run to itself."""
     groups: defaultdict[tuple[int, ...], list[Continuation]] = defaultdict(list)
     for continuation in continuations:
         groups[continuation.prompt].append(continuation)
-    batch: list[Continuation] = []
-    used = 0
+    fitting = []
     for prompt, group in groups.items():
-        whole = len(prompt) - 1 + sum(len(member.ids) for member in group)
-        if batch and used + whole > budget:
-            yield batch
-            batch, used = [], 0
-        used += len(prompt) - 1
-        for member in sorted(group, key=lambda member: -len(member.ids)):
-            if batch and used + len(member.ids) > budget:
-                yield batch
-                batch, used = [], len(prompt) - 1
-            batch.append(member)
-            used += len(member.ids)
-    if batch:
-        yield batch
+        parts = _filled(sorted(group, key=_own_tokens, reverse=True), _own_tokens, budget)
+        if len(parts) > 1:
+            yield parts
+        else:
+            fitting.append((len(prompt) - 1 + sum(map(_own_tokens, group)), group))
+    for batch in _filled(fitting, lambda entry: entry[0], budget):
+        yield [[member for _, group in batch for member in group]]
 
 
-def pack(continuations: Sequence[Continuation], device: torch.device) -> Packed:
+def _own_tokens(continuation: Continuation) -> int:
+    return len(continuation.ids)
+
+
+def _filled(items: Iterable[_Item], tokens: Callable[[_Item], int], budget: int) -> list[list[_Item]]:
+    batches: list[list[_Item]] = []
+    used = 0
+    for item in items:
+        if not batches or used + tokens(item) > budget:
+            batches.append([])
+            used = 0
+        batches[-1].append(item)
+        used += tokens(item)
+    return batches
+
+
+def pack(
+    continuations: Sequence[Continuation], device: torch.device, held: HeldPrompt | None = None
+) -> Packed:
+    """With `held`, the continuations have one prompt, which has been read already."""
     ids: list[int] = []
     positions: list[int] = []
     segments: list[Segment] = []
@@ -84,5 +100,13 @@ def pack(continuations: Sequence[Continuation], device: torch.device) -> Packed:
     def tensor(values: list[int]) -> Tensor:
         return torch.tensor(values, dtype=torch.long, device=device)
 
+    skipped = len(segments.pop(0).own) if held else 0
     layout = PackedLayout(segments, device)
-    return Packed(continuations, tensor(ids), tensor(positions), layout, tensor(predicting), tensor(targets))
+    return Packed(
+        continuations,
+        tensor(ids[skipped:]),
+        tensor(positions[skipped:]),
+        held.before(layout) if held else layout,
+        tensor(predicting) - skipped,
+        tensor(targets),
+    )

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from offleash.engine.attention import Layout
 from offleash.engine.head import LogitRule, TargetLogprobs
+from offleash.engine.held_prompt import HeldPrompt
 from offleash.engine.packing import Packed
 
 
@@ -36,6 +37,10 @@ class Policy(nn.Module):
             scores.append(logprobs[torch.tensor(continuation.scored, device=self.device)])
         return torch.cat(scores)
 
+    def hold(self, ids: tuple[int, ...]) -> HeldPrompt | None:
+        """Read a prompt for several batches to share, where that can be done."""
+        return None
+
 
 class FastPolicy(Policy):
     """The fast path: the model's own body with our attention, and its output layer in slices."""
@@ -53,6 +58,15 @@ class FastPolicy(Policy):
             hidden, head.weight, head.bias, batch.targets, self._rule, temperature
         )
         return logprobs
+
+    def hold(self, ids: tuple[int, ...]) -> HeldPrompt | None:
+        if not ids:
+            return None
+        held = HeldPrompt(len(ids), self.device)
+        self.hidden_states(
+            torch.tensor(ids, device=self.device), torch.arange(len(ids), device=self.device), held
+        )
+        return held
 
     def hidden_states(self, ids: Tensor, positions: Tensor, layout: Layout) -> Tensor:
         body = self.language_model.base_model

@@ -11,6 +11,7 @@ from offleash.engine import matmul
 from offleash.engine.attention import Layer, Layout
 from offleash.engine.cache import DecodeLayout, PrefillLayout, RowState, Shelf
 from offleash.engine.draws import Draw, Request, Sampling, extend
+from offleash.engine.lean import swapped
 from offleash.engine.policy import FastPolicy
 
 _PREFILL_TOKENS = 2048
@@ -31,7 +32,7 @@ class FastSampler:
         batch = _Batch(self._policy, Shelf(prompts, longest), Shelf(rows, sampling.max_new_tokens))
         waiting = deque(requests)
         in_order: deque[Draw] = deque()
-        with matmul.for_sampling(self._policy, rows):
+        with swapped(matmul.for_sampling(self._policy, rows)):
             while waiting or in_order:
                 while (
                     waiting

@@ -23,9 +23,7 @@ def read_delimited(
     csv.field_size_limit(longest_cell)
     head = list(islice(lines, _LINES_ABOVE_HEADER))
     skipped, separator = _find_header(head, expected)
-    # In a tab-separated file a quotation mark that does not wrap its whole cell is only text.
-    literal_quotes = separator == "\t" and any(re.search(r'(^|\t)"[^"\t]*"[^"\t\r\n]', line) for line in head)
-    quoting = csv.QUOTE_NONE if literal_quotes else csv.QUOTE_MINIMAL
+    quoting = csv.QUOTE_NONE if separator == "\t" and _has_bare_quotes(head[skipped:]) else csv.QUOTE_MINIMAL
     reader = csv.reader(
         chain(head[skipped:], lines), delimiter=separator, quoting=quoting, skipinitialspace=True, strict=True
     )
@@ -76,6 +74,15 @@ def _find_header(lines: Sequence[str], expected: Collection[str]) -> tuple[int, 
         (index, separator) for index, line in enumerate(lines) if line.strip() for separator in _SEPARATORS
     ]
     return max(candidates, key=fit, default=(0, ","))
+
+
+def _has_bare_quotes(lines: Sequence[str]) -> bool:
+    """Many programs write tab-separated files without quoting, so that a cell may start with a quotation."""
+    try:
+        list(csv.reader(lines, delimiter="\t", strict=True))
+    except csv.Error as error:
+        return "expected after" in str(error)
+    return False
 
 
 def _values(header: Sequence[str], cells: Sequence[str]) -> dict[str, Any]:

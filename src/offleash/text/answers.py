@@ -6,16 +6,18 @@ from typing import Any
 
 from offleash.text.statements import final_statements
 
+_SCALES = "hundred|thousand|million|billion|trillion"
 _NUMBER = re.compile(
     r"(?:(?<![\w)\]}])[-−–])?[$€£]?"
     r"(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+|(?<![\w.])(?=\.\d))(?:\.\d+)?(?:e[-+]?\d+)?(?:[/:^]\d+)?%?"
+    rf"(?: (?:{_SCALES})\b)?"
 )
 # A closing dollar follows no space and precedes no digit, which tells it from a price.
 _FORMULA = re.compile(
     r"\$\$([^$]{1,300})\$\$|(?<!\\)\$([^$\n]{0,300}[^$\s\\])\$(?!\d)|\\\((.{1,300}?)\\\)|\\\[(.{1,300}?)\\\]",
     re.DOTALL,
 )
-_WORD = re.compile(r"(?<![\\\w{])(?!(?:sqrt|pi|sin|cos|tan|log|ln)\b)[^\W\d_]{2,}")
+_WORD = re.compile(rf"(?<![\\\w{{])(?!(?:sqrt|pi|sin|cos|tan|log|ln|{_SCALES})\b)[^\W\d_]{{2,}}")
 _ALTERNATIVES = re.compile(r",? (?:or|and)(?: maybe| perhaps| possibly)? ")
 _OR_BEFORE = re.compile(r"(-?[\d.]*\d),? or(?: maybe| perhaps| possibly)? $")
 _NEARBY = 600

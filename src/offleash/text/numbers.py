@@ -17,6 +17,16 @@ _TIDYING = [
         (r"\\%", "%"),
         (r"^\s*\\(?:textbf|textit|text|mathbf|mathrm|mbox)\{([^{}]*)\}\s*$", r"\1"),
         (r"\s+", " "),
+        *(
+            (rf"(?<=\d) ?(?:\\text\{{ ?{word}[a-z ]*\}}|{word}\b)", f"e{power}")
+            for word, power in (
+                ("hundred", 2),
+                ("thousand", 3),
+                ("million", 6),
+                ("billion", 9),
+                ("trillion", 12),
+            )
+        ),
     )
 ]
 # One letter after a number is a variable, and these words change its value.

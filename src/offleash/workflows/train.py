@@ -83,7 +83,7 @@ def train(
         learner = Learner(
             policy,
             temperature=settings.temperature,
-            batch_tokens=settings.batch_tokens or (1200 if device.type == "cpu" else 8192),
+            batch_tokens=settings.batch_tokens or (512 if device.type == "cpu" else 8192),
             max_grad_norm=settings.max_grad_norm,
             weight_decay=settings.weight_decay,
         )

@@ -1,0 +1,67 @@
+"""Training in less memory, by swapping in forward passes that keep less.
+
+A norm's inner steps and a gated MLP's product are recomputed instead of kept, which saves a third of the
+activations for a few per cent of the time.
+"""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+Forwards = Mapping[nn.Module, Callable[..., Any]]
+
+_GATED_MLPS = {
+    f"{name}MLP" for name in ("Llama", "Qwen2", "Qwen3", "Gemma", "Gemma2", "Gemma3", "Mistral", "Granite")
+}
+
+_recomputed = partial(checkpoint, use_reentrant=False, preserve_rng_state=False)
+
+
+def _gated_mlp(mlp: Any, inputs: Tensor) -> Tensor:
+    def finish(gate: Tensor, up: Tensor) -> Any:
+        return mlp.down_proj(mlp.act_fn(gate) * up)
+
+    # torch stops recomputing once its own linear layer has its input again, before the product.
+    result: Tensor = _recomputed(finish, mlp.gate_proj(inputs), mlp.up_proj(inputs))
+    return result
+
+
+def lean_forwards(model: nn.Module) -> Forwards:
+    forwards: dict[nn.Module, Callable[..., Any]] = {}
+    for module in model.modules():
+        if type(module).__name__.endswith("RMSNorm"):
+            forwards[module] = partial(_recomputed, module.forward)
+        elif type(module).__name__ in _GATED_MLPS:
+            forwards[module] = partial(_gated_mlp, module)
+    return forwards
+
+
+@contextmanager
+def swapped(forwards: Forwards) -> Iterator[None]:
+    """For a while only, so that the model is copied and saved as the stock one that it is."""
+    try:
+        for module, forward in forwards.items():
+            vars(module)["forward"] = forward
+        yield
+    finally:
+        for module in forwards:
+            vars(module).pop("forward", None)
+
+
+@contextmanager
+def sparse_embedding_gradient(embedding: Any) -> Iterator[None]:
+    """Each pass would otherwise make, and add up, a gradient for the whole vocabulary."""
+    weight = embedding.weight
+    suits = isinstance(embedding, nn.Embedding) and weight.requires_grad and weight.device.type == "cpu"
+    if suits and weight.grad is None:
+        weight.grad = torch.zeros_like(weight)
+    embedding.sparse = suits
+    try:
+        yield
+    finally:
+        embedding.sparse = False
