@@ -128,7 +128,7 @@ def make_trainable(model: Any, source: ModelSource, lora_rank: int, lora_alpha: 
 
 def checkpoint_activations(model: Any) -> None:
     try:
-        model.gradient_checkpointing_enable({"use_reentrant": False})
+        model.activation_checkpointing_enable({"use_reentrant": False})
     except ValueError as error:
         raise OffleashError(f"{error} Leave out --activation-checkpointing.") from None
     for module in model.modules():

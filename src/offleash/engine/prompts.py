@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from jinja2 import TemplateError
 
@@ -35,6 +36,14 @@ class Prompter:
                     f"No chat template in use has a switch {option!r}. Leave that --template-option out."
                 )
         self.stop_ids = tuple(dict.fromkeys([*self._end_of_turn(), *source.end_ids]))
+
+    @property
+    def style(self) -> dict[str, Any]:
+        """The settings that differ from the defaults, from which the same prompts can be made again."""
+        style = self._settings.model_dump(
+            include={"system_prompt", "template_option", "raw_prompts"}, exclude_defaults=True
+        )
+        return style | ({"instruction": self._instruction} if self._instruction else {})
 
     def render(self, problem: Problem) -> Rendered:
         last = problem.messages[-1]

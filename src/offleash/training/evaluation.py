@@ -24,7 +24,12 @@ _LONGEST_CARRIED_COLUMN = 2000
 def stamp_of(course: Course, **more: Any) -> dict[str, Any]:
     """What each row says about how it was made."""
     verifier = course.judge.verifier
-    return {**more, **asdict(course.sampling), "verifier": verifier.name if verifier else None}
+    return {
+        **more,
+        **asdict(course.sampling),
+        "prompt_style": course.prompter.style,
+        "verifier": verifier.name if verifier else None,
+    }
 
 
 def fill_samples(

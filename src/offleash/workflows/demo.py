@@ -8,6 +8,7 @@ from offleash.workflows.train import TrainResult, train
 _SETTINGS: dict[str, Any] = {
     "model": "HuggingFaceTB/SmolLM2-135M-Instruct",
     "task": "arithmetic",
+    "task_option": {"operators": "+"},
     "steps": 20,
     "prompts_per_step": 6,
     "group_size": 8,

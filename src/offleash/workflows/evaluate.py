@@ -83,10 +83,7 @@ def evaluate(
         stack.enter_context(explaining_engine_errors())
         out.parent.mkdir(parents=True, exist_ok=True)
         stack.enter_context(locked(out.with_name(f".{out.name}.lock"), out))
-        style = digest(
-            settings.system_prompt, settings.instruction, settings.template_option, settings.raw_prompts
-        )
-        stamp = stamp_of(course, seed=settings.seed, prompt_style=style)
+        stamp = stamp_of(course, seed=settings.seed)
         _check_continues(out, stamp, course, {problem.id for problem in problems.problems})
         progress.working("loading the model", 0, 0)
         model = load_model(source, device)
