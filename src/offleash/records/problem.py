@@ -8,6 +8,15 @@ Message = dict[str, Any]
 Prompt = str | list[Message]
 
 
+def prompt_text(prompt: Prompt) -> str:
+    """For people to read."""
+    if isinstance(prompt, str):
+        return prompt
+    if len(prompt) == 1:
+        return str(prompt[0]["content"])
+    return "\n\n".join(f"{message['role']}: {message['content']}" for message in prompt)
+
+
 @dataclass(frozen=True)
 class Problem:
     id: str

@@ -53,6 +53,10 @@ class RunFolder:
     def model_folder(self) -> Path:
         return self.path / "model"
 
+    @property
+    def report_file(self) -> Path:
+        return self.path / "report.html"
+
     def eval_file(self, name: str, step: int) -> Path:
         return self.evals_folder / name / f"{step_name(step)}.jsonl"
 

@@ -21,7 +21,16 @@ from offleash.text.answers import gold_text
 PROMPT_NAMES = (("prompt",), ("question", "problem"), ("messages",), ("query", "instruction"), ("input",))
 ANSWER_NAMES = (
     ("reward_model.ground_truth",),
-    ("answer", "ground_truth", "gold", "final_answer", "gold_answer", "expected_answer", "correct_answer"),
+    (
+        "answer",
+        "ground_truth",
+        "gold",
+        "gts",
+        "final_answer",
+        "gold_answer",
+        "expected_answer",
+        "correct_answer",
+    ),
     ("target", "label", "reference"),
     ("solution",),
 )
@@ -78,7 +87,7 @@ def load_problems(source: Source, layout: Layout, split: str = "train") -> Probl
             continue
         gold = read_gold(row, answer)
         if numbers and read_puzzle(
-            puzzle := {"numbers": _structured(row.values.get(numbers)), "target": gold}
+            puzzle := {"numbers": structured(row.values.get(numbers)), "target": gold}
         ):
             gold = puzzle
         reply = reply or as_text(cell(row.values, demonstration))
@@ -135,7 +144,7 @@ def as_prompt(value: Any, origin: str) -> Prompt:
     """Text or a list of messages, which a CSV cell may hold as JSON."""
     if is_blank(value):
         return ""
-    messages = _structured(value)
+    messages = structured(value)
     if messages and isinstance(messages, list) and all(map(_is_message, messages)):
         return [_message(message, origin) for message in messages]
     if isinstance(value, list | Mapping):
@@ -168,7 +177,8 @@ def _message(fields: Mapping[str, Any], origin: str) -> Message:
     return {**present, "content": "" if content is None else str(content)}
 
 
-def _structured(value: Any) -> Any:
+def structured(value: Any) -> Any:
+    """A list that a CSV cell holds as JSON, or else the value as it is."""
     if isinstance(value, str) and value.lstrip().startswith("["):
         with suppress(ValueError, RecursionError):
             return json.loads(value)

@@ -1,0 +1,221 @@
+"""The support audit: two sides in, one result out."""
+
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from offleash.audits.accuracy import accuracy_test, interval, pass_rates
+from offleash.audits.diversity import SideSummary, summarise
+from offleash.audits.pairing import LeftOut, Pair
+from offleash.audits.samples import Side, shortened
+from offleash.audits.sharpening import sharpening_test
+from offleash.audits.support import (
+    Counts,
+    Support,
+    chance_all_on_one_side,
+    coverage_test,
+    support_of,
+    visible_rate,
+)
+from offleash.audits.verdict import Tests, Verdict, reach_verdict
+from offleash.errors import OffleashError
+from offleash.records.columns import plain_name
+from offleash.records.problem import prompt_text
+from offleash.records.tally import doubling
+from offleash.text.answers import gold_text
+
+SIDES = ("base", "trained")
+_USUAL_BREAKDOWNS = ("benchmark", "data_source", "dataset", "file")
+
+
+@dataclass(frozen=True)
+class Slice:
+    """The figures for some of the problems, or for one step."""
+
+    problems: int
+    k: int
+    support: Support
+    pass_at_k: dict[str, dict[int, float]]
+
+
+@dataclass(frozen=True)
+class Rarity:
+    solutions: int
+    """The distinct correct completions that were scored."""
+    base_log10: float
+    """A certain lower bound on the base's chance of solving the problem, as a power of ten."""
+    trained_log10: float | None
+
+
+@dataclass(frozen=True)
+class Change:
+    """A problem that only one side solved."""
+
+    id: str
+    prompt: str | None
+    answer: str | None
+    base: tuple[int, int]
+    """Successes and samples, of all that it has."""
+    trained: tuple[int, int]
+    chance: float
+    """That one model would put so many successes of 2k samples all on this side."""
+    solved: str | None
+    missed: str | None
+    rarity: Rarity | None = None
+
+
+@dataclass(frozen=True)
+class Checkpoint(Slice):
+    step: int
+    token_entropy: float | None
+    answer_entropy: float | None
+
+
+@dataclass(frozen=True)
+class Audit(Slice):
+    verdict: Verdict
+    epsilon: float
+    pass_at_k_intervals: dict[str, dict[int, tuple[float, float]]]
+    tests: Tests
+    base: SideSummary
+    trained: SideSummary
+    by: dict[str, dict[str, Slice]]
+    gained: list[Change]
+    lost: list[Change]
+    support_map: list[tuple[int, int, int]]
+    """The base's successes in k samples, the trained model's, and how many problems have them."""
+    left_out: LeftOut
+    history: list[Checkpoint] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    commands: list[str] = field(default_factory=list)
+    """What to run where the samples are too few."""
+
+
+class _Counted:
+    def __init__(self, pairs: Sequence[Pair], k: int | None = None) -> None:
+        self.k = k or min(pair.samples for pair in pairs)
+        self.at_k: tuple[Counts, Counts] = tuple(np.array([pair.successes(self.k) for pair in pairs]).T)
+        self.in_all: dict[str, tuple[Counts, Counts]] = {
+            name: tuple(
+                np.array([(getattr(pair, name).graded, getattr(pair, name).correct) for pair in pairs]).T
+            )
+            for name in SIDES
+        }
+        self.rates = {
+            name: {k: pass_rates(*self.in_all[name], k) for k in doubling(self.k)} for name in SIDES
+        }
+
+    def slice(self) -> Slice:
+        means = {
+            name: {k: float(each.mean()) for k, each in rates.items()} for name, rates in self.rates.items()
+        }
+        return Slice(len(self.at_k[0]), self.k, support_of(*self.at_k), means)
+
+
+def judge_counts(
+    base: Counts, trained: Counts, k: int, in_all: dict[str, tuple[Counts, Counts]] | None = None
+) -> tuple[Tests, Verdict]:
+    """From each problem's successes in k samples and, where there are more, its samples and successes in all."""
+    before, after = in_all.values() if in_all else ((np.full_like(side, k), side) for side in (base, trained))
+    tests = Tests(
+        accuracy_test(before, after),
+        coverage_test(base, trained, k) if k > 1 else None,
+        sharpening_test(base, trained, k) if k > 1 and base.any() and trained.any() else None,
+    )
+    pass_at_1 = float(pass_rates(*before, 1).mean()), float(pass_rates(*after, 1).mean())
+    return tests, reach_verdict(tests, support_of(base, trained), pass_at_1, k)
+
+
+def compare(base: Side, trained: Side, pairs: Sequence[Pair], left_out: LeftOut, by: Sequence[str]) -> Audit:
+    counted = _Counted(pairs)
+    k, (before, after) = counted.k, counted.at_k
+    tests, verdict = judge_counts(before, after, k, counted.in_all)
+    chances = chance_all_on_one_side(before + after, k)
+    changes = [
+        [
+            _change(pairs[index], float(chances[index]), gained)
+            for index in np.flatnonzero((ours > 0) & (theirs == 0))
+        ]
+        for ours, theirs, gained in ((after, before, True), (before, after, False))
+    ]
+    gained, lost = (sorted(each, key=_weakness) for each in changes)
+    return Audit(
+        **vars(counted.slice()),
+        verdict=verdict,
+        epsilon=visible_rate(k),
+        pass_at_k_intervals={
+            name: {k: interval(each) for k, each in rates.items()} for name, rates in counted.rates.items()
+        },
+        tests=tests,
+        base=summarise(base, [pair.base for pair in pairs], k),
+        trained=summarise(trained, [pair.trained for pair in pairs], k),
+        by=_breakdowns(pairs, by, k),
+        gained=gained,
+        lost=lost,
+        support_map=sorted(
+            (*cell, count)
+            for cell, count in Counter(zip(before.tolist(), after.tolist(), strict=True)).items()
+        ),
+        left_out=left_out,
+    )
+
+
+def checkpoint(step: int, side: Side, pairs: Sequence[Pair]) -> Checkpoint:
+    counted = _Counted(pairs)
+    summary = summarise(side, [pair.trained for pair in pairs], counted.k)
+    return Checkpoint(
+        **vars(counted.slice()),
+        step=step,
+        token_entropy=summary.token_entropy,
+        answer_entropy=summary.answer_entropy,
+    )
+
+
+def _change(pair: Pair, chance: float, gained: bool) -> Change:
+    solver, other = (pair.trained, pair.base) if gained else (pair.base, pair.trained)
+    prompt, gold = solver.prompt or other.prompt, other.answer if solver.answer is None else solver.answer
+    return Change(
+        pair.id,
+        shortened(prompt_text(prompt), 2000) if prompt else None,
+        gold_text(gold)[:200] or None,
+        (pair.base.correct, pair.base.graded),
+        (pair.trained.correct, pair.trained.graded),
+        chance,
+        solver.examples.get(True),
+        other.examples.get(False),
+    )
+
+
+def _weakness(change: Change) -> tuple[bool, float, float]:
+    """Weakest of all is a problem that the other side solved too, in samples beyond the k compared."""
+    rates = [correct / samples for correct, samples in (change.base, change.trained)]
+    return min(rates) > 0, change.chance, -max(rates)
+
+
+def _breakdowns(pairs: Sequence[Pair], asked: Sequence[str], k: int) -> dict[str, dict[str, Slice]]:
+    names = list(
+        dict.fromkeys(name for pair in pairs for side in (pair.base, pair.trained) for name in side.columns)
+    )
+    result = {}
+    for wanted in asked or _USUAL_BREAKDOWNS:
+        found = [
+            name for name in names if plain_name(wanted) in map(plain_name, (name, name.rpartition(".")[2]))
+        ]
+        if not found:
+            if asked:
+                raise OffleashError(
+                    f"The samples have no column {wanted!r}. Give --by one of: {', '.join(names[:40])}."
+                )
+            continue
+        parts: defaultdict[Any, list[Pair]] = defaultdict(list)
+        for pair in pairs:
+            parts[str(pair.base.columns.get(found[0], pair.trained.columns.get(found[0], "(none)")))].append(
+                pair
+            )
+        if asked or (len(parts) > 1 and not result):
+            ordered = sorted(parts, key=lambda value: (len(value) if value.isdecimal() else 99, value))
+            result[wanted] = {value: _Counted(parts[value], k).slice() for value in ordered}
+    return result

@@ -1,0 +1,111 @@
+"""How one side's samples miss, and how varied they are."""
+
+import math
+import statistics
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from random import Random
+from typing import Any
+
+from offleash.audits.samples import KEPT_SAMPLES, Kept, ProblemSamples, Side
+from offleash.text.numbers import read_number, tidy
+
+_SAMPLES_FOR_4GRAMS = 16
+
+
+@dataclass(frozen=True)
+class SideSummary:
+    name: str
+    samples: int
+    unknown: int
+    """Samples without a grade, which all other figures but token entropy leave out."""
+    outcomes: dict[str, float | None]
+    token_entropy: float | None
+    answer_entropy: float | None
+    distinct_answers: float | None
+    """For each problem."""
+    distinct_4grams: float | None
+    """As a share of all of a problem's 4-grams."""
+    settings: dict[str, list[Any]]
+
+
+def summarise(side: Side, problems: Sequence[ProblemSamples], k: int) -> SideSummary:
+    """Variety grows with the number of samples, so both sides are measured on as many."""
+    random = Random(0)
+    entropies, distinct, shares = [], [], []
+    misses: dict[str, float] = dict.fromkeys(("wrong", "unanswered", "truncated"), 0.0)
+    tells_misses_apart = True
+    for problem in problems:
+        answered = [(kept, kept.answer()) for kept in random.sample(problem.kept, len(problem.kept))]
+        compared = answered[: min(k, KEPT_SAMPLES)]
+        if all(answer is not None for _, answer in compared):
+            # All that give no answer count as one answer.
+            counts = Counter(_same_for_equal_answers(answer or "") for _, answer in compared)
+            entropies.append(sum(n / len(compared) * math.log(len(compared) / n) for n in counts.values()))
+            distinct.append(len(counts.keys() - {""}))
+        shares.append(_distinct_4grams(kept.start or "" for kept, _ in compared[:_SAMPLES_FOR_4GRAMS]))
+        misses["truncated"] += problem.misses["truncated"] / problem.graded
+        unanswered = _unanswered(problem, answered)
+        tells_misses_apart &= unanswered is not None
+        misses["unanswered"] += (unanswered or 0) / problem.graded
+        misses["wrong"] += (
+            problem.graded - problem.correct - problem.misses["truncated"] - (unanswered or 0)
+        ) / problem.graded
+
+    known = {
+        "wrong": tells_misses_apart,
+        "unanswered": tells_misses_apart,
+        "truncated": side.knows_truncation,
+    }
+    with_entropy = sum(problem.entropy_count for problem in problems)
+    return SideSummary(
+        name=side.name,
+        samples=sum(problem.graded for problem in problems),
+        unknown=sum(problem.unknown for problem in problems),
+        outcomes={
+            "correct": _mean(problem.correct / problem.graded for problem in problems),
+            **{kind: total / len(problems) if known[kind] else None for kind, total in misses.items()},
+        },
+        token_entropy=sum(problem.entropy_sum for problem in problems) / with_entropy
+        if with_entropy
+        else None,
+        answer_entropy=_mean(entropies) if k > 1 else None,
+        distinct_answers=_mean(distinct) if k > 1 else None,
+        distinct_4grams=_mean(shares) if k > 1 else None,
+        settings=side.settings,
+    )
+
+
+def _unanswered(problem: ProblemSamples, answered: Sequence[tuple[Kept, str | None]]) -> float | None:
+    """Counted where the source gives extracted answers, and otherwise estimated from the kept texts."""
+    unsorted = problem.graded - problem.correct - problem.misses.total()
+    if not unsorted:
+        return problem.misses["unanswered"]
+    answers = [answer for kept, answer in answered if not kept.correct and not kept.truncated]
+    if None in answers or False not in problem.examples:
+        return None
+    return problem.misses["unanswered"] + unsorted * answers.count("") / max(1, len(answers))
+
+
+@lru_cache(maxsize=4096)
+def _same_for_equal_answers(answer: str) -> str:
+    tidied = tidy(answer[:200])
+    number = read_number(tidied)
+    return str(number.value) if number else tidied.replace(" ", "")
+
+
+def _distinct_4grams(texts: Iterable[str]) -> float | None:
+    seen: set[tuple[str, ...]] = set()
+    total = 0
+    for text in texts:
+        words = text.split()
+        seen.update(zip(words, words[1:], words[2:], words[3:], strict=False))
+        total += max(0, len(words) - 3)
+    return len(seen) / total if total else None
+
+
+def _mean(values: Iterable[float | None]) -> float | None:
+    known = [value for value in values if value is not None]
+    return statistics.fmean(known) if known else None

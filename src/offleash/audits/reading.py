@@ -1,0 +1,273 @@
+"""Reading the sides of an audit from files, folders, runs and rows in memory."""
+
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
+from itertools import chain, islice
+from pathlib import Path
+from random import Random
+from typing import Any
+
+from offleash.audits.grades import GradeReader
+from offleash.audits.harness import harness_rows, is_harness_row
+from offleash.audits.layout import EXPECTED_NAMES, ReadingOptions, SampleLayout
+from offleash.audits.samples import Key, ProblemSamples, Sample, Side
+from offleash.errors import OffleashError
+from offleash.records.columns import Columns, cell, is_blank
+from offleash.records.run import RunFolder
+from offleash.records.tables import SUFFIXES, Row, Source, read_rows, source_name
+from offleash.tasks.grading import Grader
+from offleash.tasks.sources import as_prompt, problem_id
+
+Note = Callable[[str], None]
+
+SAMPLING_SETTINGS = ("temperature", "top_p", "top_k", "max_new_tokens", "verifier")
+_SETTINGS = (*SAMPLING_SETTINGS, "model", "prompt_style", "step")
+_ROWS_AT_ONCE = 200
+
+
+def as_run(source: Source) -> RunFolder | None:
+    if not isinstance(source, str | os.PathLike):
+        return None
+    run = RunFolder(Path(source).expanduser())
+    return run if run.config_file.is_file() and run.metrics_file.is_file() else None
+
+
+def evaluated_steps(run: RunFolder) -> list[int]:
+    """The steps at which every set has been evaluated."""
+    run.config()
+    sets = [set(files) for files in run.evaluations().values()]
+    return sorted(set.intersection(*sets)) if sets else []
+
+
+def read_evaluation(run: RunFolder, step: int, options: ReadingOptions, note: Note) -> Side:
+    reader = _Reader(f"{run.path} at step {step}", options, note)
+    sets = run.evaluations()
+    for name, files in sets.items():
+        reader.read(files[step], benchmark=name if len(sets) > 1 else None)
+    return reader.finish()[None]
+
+
+def read_side(source: Source, options: ReadingOptions, note: Note) -> Side:
+    """Of a run, its latest evaluation."""
+    if run := as_run(source):
+        if not (steps := evaluated_steps(run)):
+            raise OffleashError(
+                f"{run.path} has no finished evaluation. Sample its model with `offleash eval`."
+            )
+        return read_evaluation(run, steps[-1], options, note)
+    [side] = _read_all(source, _Reader(source_name(source), options, note)).values()
+    if len(side.settings.get("step", ())) > 1:
+        note(
+            f"{side.name} holds samples from several steps, which were pooled as if one model had drawn them."
+        )
+    return side
+
+
+def read_steps(source: Source, options: ReadingOptions, note: Note) -> dict[int, Side]:
+    """The samples of each step, from logs that have a `step` column."""
+    sides = _read_all(source, _Reader(source_name(source), options, note, by_step=True))
+    return dict(sorted((step, side) for step, side in sides.items() if step is not None))
+
+
+def _read_all(source: Source, reader: "_Reader") -> dict[int | None, Side]:
+    folder = Path(source).expanduser() if isinstance(source, str | os.PathLike) else None
+    if folder is None or not folder.is_dir():
+        reader.read(source)
+        return reader.finish()
+    for file in sorted(folder.rglob("*")):
+        hidden = any(part.startswith(".") for part in file.relative_to(folder).parts)
+        summary = file.suffix == ".json" and file.name.startswith(("results", "config"))
+        if file.suffix.lower() in SUFFIXES and file.is_file() and not hidden and not summary:
+            reader.read(file, stem=str(file.relative_to(folder).with_suffix("")))
+    return reader.finish()
+
+
+class _Reader:
+    def __init__(self, name: str, options: ReadingOptions, note: Note, by_step: bool = False) -> None:
+        self._name, self._options, self._note, self._by_step = name, options, note, by_step
+        self._sides: dict[int | None, Side] = {}
+        self._read_grade = GradeReader(options.verifier_threshold)
+        self._random = Random(0)
+
+    def read(self, source: Source, *, benchmark: str | None = None, stem: str | None = None) -> None:
+        """`stem` names a file among others, whose ids may or may not be for the same problems."""
+        options = self._options
+        chosen = filter(
+            None,
+            (options.id_column, options.correct_column, options.completion_column, options.answer_column),
+        )
+        read = partial(read_rows, source, expected=[*EXPECTED_NAMES, *chosen], split="test")
+        rows = read()
+        first = list(islice(rows, _ROWS_AT_ONCE))
+        if first and is_harness_row(first[0].values):
+            again = read if isinstance(source, str | os.PathLike) else [*first, *rows].copy
+            rows = harness_rows(
+                again, Path(source_name(source)).stem, options.filter, options.correct_column, self._note
+            )
+            first, options = (
+                list(islice(rows, _ROWS_AT_ONCE)),
+                replace(options, correct_column=None, id_column=None),
+            )
+        if not first:
+            return
+        columns = Columns(source_name(source), (row.values for row in first))
+        layout = SampleLayout(columns, first, options)
+        if stem and not benchmark and self._reuses_ids(first, layout):
+            benchmark = stem
+        with ExitStack() as stack:
+            if layout.grade is None:
+                threshold = 1.0 if options.verifier_threshold is None else options.verifier_threshold
+                grader = stack.enter_context(
+                    Grader(columns, options.verifier, threshold, layout.completion, layout.answer)
+                )
+                self._note(f"The samples of {self._name} were graded here.")
+                graded = _graded(chain(first, rows), layout, grader)
+            else:
+                graded = ((row, layout.samples(row, self._read_grade)) for row in chain(first, rows))
+            self._collect(graded, layout, benchmark, stem)
+
+    def finish(self) -> dict[int | None, Side]:
+        if not self._sides:
+            raise OffleashError(
+                f"{self._name} holds no samples. Give a samples file, a folder of them, or a run."
+            )
+        if partial_scores := self._read_grade.partial:
+            self._note(
+                f"Samples of {self._name} with a partial score, counted as not correct: {partial_scores:,}. "
+                "--verifier-threshold sets the score from which one is."
+            )
+        return self._sides
+
+    def _collect(
+        self,
+        graded: Iterable[tuple[Row, Sequence[Sample]]],
+        layout: SampleLayout,
+        benchmark: str | None,
+        stem: str | None,
+    ) -> None:
+        # A problem's rows mostly come together, so what holds for the row before is not worked out again.
+        latest: object = None
+        ids_by_prompt: dict[str, str] = {}
+        for row, samples in graded:
+            values: Mapping[Any, Any] = row.values
+            identity = (
+                cell(values, layout.id),
+                values.get(layout.prompt),
+                values.get(layout.benchmark),
+                values.get(layout.step),
+            )
+            if identity != latest:
+                latest = identity
+                side = self._side(row, layout)
+                key = _key(row, layout, benchmark, ids_by_prompt)
+                problem = side.problems.get(key)
+                if problem is None:
+                    problem = side.problems[key] = self._problem(row, layout, benchmark, stem)
+                    _note_settings(side, values)
+                else:
+                    if identity[1] != problem.prompt and not is_blank(identity[1]):
+                        check_same_prompt(key, problem, self._problem(row, layout, benchmark, stem))
+                    if problem.columns.get("file") != stem or identity[3] is not None:
+                        _note_settings(side, values)
+                    if layout.prompt is None and stem and problem.columns.get("file") != stem:
+                        self._note(
+                            f"Files of {self._name} share ids and have no prompts, so they were taken for more samples "
+                            "of the same problems. If they are different benchmarks, add a `benchmark` column."
+                        )
+            assert problem is not None
+            for sample in samples:
+                problem.add(sample, self._random)
+
+    def _side(self, row: Row, layout: SampleLayout) -> Side:
+        step = None
+        if self._by_step and str(given := cell(row.values, layout.step)).isdecimal():
+            step = int(given)
+        if step not in self._sides:
+            self._sides[step] = Side(self._name if step is None else f"{self._name} at step {step}")
+        side = self._sides[step]
+        side.knows_truncation |= layout.knows_truncation
+        return side
+
+    def _problem(
+        self, row: Row, layout: SampleLayout, benchmark: str | None, stem: str | None
+    ) -> ProblemSamples:
+        fields = {
+            f"{name}.{field}": each
+            for name, value in row.values.items()
+            if isinstance(value, dict)
+            for field, each in value.items()
+        }
+        columns = {
+            name: value
+            for name, value in (row.values | fields).items()
+            if isinstance(value, str | int | float) and len(str(value)) <= 200
+        }
+        columns |= {name: value for name, value in (("benchmark", benchmark), ("file", stem)) if value}
+        prompt = as_prompt(cell(row.values, layout.prompt), row.origin) or None
+        solutions: dict[str, None] | None = {} if self._options.keep_solutions else None
+        return ProblemSamples(
+            prompt, cell(row.values, layout.answer), columns, row.origin, solutions=solutions
+        )
+
+    def _reuses_ids(self, first: Sequence[Row], layout: SampleLayout) -> bool:
+        """Whether this file numbers other problems with the ids of an earlier one, as benchmarks that count from 0 do."""
+        if layout.id is None or layout.benchmark:
+            return False
+        earlier = self._sides.get(None, Side("")).problems
+        pairs = [(known, row) for row in first if (known := earlier.get(_key(row, layout, None, {})))]
+        return bool(pairs) and not any(
+            same_prompt(known, self._problem(row, layout, None, None)) for known, row in pairs
+        )
+
+
+def same_prompt(first: ProblemSamples, second: ProblemSamples) -> bool:
+    return (
+        not first.prompt
+        or not second.prompt
+        or first.prompt == second.prompt
+        or problem_id(first.prompt, first.answer) == problem_id(second.prompt, second.answer)
+    )
+
+
+def check_same_prompt(key: Key, first: ProblemSamples, second: ProblemSamples) -> None:
+    if not same_prompt(first, second):
+        raise OffleashError(
+            f"The id {key[1]!r} has one prompt in {first.origin} and another in {second.origin}, so it does not name "
+            "one problem. Give an --id-column that does, such as the prompt's."
+        )
+
+
+def _key(row: Row, layout: SampleLayout, benchmark: str | None, ids_by_prompt: dict[str, str]) -> Key:
+    scope = benchmark or str(cell(row.values, layout.benchmark) or "")
+    value = cell(row.values, layout.id or layout.prompt)
+    if is_blank(value):
+        raise OffleashError(
+            f"{row.origin} has no {layout.id or layout.prompt}. Fill it in, or remove the row."
+        )
+    if layout.id and layout.id != layout.prompt:
+        return scope, str(int(value) if isinstance(value, float) and value.is_integer() else value).strip()
+    text = str(value)
+    if text not in ids_by_prompt:
+        ids_by_prompt[text] = problem_id(as_prompt(value, row.origin))
+    return scope, ids_by_prompt[text]
+
+
+def _graded(rows: Iterator[Row], layout: SampleLayout, grader: Grader) -> Iterator[tuple[Row, list[Sample]]]:
+    while batch := list(islice(rows, _ROWS_AT_ONCE)):
+        for row, verdicts in zip(batch, grader(batch), strict=True):
+            yield row, layout.regraded(row, verdicts)
+
+
+def _note_settings(side: Side, values: Mapping[str, Any]) -> None:
+    for name in _SETTINGS:
+        value = values.get(name)
+        if not is_blank(value):
+            seen = side.settings.setdefault(name, [])
+            value = (
+                float(value) if isinstance(value, str) and value.replace(".", "", 1).isdecimal() else value
+            )
+            if value not in seen and len(seen) < 10:
+                seen.append(value)

@@ -1,0 +1,162 @@
+"""From each problem's counts to a verdict, and the verdict in plain words."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from offleash.audits.accuracy import AccuracyTest
+from offleash.audits.sharpening import SharpeningTest
+from offleash.audits.support import LEVEL, CoverageTest, Support, visible_rate
+
+Direction = Literal["up", "down", "within noise"]
+
+
+@dataclass(frozen=True)
+class Tests:
+    accuracy: AccuracyTest
+    coverage: CoverageTest | None
+    sharpening: SharpeningTest | None
+    """None with one sample a problem, or where a side solves nothing and so has no odds to multiply."""
+
+
+@dataclass(frozen=True)
+class Verdict:
+    accuracy: Direction | None
+    coverage: Direction | None
+    discovery: bool | None
+    forgetting: bool | None
+    headline: str
+    reasons: dict[str, str]
+
+
+def reach_verdict(tests: Tests, support: Support, pass_at_1: tuple[float, float], k: int) -> Verdict:
+    problems = support.preserved + support.expanded + support.shrunk + support.out_of_support
+    accuracy = _direction(tests.accuracy.change, tests.accuracy.p_value) if problems > 1 else None
+    coverage = discovery = forgetting = None
+    if tests.coverage:
+        coverage = _direction(support.expanded - support.shrunk, tests.coverage.p_value)
+        discovery = (
+            tests.sharpening.discovery_p_value < LEVEL
+            if tests.sharpening
+            else None
+            if support.expanded
+            else False
+        )
+        forgetting = (
+            tests.sharpening.forgetting_p_value < LEVEL
+            if tests.sharpening
+            else None
+            if support.shrunk
+            else False
+        )
+    reasons = {
+        "accuracy": _on_accuracy(tests.accuracy, accuracy, pass_at_1, problems, k),
+        "coverage": _on_coverage(tests.coverage, coverage, support, problems, k),
+        "discovery": _on_discovery(tests.sharpening, support, k),
+    }
+    return Verdict(
+        accuracy,
+        coverage,
+        discovery,
+        forgetting,
+        _headline(accuracy, coverage, discovery, forgetting),
+        reasons,
+    )
+
+
+def _direction(change: float, p_value: float) -> Direction:
+    return "within noise" if p_value >= LEVEL else "up" if change > 0 else "down"
+
+
+def _headline(
+    accuracy: Direction | None, coverage: Direction | None, discovery: bool | None, forgetting: bool | None
+) -> str:
+    if accuracy is None:
+        return "One problem is too few to judge."
+    first = {
+        "up": "Accuracy rose",
+        "down": "Accuracy fell",
+        "within noise": "Accuracy shows no clear change",
+    }[accuracy]
+    if coverage is None:
+        return f"{first}. One sample a problem cannot show more."
+    second = {
+        "up": "more problems are solved",
+        "down": "fewer problems are solved",
+        "within noise": "neither does coverage"
+        if accuracy == "within noise"
+        else "coverage shows no clear change",
+    }[coverage]
+    if discovery:
+        last = "It gained problems that sharpening does not explain" + (
+            ", and forgot others." if forgetting else "."
+        )
+    elif discovery is None:
+        last = "These samples cannot tell discovery from sharpening."
+    elif forgetting:
+        last = "It forgot problems, and there is no sign of discovery."
+    else:
+        last = (
+            "Sharpening is enough to explain it."
+            if "up" in (accuracy, coverage)
+            else "There is no sign of discovery."
+        )
+    return f"{first}, and {second}. {last}"
+
+
+def _on_accuracy(
+    test: AccuracyTest, direction: Direction | None, pass_at_1: tuple[float, float], problems: int, k: int
+) -> str:
+    span = (
+        f"95% interval {100 * test.interval[0]:+.1f} to {100 * test.interval[1]:+.1f}, "
+        if test.interval
+        else ""
+    )
+    text = f"pass@1 went from {pass_at_1[0]:.1%} to {pass_at_1[1]:.1%}: {100 * test.change:+.1f} points ({span}{_p(test.p_value)})."
+    if direction in ("up", "down"):
+        return text
+    if test.problems_needed is None:
+        return f"{text} Four times the {problems:,} problems would halve the change that could hide here."
+    samples = (
+        f", or {max(test.samples_needed, k + 1):,} samples of each of these" if test.samples_needed else ""
+    )
+    return f"{text} Telling a change of this size from noise would take about {max(test.problems_needed, problems + 1):,} problems{samples}."
+
+
+def _on_coverage(
+    test: CoverageTest | None, direction: Direction | None, support: Support, problems: int, k: int
+) -> str:
+    if test is None:
+        return "One sample does not show whether a model can solve a problem. Draw 16 or more of each."
+    text = (
+        f"In {k:,} samples it gained {_problems(support.expanded)} and lost {support.shrunk:,} ({_p(test.p_value)}). "
+        f"With no change at all, luck would give about {test.noise_floor:.1f} of each."
+    )
+    if direction == "within noise" and test.problems_needed:
+        text += f" Telling a gap of this size from noise would take about {max(test.problems_needed, problems + 1):,} problems."
+    return text
+
+
+def _on_discovery(test: SharpeningTest | None, support: Support, k: int) -> str:
+    if k == 1:
+        return "That needs several samples of each problem too."
+    blind = f"{k:,} samples can miss a success rate of up to {visible_rate(k):.{1 if k < 1000 else 3}%}"
+    blind += ", and it takes 300 to see down to 1%." if k < 300 else "."
+    if test is None:
+        if support.expanded:
+            return f"The base solved nothing, so strong enough sharpening would explain any gain. {blind}"
+        return f"No problem was gained. {blind}"
+    text = (
+        f"Pure sharpening, at its best-fitting β of {test.beta:.2f}, would gain about {test.predicted_expanded:.1f} "
+        f"against the {support.expanded:,} seen ({_p(test.discovery_p_value)})"
+    )
+    if test.forgetting_p_value < LEVEL:
+        text += f", and lose about {test.predicted_shrunk:.1f} against the {support.shrunk:,} seen ({_p(test.forgetting_p_value)})"
+    return f"{text}. {blind}"
+
+
+def _problems(count: int) -> str:
+    return f"{count:,} problem{'s' * (count != 1)}"
+
+
+def _p(value: float) -> str:
+    return "p < 0.001" if value < 0.001 else f"p = {value:.3f}" if value < 0.1 else f"p = {value:.2f}"
