@@ -6,12 +6,14 @@ from typing import TYPE_CHECKING
 from offleash.errors import OffleashError
 
 __version__ = "0.1.0"
-__all__ = ["OffleashError", "demo", "evaluate", "grade", "train"]
+__all__ = ["OffleashError", "audit", "demo", "evaluate", "grade", "report", "train"]
 
 if TYPE_CHECKING:
+    from offleash.workflows.audit import audit
     from offleash.workflows.demo import demo
     from offleash.workflows.evaluate import evaluate
     from offleash.workflows.grade import grade
+    from offleash.workflows.report import report
     from offleash.workflows.train import train
 else:
 

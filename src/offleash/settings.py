@@ -82,6 +82,7 @@ class EvalSettings(_SamplesAModel):
     """Sampling"""
 
     out: Path | None = _about("The JSONL file of samples. Repeating the command resumes it.")
+    html: Path | None = _about("Also write a page with the pass@k curve and the samples.")
     samples: int = _about("Samples for each problem.", 1, ge=1, le=1_000_000)
     limit: int | None = _about("Take only the first problems.", ge=1)
     temperature: float = _about("0 always takes the likeliest token.", 1.0, ge=0)

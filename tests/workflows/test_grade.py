@@ -38,7 +38,7 @@ def test_a_verifiers_failure_is_null():
         [{"completion": text, "answer": "4"} for text in ("4", "four", "5")], verifier=compute_score
     )
     assert [row["correct"] for row in result.rows] == [True, None, False]
-    assert "ValueError" in result.notes[0]
+    assert "ValueError" in result.warnings[0]
 
 
 def test_a_row_cannot_name_code_to_run(tmp_path):

@@ -52,6 +52,29 @@ def build_parser() -> argparse.ArgumentParser:
     grade.add_argument("--out", required=True, metavar="FILE", help="Where to write the graded rows.")
     _add_grading(grade)
 
+    audit = command("audit", "audit", show.audited, "Say whether training discovered, or only sharpened.")
+    audit.add_argument(
+        "base", metavar="BASE", help="A samples file, a folder of them, or a run. Alone, a run."
+    )
+    audit.add_argument("trained", metavar="TRAINED", nargs="?", help="The same, after training.")
+    audit.add_argument("--html", metavar="FILE", help="Also write the audit as a page.")
+    audit.add_argument(
+        "--by", action="append", metavar="COLUMN", help="Also give the figures for each of its values."
+    )
+    audit.add_argument(
+        "--rarity", action="store_true", help="Score the gained solutions under the samples' models."
+    )
+    audit.add_argument("--base-model", metavar="MODEL", help="For --rarity, which it implies.")
+    audit.add_argument("--trained-model", metavar="MODEL", help="Likewise.")
+    audit.add_argument("--id-column", metavar="COLUMN", help="The column that joins the two sides.")
+    audit.add_argument("--correct-column", metavar="COLUMN", help="The column with the grade.")
+    audit.add_argument("--filter", metavar="NAME", help="Which filter of lm-evaluation-harness to read.")
+    _add_grading(audit)
+
+    report = command("report", "report", show.reported, "Rebuild a run's report, also while it is going.")
+    report.add_argument("run", metavar="RUN", help="A run folder.")
+    report.add_argument("--html", metavar="FILE", help="Where to write it. Default: report.html in the run.")
+
     demo = command("demo", "demo", show.trained, "Teach a small model sums, in a few minutes on a laptop.")
     demo.add_argument("--out", metavar="RUN", help="The run folder. Default: runs/demo.")
     demo.add_argument("--seed", metavar="N", help="Decides every random choice. Default: 0.")

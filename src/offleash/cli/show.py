@@ -9,9 +9,11 @@ from offleash.reports.terminal import console, percent, text
 from offleash.text.answers import gold_text
 
 if TYPE_CHECKING:
+    from offleash.audits.comparison import Audit
     from offleash.workflows.courses import DryRun
     from offleash.workflows.evaluate import EvalResult
     from offleash.workflows.grade import GradeResult
+    from offleash.workflows.report import ReportResult
     from offleash.workflows.train import TrainResult
 
 
@@ -26,7 +28,34 @@ def as_json(result: Any) -> None:
 def trained(result: "TrainResult") -> None:
     for name, tallies in result.evaluations.items():
         console().print(tally_table(name, {"before": tallies[0], "after": tallies[result.steps]}))
+    _verdict(result.audit)
     say(f"Model: {result.model}")
+    say(f"Report: {result.report}")
+
+
+def reported(result: "ReportResult") -> None:
+    _verdict(result.audit)
+    say(f"Report: {result.report}")
+
+
+def audited(result: "Audit") -> None:
+    from offleash.reports.audit_text import print_audit
+
+    print_audit(result, console())
+
+
+def warn(result: Any) -> None:
+    for warning in getattr(result, "warnings", ()):
+        say(warning, "yellow", stderr=True)
+
+
+def _verdict(audit: "Audit | None") -> None:
+    from offleash.reports.audit_text import print_verdict  # It brings scipy, which `grade` need not wait for.
+
+    if audit:
+        print_verdict(audit, console())
+        warn(audit)
+        say("")
 
 
 def evaluated(result: "EvalResult") -> None:
@@ -35,8 +64,6 @@ def evaluated(result: "EvalResult") -> None:
 
 
 def graded(result: "GradeResult") -> None:
-    for note in result.notes:
-        say(note, "yellow", stderr=True)
     unknown = f", and {result.unknown:,} could not be graded" if result.unknown else ""
     say(
         f"{result.correct:,} of {result.samples - result.unknown:,} are correct ({percent(result.accuracy)}){unknown}."

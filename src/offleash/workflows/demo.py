@@ -9,7 +9,7 @@ _SETTINGS: dict[str, Any] = {
     "model": "HuggingFaceTB/SmolLM2-135M-Instruct",
     "task": "arithmetic",
     "task_option": {"operators": "+"},
-    "steps": 20,
+    "steps": 14,
     "prompts_per_step": 6,
     "group_size": 8,
     "max_new_tokens": 24,

@@ -15,6 +15,9 @@ from offleash.errors import OffleashError
 from offleash.records.files import explaining_disk_errors, locked, whole_rows
 from offleash.records.seeds import derive_seed, digest
 from offleash.records.tally import Tally
+from offleash.reports import sections
+from offleash.reports.browser import select
+from offleash.reports.page import check_page_name, write_page
 from offleash.reports.progress import TerminalProgress
 from offleash.settings import EvalSettings, flag, resolve
 from offleash.training.course import Course
@@ -54,6 +57,8 @@ def evaluate(
         raise OffleashError(
             f"Samples are written as they come, a line each. Give --out a .jsonl name, not {out}."
         )
+    if settings.html:
+        check_page_name(settings.html)
     device = choose_device(settings.device)
     with ExitStack() as stack:
         progress = stack.enter_context(TerminalProgress(quiet))
@@ -94,6 +99,17 @@ def evaluate(
         seed = derive_seed(settings.seed, stamp["weights"])
         result = fill_samples(
             out, course, sampler, progress, seed=seed, stamp={"model": source.name, **stamp}
+        )
+    if settings.html:
+        parts = [
+            sections.pass_at_k_of_one(result),
+            sections.rollouts(select([(name, whole_rows(out))], follow_problems=True)),
+        ]
+        write_page(
+            settings.html.expanduser(),
+            f"{Path(source.name).name} on {name}",
+            f"{result.problems:,} problems × {settings.samples:,} samples",
+            parts,
         )
     return EvalResult(**vars(result), out=out)
 

@@ -28,7 +28,7 @@ class GradeResult:
     unknown: int
     """Samples without a usable gold, and those on which the verifier failed."""
     accuracy: float | None
-    notes: tuple[str, ...]
+    warnings: tuple[str, ...]
     rows: list[dict[str, Any]] | None = None
     """The graded rows, where no `out` was given."""
 

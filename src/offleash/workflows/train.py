@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from offleash.audits.comparison import Audit
 from offleash.engine.learner import Learner
 from offleash.engine.models import (
     checkpoint_activations,
@@ -28,6 +29,7 @@ from offleash.workflows import run_config
 from offleash.workflows.courses import DryRun, dry_run
 from offleash.workflows.engines import explaining_engine_errors, start_engine
 from offleash.workflows.planning import make_plan
+from offleash.workflows.report import report
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,9 @@ class TrainResult:
     """By set, and then by step."""
     metrics: list[dict[str, Any]]
     """A row for each step."""
+    report: Path
+    audit: Audit | None
+    """None where the run has no graded evaluations."""
 
 
 def train(
@@ -90,9 +95,13 @@ def train(
         Loop(plan, run, learner, sampler, progress).run(callbacks)
         with replacing_folder(run.model_folder) as folder, quiet_progress_bars():
             save_model(policy, source.tokenizer, folder)
+        progress.working("writing the report", 0, 0)
+        page = report(run.path)
 
     evaluations = {
         name: {step: tally(whole_rows(file)) for step, file in files.items()}
         for name, files in run.evaluations().items()
     }
-    return TrainResult(run.path, run.model_folder, settings.steps, evaluations, list(run.metrics()))
+    return TrainResult(
+        run.path, run.model_folder, settings.steps, evaluations, list(run.metrics()), page.report, page.audit
+    )

@@ -1,0 +1,77 @@
+"""Choosing the rollouts that the page's browser holds, within a fixed size however long the run."""
+
+import heapq
+import json
+import zlib
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from itertools import groupby, islice
+from typing import Any
+
+from offleash.audits.samples import shortened
+from offleash.records.problem import prompt_text
+from offleash.text.answers import gold_text
+
+BUDGET_BYTES = 3_000_000
+"""For the training rollouts, and as much again for the evaluations."""
+_IN_A_GROUP = 16
+_LONGEST_TEXT = 4000
+
+Rows = Iterable[Mapping[str, Any]]
+
+
+@dataclass(frozen=True)
+class Selection:
+    groups: list[str]
+    """As JSON that is safe inside a script element."""
+    shown: int
+    total: int
+
+
+def select(sources: Iterable[tuple[str, Rows]], *, follow_problems: bool) -> Selection:
+    """Whole groups, by a hash of their names. To follow problems is to keep the same ones at each step."""
+    kept: list[tuple[int, int, str, int]] = []
+    size = total = 0
+    bar = -(2**64)
+    for order, (source, step, rows) in enumerate(_groups(sources)):
+        first = list(islice(rows, _IN_A_GROUP))
+        total += len(first) + sum(1 for _ in rows)
+        of_problem, of_group = (
+            zlib.crc32(ascii(parts).encode()) for parts in (first[0]["id"], (first[0]["id"], step))
+        )
+        worth = -((of_problem << 32) + of_group if follow_problems else of_group)
+        if worth > bar:
+            encoded = _encoded(source, step, first)
+            heapq.heappush(kept, (worth, order, encoded, len(first)))
+            size += len(encoded) + 1
+            while size > BUDGET_BYTES:
+                bar, _, dropped, _ = heapq.heappop(kept)
+                size -= len(dropped) + 1
+    kept.sort(key=lambda entry: entry[1])
+    return Selection([entry[2] for entry in kept], sum(entry[3] for entry in kept), total)
+
+
+def _groups(sources: Iterable[tuple[str, Rows]]) -> Iterator[tuple[str, int, Iterator[Mapping[str, Any]]]]:
+    for source, rows in sources:
+        for (step, *_), group in groupby(
+            rows, lambda row: (row.get("step", 0), row["id"], row.get("key", "").rpartition("-")[0])
+        ):
+            yield source, step, group
+
+
+def _encoded(source: str, step: int, rows: list[Mapping[str, Any]]) -> str:
+    group = {
+        "source": source,
+        "step": step,
+        "id": rows[0]["id"],
+        "prompt": shortened(prompt_text(rows[0]["prompt"]), _LONGEST_TEXT),
+        "gold": gold_text(rows[0]["answer"])[:200],
+        "rollouts": [
+            {
+                "text": shortened(row["completion"], _LONGEST_TEXT),
+                **{name: row.get(name) for name in ("outcome", "reward", "tokens")},
+            }
+            for row in rows
+        ],
+    }
+    return json.dumps(group, separators=(",", ":")).replace("<", "\\u003c")

@@ -1,0 +1,236 @@
+"""Charts as inline SVG. They name classes, not colours, so the page's style sheet themes them."""
+
+import math
+import statistics
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+
+from markupsafe import Markup
+
+Point = tuple[float, float]
+
+_WIDTH, _LEFT, _RIGHT, _TOP, _BELOW = 360, 46, 14, 10, 40
+_MOST_POINTS = 300
+_MAP_CELLS = 24
+
+
+@dataclass(frozen=True)
+class Series:
+    label: str
+    style: str
+    points: Sequence[Point]
+    band: Sequence[tuple[float, float]] = ()
+    """A low and a high for each point."""
+
+
+@dataclass(frozen=True)
+class Chart:
+    title: str
+    svg: Markup
+    legend: Sequence[tuple[str, str]] = ()
+    """Labels and their styles."""
+
+
+@dataclass(frozen=True)
+class _Axis:
+    label: str
+    fraction: Callable[[float], float]
+    """How far along the axis a value lies."""
+    ticks: Sequence[tuple[float, str]]
+
+
+class _Canvas:
+    def __init__(self, x: _Axis, y: _Axis, height: int) -> None:
+        self._x, self._y, self._height = x, y, height
+        self._parts: list[Markup] = []
+        for value, label in y.ticks:
+            self.add('<path class="grid" d="M{} {:.1f}H{}"/>', _LEFT, self.y(value), _WIDTH - _RIGHT)
+            self.add(
+                '<text x="{}" y="{:.1f}" text-anchor="end">{}</text>', _LEFT - 6, self.y(value) + 4, label
+            )
+        for value, label in x.ticks:
+            self.add(
+                '<text x="{:.1f}" y="{}" text-anchor="middle">{}</text>',
+                self.x(value),
+                height - _BELOW + 17,
+                label,
+            )
+        self.add(
+            '<text x="{}" y="{}" text-anchor="middle">{}</text>',
+            (_WIDTH + _LEFT - _RIGHT) / 2,
+            height - 5,
+            x.label,
+        )
+        self.add(
+            '<text transform="translate(11 {}) rotate(-90)" text-anchor="middle">{}</text>',
+            (height + _TOP - _BELOW) / 2,
+            y.label,
+        )
+
+    def x(self, value: float) -> float:
+        return _LEFT + self._x.fraction(value) * (_WIDTH - _LEFT - _RIGHT)
+
+    def y(self, value: float) -> float:
+        return self._height - _BELOW - self._y.fraction(value) * (self._height - _TOP - _BELOW)
+
+    def path(self, points: Iterable[Point]) -> str:
+        return "M" + "L".join(f"{self.x(x):.1f} {self.y(y):.1f}" for x, y in points)
+
+    def add(self, element: str, *values: object) -> None:
+        self._parts.append(Markup(element).format(*values))
+
+    def svg(self, description: str) -> Markup:
+        opening = Markup('<svg viewBox="0 0 {} {}" role="img" aria-label="{}">').format(
+            _WIDTH, self._height, description
+        )
+        return opening + Markup().join(self._parts) + Markup("</svg>")
+
+
+def line_chart(
+    title: str,
+    series: Sequence[Series],
+    *,
+    x_label: str = "step",
+    shares: bool = False,
+    doubling: bool = False,
+    height: int = 210,
+) -> Chart | None:
+    """`shares` shows values as percentages, and `doubling` makes the x axis logarithmic. None without points."""
+    series = [
+        Series(each.label, each.style, _thinned(each.points), each.band) for each in series if each.points
+    ]
+    if not series:
+        return None
+    xs = sorted({x for each in series for x, _ in each.points})
+    ys = [y for each in series for y in (*(y for _, y in each.points), *(high for _, high in each.band))]
+    form = (lambda value: f"{100 * value:.3g}%") if shares else _figure
+    x_axis = _doubling_axis(x_label, xs) if doubling else _step_axis(x_label, xs[0], xs[-1])
+    canvas = _Canvas(x_axis, _value_axis(min(0, *ys), max(0, *ys), form), height)
+    for each in series:
+        if each.band:
+            lows, highs = (
+                [(x, bounds[side]) for (x, _), bounds in zip(each.points, each.band, strict=True)]
+                for side in (0, 1)
+            )
+            canvas.add('<path class="band {}" d="{}Z"/>', each.style, canvas.path([*lows, *reversed(highs)]))
+    for each in series:
+        canvas.add('<path class="line {}" d="{}"/>', each.style, canvas.path(each.points))
+        for x, y in each.points if len(each.points) <= 30 else ():
+            tip = f"{each.label or title}, {x_label} {x:g}: {form(y)}"
+            canvas.add(
+                '<circle class="dot {}" cx="{:.1f}" cy="{:.1f}" r="2.6"><title>{}</title></circle>',
+                each.style,
+                canvas.x(x),
+                canvas.y(y),
+                tip,
+            )
+    return Chart(title, canvas.svg(title), [(each.label, each.style) for each in series if each.label])
+
+
+def support_map(cells: Sequence[tuple[int, int, int]], k: int, beta: float | None) -> Chart:
+    """Each problem by its successes before and after. "Never" gets a lane of its own along each axis."""
+    lane, first = 0.055, 0.17
+
+    def fraction(successes: float) -> float:
+        return (
+            lane
+            if successes < 1
+            else first + (0.95 - first) * (math.log(successes) / math.log(k) if k > 1 else 0.5)
+        )
+
+    def binned(successes: int) -> int:
+        return (
+            successes
+            if k <= _MAP_CELLS or not successes
+            else round(k ** (round(_MAP_CELLS * math.log(successes, k)) / _MAP_CELLS))
+        )
+
+    ticks = [(0.0, "0"), *_doubling_axis("", [min(2**power, k) for power in range(k.bit_length() + 1)]).ticks]
+    canvas = _Canvas(
+        _Axis(f"base: correct of {k:,}", fraction, ticks),
+        _Axis(f"trained: correct of {k:,}", fraction, ticks),
+        340,
+    )
+    left, bottom = canvas.x(0), canvas.y(0)
+    canvas.add('<path class="lane gained" d="M{:.1f} {:.1f}V{:.1f}"/>', left, canvas.y(1), canvas.y(k))
+    canvas.add('<path class="lane lost" d="M{:.1f} {:.1f}H{:.1f}"/>', canvas.x(1), bottom, canvas.x(k))
+    canvas.add('<path class="guide" d="{}"/>', canvas.path([(1, 1), (k, k)]))
+    legend = [("preserved", "trained"), ("gained", "gained"), ("lost", "lost"), ("never solved", "base")]
+    if beta is not None:
+        curve = [
+            (x, k * x * math.exp(beta) / (x * math.exp(beta) + k - x))
+            for x in (k ** (step / 60) for step in range(61))
+        ]
+        canvas.add(
+            '<path class="line fit ink" d="{}"/>', canvas.path(point for point in curve if point[1] >= 1)
+        )
+        legend.append(("pure sharpening", "ink fit"))
+    counts: Counter[tuple[int, int]] = Counter()
+    for base, trained, problems in cells:
+        counts[binned(base), binned(trained)] += problems
+    unit = min(4.5, 15 / math.sqrt(max(counts.values())))
+    for (base, trained), problems in counts.most_common():
+        style = ("trained" if trained else "lost") if base else "gained" if trained else "base"
+        tip = f"Problems with {'about ' * (k > _MAP_CELLS)}{base} correct before and {trained} after: {problems:,}"
+        radius = max(1.8, unit * math.sqrt(problems))
+        canvas.add(
+            '<circle class="bubble {}" cx="{:.1f}" cy="{:.1f}" r="{:.1f}"><title>{}</title></circle>',
+            style,
+            canvas.x(base),
+            canvas.y(trained),
+            radius,
+            tip,
+        )
+    return Chart("Problems by their successes; area is number", canvas.svg("Support map"), legend)
+
+
+def _thinned(points: Sequence[Point]) -> Sequence[Point]:
+    """A long run is drawn as the means of equal stretches."""
+    size = math.ceil(len(points) / _MOST_POINTS)
+    stretches = (points[start : start + size] for start in range(0, len(points), size))
+    return [
+        (statistics.fmean(x for x, _ in each), statistics.fmean(y for _, y in each)) for each in stretches
+    ]
+
+
+def _round_step(span: float) -> float:
+    power = 10.0 ** math.floor(math.log10(span / 5))
+    return next(power * factor for factor in (1, 2, 5, 10) if span / (power * factor) <= 5 + 1e-9)
+
+
+def _value_axis(low: float, high: float, form: Callable[[float], str]) -> _Axis:
+    high = high if high - low > 1e-30 else low + 1
+    step = _round_step(high - low)
+    first, last = math.floor(low / step + 1e-9), math.ceil(high / step - 1e-9)
+    ticks = [(index * step, form(index * step)) for index in range(first, last + 1)]
+    return _Axis("", lambda value: (value / step - first) / (last - first), ticks)
+
+
+def _step_axis(label: str, low: float, high: float) -> _Axis:
+    low, high = (0 if low <= high / 10 else low - 1), max(high, 1)
+    step = max(1, round(_round_step(high - low)))
+    ticks = [
+        (float(value), _figure(value)) for value in range(math.ceil(low / step) * step, int(high) + 1, step)
+    ]
+    return _Axis(label, lambda value: (value - low) / (high - low), ticks)
+
+
+def _doubling_axis(label: str, values: Sequence[float]) -> _Axis:
+    last = max(values)
+
+    def fraction(value: float) -> float:
+        return 0.03 + 0.94 * math.log(value) / math.log(last) if last > 1 else 0.5
+
+    shown = [
+        value
+        for value in sorted(set(values))[:: math.ceil(len(values) / 8)]
+        if fraction(last) - fraction(value) > 0.1
+    ]
+    return _Axis(label, fraction, [(value, f"{value:g}") for value in (*shown, last)])
+
+
+def _figure(value: float) -> str:
+    if 10_000 <= abs(value) < 1e6:
+        return f"{value / 1000:.3g}k"
+    return f"{value:.0f}" if 100 <= abs(value) < 10_000 else f"{value:.3g}".replace("e-0", "e-")

@@ -1,0 +1,149 @@
+"""An audit's figures as small tables, which the terminal and the page both show."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from offleash.audits.comparison import SIDES, Audit, Change, Slice
+from offleash.reports.terminal import percent
+
+MOST_ROWS = 60
+
+
+@dataclass(frozen=True)
+class Figures:
+    header: list[str]
+    rows: list[list[str]]
+
+
+def figure(value: float | None, form: str = ".3f") -> str:
+    return "–" if value is None else format(value, form)
+
+
+def findings(audit: Audit) -> list[tuple[str, str, str]]:
+    """Each question, its answer in a word or two, and the reason."""
+    verdict = audit.verdict
+    discovery = {True: "yes", False: "no sign", None: None}[verdict.discovery]
+    answers = {"accuracy": verdict.accuracy, "coverage": verdict.coverage, "discovery": discovery}
+    return [
+        (name.capitalize(), answer or "cannot tell", verdict.reasons[name])
+        for name, answer in answers.items()
+    ]
+
+
+def pass_at_k(audit: Audit) -> Figures:
+    def shown(side: str, k: int) -> list[str]:
+        low, high = audit.pass_at_k_intervals[side][k]
+        return [percent(audit.pass_at_k[side][k]), f"{100 * low:.0f}–{100 * high:.0f}"]
+
+    rows = [[f"pass@{k}", *shown("base", k), *shown("trained", k)] for k in audit.pass_at_k["base"]]
+    return Figures(["", "base", "95%", "trained", "95%"], rows)
+
+
+def outcomes(audit: Audit) -> Figures:
+    rows = [
+        [kind, percent(share), percent(audit.trained.outcomes[kind])]
+        for kind, share in audit.base.outcomes.items()
+    ]
+    return Figures(["samples", *SIDES], rows)
+
+
+def diversity(audit: Audit) -> Figures:
+    measures: list[tuple[str, str, Callable[[float | None], str]]] = [
+        ("token entropy, nats", "token_entropy", figure),
+        ("answer entropy, nats", "answer_entropy", figure),
+        ("distinct answers a problem", "distinct_answers", lambda value: figure(value, ".2f")),
+        ("distinct 4-grams", "distinct_4grams", percent),
+    ]
+    rows = [
+        [label, form(getattr(audit.base, name)), form(getattr(audit.trained, name))]
+        for label, name, form in measures
+    ]
+    return Figures(["variety", *SIDES], rows)
+
+
+def support(audit: Audit) -> Figures:
+    counts, coverage, sharpening = audit.support, audit.tests.coverage, audit.tests.sharpening
+    floor = figure(coverage and coverage.noise_floor, ".1f")
+    return Figures(
+        [f"problems, k = {audit.k:,}", "seen", "by luck", "by sharpening"],
+        [
+            ["preserved, P", f"{counts.preserved:,}", "", ""],
+            [
+                "expanded, E",
+                f"{counts.expanded:,}",
+                floor,
+                figure(sharpening and sharpening.predicted_expanded, ".1f"),
+            ],
+            [
+                "shrunk, S",
+                f"{counts.shrunk:,}",
+                floor,
+                figure(sharpening and sharpening.predicted_shrunk, ".1f"),
+            ],
+            ["out of support, O", f"{counts.out_of_support:,}", "", ""],
+        ],
+    )
+
+
+def ratios(audit: Audit) -> Figures:
+    counts = audit.support
+    return Figures(
+        ["ratios", ""],
+        [
+            ["SRR, retention: P / (P + S)", figure(counts.srr)],
+            ["NDR, discovery: E / (P + E)", figure(counts.ndr)],
+            ["SDS, their harmonic mean", figure(counts.sds)],
+            ["NSCR, net change: (E − S) / (P + E + S)", figure(counts.nscr)],
+            ["ε, the rate that k samples can miss", figure(audit.epsilon, ".3g")],
+        ],
+    )
+
+
+def slices(audit: Audit) -> list[Figures]:
+    """A table for each column that the problems were split by, and one over the steps."""
+
+    def row(label: object, part: Slice) -> list[str]:
+        counts = list(vars(part.support).values())
+        before, after = (percent(part.pass_at_k[side][1]) for side in SIDES)
+        return [
+            str(label)[:60],
+            f"{before} → {after}",
+            *(f"{count:,}" for count in counts[:4]),
+            *(figure(ratio, ".2f") for ratio in counts[4:]),
+        ]
+
+    columns = ["pass@1", "P", "E", "S", "O", "SRR", "NDR", "SDS", "NSCR"]
+    tables = []
+    for name, parts in audit.by.items():
+        rows = [row(label, part) for label, part in list(parts.items())[:MOST_ROWS]]
+        more = (
+            [[f"and {len(parts) - MOST_ROWS:,} more, in --json", *[""] * len(columns)]]
+            if len(parts) > MOST_ROWS
+            else []
+        )
+        tables.append(Figures([name, *columns], rows + more))
+    if len(audit.history) > 2:
+        steps = audit.history[: 0 : -(len(audit.history) // MOST_ROWS + 1)][::-1]
+        tables.append(Figures(["step", *columns], [row(each.step, each) for each in steps]))
+    return tables
+
+
+def evidence(change: Change) -> str:
+    return f"{change.base[0]}/{change.base[1]} → {change.trained[0]}/{change.trained[1]}"
+
+
+def rarity(change: Change) -> str | None:
+    if change.rarity is None:
+        return None
+    found = change.rarity
+    trained = (
+        "" if found.trained_log10 is None else f" The trained model gives them {_power(found.trained_log10)}."
+    )
+    return f"The base's chance of solving it is at least {_power(found.base_log10)}, summed over the distinct solutions found ({found.solutions}).{trained}"
+
+
+def _power(log10: float) -> str:
+    """Rounded down, as it is a lower bound. It may be too small for a float."""
+    exponent = int(log10 // 1)
+    digits = int(10 ** (log10 - exponent + 1)) / 10
+    return f"{digits * 10.0**exponent:.2g}" if exponent >= -3 else f"{digits}e{exponent}"

@@ -1,0 +1,83 @@
+"""`offleash report`"""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from offleash.audits.comparison import Audit
+from offleash.audits.reading import evaluated_steps
+from offleash.errors import OffleashError
+from offleash.records.files import whole_rows
+from offleash.records.run import RunFolder
+from offleash.reports import sections
+from offleash.reports.browser import select
+from offleash.reports.page import check_page_name, write_page
+from offleash.workflows.audit import audit
+
+
+@dataclass(frozen=True)
+class ReportResult:
+    report: Path
+    audit: Audit | None
+    """None until the run has been evaluated twice, with grades."""
+
+
+def report(run: str | os.PathLike[str], *, html: str | os.PathLike[str] | None = None) -> ReportResult:
+    """Write a run's `report.html` from what its folder holds now. The run may still be going."""
+    folder = RunFolder(Path(run).expanduser())
+    config = folder.config()
+    path = folder.report_file if html is None else Path(html).expanduser()
+    check_page_name(path)
+    metrics = list(folder.metrics())
+    result, without = _audit_of(folder, config)
+    evaluations = (
+        (name, whole_rows(file)) for name, files in folder.evaluations().items() for file in files.values()
+    )
+    training = [("training", whole_rows(folder.rollouts_file))]
+    write_page(
+        path,
+        f"{config['settings']['recipe']} on {Path(config['model']['name']).name}",
+        _subtitle(config, len(metrics), result),
+        [
+            sections.verdict(result, without),
+            sections.learning(metrics, result),
+            result and sections.pass_at_k(result),
+            result and sections.support(result),
+            sections.entropy(metrics, result),
+            sections.rollouts(
+                select(evaluations, follow_problems=True), select(training, follow_problems=False)
+            ),
+            sections.settings(config),
+        ],
+    )
+    return ReportResult(path, result)
+
+
+def _audit_of(run: RunFolder, config: dict[str, Any]) -> tuple[Audit | None, str]:
+    if len(config["data"]) == 1:
+        return None, "This run does not evaluate."
+    if len(evaluated_steps(run)) < 2:
+        return None, "The run has not been evaluated since training began."
+    try:
+        return audit(run.path), ""
+    except OffleashError as error:
+        return None, str(error) if config[
+            "verifier"
+        ] else "Without a verifier, nothing says which answers are correct."
+
+
+def _subtitle(config: dict[str, Any], steps: int, result: Audit | None) -> str:
+    settings = config["settings"]
+    source = settings["task"] or "/".join(Path(settings["data"]).parts[-2:])
+    parts = [
+        source,
+        f"{steps:,} steps"
+        if steps == settings["steps"]
+        else f"{steps:,} of {settings['steps']:,} steps so far",
+    ]
+    if result:
+        parts.append(
+            f"judged at step {result.history[-1].step:,} on {result.problems:,} unseen problems × {result.k:,} samples"
+        )
+    return " · ".join(parts)
