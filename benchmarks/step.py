@@ -22,10 +22,10 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPTS, PROMPT_TOKENS, GROUP, NEW_TOKENS = 4, 80, 8, 128
 UNWRITTEN_TOKEN = "<empty_output>"
 
+OUR_ARMS: dict[str, dict[str, Any]] = {"offleash": {}, "offleash-256": {"batch_tokens": 256}}
 TRL_ARMS: dict[str, dict[str, Any]] = {
     **{f"trl-{rows}": {"rows": rows} for rows in (2, 4, 8, 16)},
     "trl-4-continuous": {"rows": 4, "use_transformers_continuous_batching": True},
-    "trl-8-checkpointing": {"rows": 8, "gradient_checkpointing": True},
 }
 
 
@@ -53,7 +53,7 @@ def prepare(folder: Path) -> None:
     (folder / "prompts.json").write_text(json.dumps([{"prompt": prompt} for prompt in prompts]))
 
 
-def run_offleash(folder: Path, steps: int, step_ends: list[float]) -> None:
+def run_offleash(folder: Path, steps: int, step_ends: list[float], **options: Any) -> None:
     import offleash
 
     offleash.train(
@@ -72,6 +72,7 @@ def run_offleash(folder: Path, steps: int, step_ends: list[float]) -> None:
         group_size=GROUP,
         max_new_tokens=NEW_TOKENS,
         callbacks=[stop_after(steps, step_ends)],
+        **options,
     )
 
 
@@ -99,7 +100,8 @@ def run_trl(folder: Path, steps: int, step_ends: list[float], rows: int, **optio
         optim="adamw_torch_fused",
         save_strategy="no",
         report_to="none",
-        **{"gradient_checkpointing": False, **options},
+        gradient_checkpointing=False,
+        **options,
     )
     data = Dataset.from_list(json.loads((folder / "prompts.json").read_text()))
     GRPOTrainer(str(folder / "model"), alternating, config, data, callbacks=[Timer()]).train()
@@ -117,8 +119,8 @@ def stop_after(steps: int, step_ends: list[float]) -> Any:
 def run_arm(arm: str, folder: Path, steps: int) -> None:
     step_ends: list[float] = []
     try:
-        if arm == "offleash":
-            run_offleash(folder, steps, step_ends)
+        if arm in OUR_ARMS:
+            run_offleash(folder, steps, step_ends, **OUR_ARMS[arm])
         else:
             run_trl(folder, steps, step_ends, **TRL_ARMS[arm])
     except SystemExit:
@@ -156,7 +158,7 @@ if __name__ == "__main__":
         "--arms", nargs="*", default=list(TRL_ARMS), choices=TRL_ARMS, help="TRL's, by rows a pass."
     )
     parser.add_argument(
-        "--steps", type=int, default=3, help="Steps for each arm, the untimed first included."
+        "--steps", type=int, default=2, help="Steps for each arm, the untimed first included."
     )
     parser.add_argument("--run", help=argparse.SUPPRESS)
     parser.add_argument("--folder", type=Path, help=argparse.SUPPRESS)
@@ -166,4 +168,4 @@ if __name__ == "__main__":
     elif given.run:
         run_arm(given.run, given.folder, given.steps)
     else:
-        compare(["offleash", *given.arms], given.trl_python, given.steps)
+        compare([*OUR_ARMS, *given.arms], given.trl_python, given.steps)

@@ -103,12 +103,14 @@ def main(arguments: Sequence[str] | None = None) -> int:
             sys.stderr
         ):  # A user's function may print, and standard output is for the result.
             result = getattr(offleash, function)(**options)
-        (show.as_json if wants_json else show.dry_run if type(result).__name__ == "DryRun" else printer)(
-            result
-        )
+        (show.as_json if wants_json else show.dry_run if hasattr(result, "prompt") else printer)(result)
+        show.warn(result)
     except OffleashError as error:
         show.say(f"offleash: {error}", "red", stderr=True)
         return 2
+    except BrokenPipeError:  # As when the output goes to `head`.
+        sys.stdout = None
+        return 141
     except KeyboardInterrupt as stop:
         show.say("Stopped. The same command goes on from what was saved.", stderr=True)
         return 143 if isinstance(stop, Terminated) else 130
