@@ -28,9 +28,8 @@ def accuracy(problems: list[dict[str, str]]) -> None:
         if a["answer"] != b["answer"]
     ]
     other = offleash.grade(crossed)
-    print(
-        f"Rejected against the next row's different answer: {other.samples - other.correct - other.unknown} of {other.samples}"
-    )
+    rejected = other.samples - other.correct - other.unknown
+    print(f"Rejected against the next row's different answer: {rejected} of {other.samples}")
 
 
 def speed(problems: list[dict[str, str]]) -> None:

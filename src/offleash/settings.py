@@ -3,7 +3,7 @@
 import difflib
 import os
 import tomllib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, TypeVar
 
@@ -43,6 +43,18 @@ class ProblemSettings(Settings):
     )
     verifier_threshold: float = _about("The score from which a function's verdict is correct.", 1.0)
 
+    @model_validator(mode="after")
+    def _usable_objects(self) -> Self:
+        if not (
+            self.data is None
+            or isinstance(self.data, os.PathLike | Iterable)
+            or hasattr(self.data, "__getitem__")
+        ):
+            raise ValueError(f"--data cannot be {self.data!r}. Give a file, a hub id or rows.")
+        if not (self.verifier is None or isinstance(self.verifier, str) or callable(self.verifier)):
+            raise ValueError(f"--verifier cannot be {self.verifier!r}. Give a name or a function.")
+        return self
+
 
 class PromptSettings(Settings):
     """Prompts"""
@@ -69,7 +81,9 @@ class ModelSettings(Settings):
 class _SamplesAModel(ModelSettings, PromptSettings, ProblemSettings):
     @model_validator(mode="after")
     def _complete(self) -> Self:
-        if self.model is None:
+        if not (self.model and isinstance(self.model, str | os.PathLike)) and not hasattr(
+            self.model, "config"
+        ):
             raise ValueError("Give --model: a Hugging Face name or a folder.")
         if (self.task is None) == (self.data is None):
             raise ValueError("Give either --task or --data.")

@@ -120,8 +120,8 @@ def test_an_unknown_key_in_a_config_is_refused(cli, train, tmp_path):
     assert "The nearest is warmup_steps" in cli(*train, "--config", tmp_path / "run.toml")[2]
 
 
-@pytest.mark.parametrize("command", ["train", "eval", "grade", "demo"])
+@pytest.mark.parametrize("command", ["train", "eval", "grade", "demo", "audit", "report"])
 def test_help(cli, command, capsys):
     with pytest.raises(SystemExit):
         cli(command, "--help")
-    assert "--out" in capsys.readouterr().out
+    assert "--json" in capsys.readouterr().out

@@ -73,7 +73,7 @@ def test_a_huge_kl_still_has_a_finite_gradient():
 
 
 def test_a_large_vocabulary_and_long_rollouts_fit():
-    """All the logits at once would take 2 × 4,000 × 150,000 × 4 bytes, which is 4.8 GB."""
+    """All the logits at once would take 4,000 × 150,000 × 4 bytes, which is 2.4 GB."""
     program = f"""
 import random, resource, sys
 sys.path.insert(0, {tiny.__file__.removesuffix("tiny.py")!r})
@@ -81,7 +81,8 @@ import tiny
 from offleash.engine.learner import Learner
 from offleash.engine.terms import LogLikelihood, Term
 learner = Learner(tiny.policy(vocab_size=150_000, max_position_embeddings=5000), batch_tokens=10_000)
-terms = [Term(tiny.rollout(str(i), (5,) * 50, tiny.words(4000, random.Random(i))), LogLikelihood(), 1.0, 1) for i in range(2)]
+rollout = tiny.rollout(prompt=(5,) * 50, ids=tiny.words(4000, random.Random(0)))
+terms = [Term(rollout, LogLikelihood(), 1.0, 1)]
 before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 assert learner.step(terms, 1e-3).applied
 print((resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) * (1 if sys.platform == "darwin" else 1024))

@@ -137,7 +137,7 @@ def compare(base: Side, trained: Side, pairs: Sequence[Pair], left_out: LeftOut,
     changes = [
         [
             _change(pairs[index], float(chances[index]), gained)
-            for index in np.flatnonzero((ours > 0) & (theirs == 0))
+            for index in np.flatnonzero((ours > 0) & (theirs == 0)).tolist()
         ]
         for ours, theirs, gained in ((after, before, True), (before, after, False))
     ]
@@ -199,7 +199,7 @@ def _breakdowns(pairs: Sequence[Pair], asked: Sequence[str], k: int) -> dict[str
     names = list(
         dict.fromkeys(name for pair in pairs for side in (pair.base, pair.trained) for name in side.columns)
     )
-    result = {}
+    result: dict[str, dict[str, Slice]] = {}
     for wanted in asked or _USUAL_BREAKDOWNS:
         found = [
             name for name in names if plain_name(wanted) in map(plain_name, (name, name.rpartition(".")[2]))

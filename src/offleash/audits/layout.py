@@ -98,9 +98,9 @@ class SampleLayout:
         others = (structured(values.get(name)) for name in (self._extracted, self._truncated, self._entropy))
         lists = [self._aligned(each, len(grade), row) for each in (completions, *others)]
         return [
-            self._sample(read_grade(each, row.origin), *rest, values)
-            for each, *rest in zip(grade, *lists, strict=True)
-        ]  # type: ignore[call-arg]
+            self._sample(read_grade(each, row.origin), text, extracted, truncated, entropy, values)
+            for each, text, extracted, truncated, entropy in zip(grade, *lists, strict=True)
+        ]
 
     def regraded(self, row: Row, verdicts: Sequence[Any]) -> list[Sample]:
         values: Mapping[Any, Any] = row.values

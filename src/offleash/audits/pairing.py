@@ -108,12 +108,14 @@ def _note_differences(base: Side, trained: Side, pairs: Sequence[Pair], note: No
             any(each not in values[1] for each in values[0]) or len(values[0]) != len(values[1])
         ):
             note(
-                f"The sides differ in {name} ({_some(values[0])} against {_some(values[1])}). That alone can cause a change."
+                f"The sides differ in {name} ({_some(values[0])} against {_some(values[1])}). "
+                "That alone can cause a change."
             )
     counts = {side.graded for pair in pairs for side in (pair.base, pair.trained)}
     if len(counts) > 1:
         note(
-            f"Problems have {min(counts):,} to {max(counts):,} graded samples, so support is compared at k = {min(counts):,}."
+            f"Problems have {min(counts):,} to {max(counts):,} graded samples, "
+            f"so support is compared at k = {min(counts):,}."
         )
     if min(counts) > 1 and 0 in (base.setting("temperature"), trained.setting("temperature")):
         note(
@@ -124,7 +126,8 @@ def _note_differences(base: Side, trained: Side, pairs: Sequence[Pair], note: No
     prompts = [str(pair.base.prompt) for pair in pairs if pair.base.prompt]
     if max(counts) == 1 and len(set(prompts)) <= len(prompts) / 2 > 0:
         note(
-            "Each id has one sample, yet prompts repeat. If the ids number samples, give the prompt's column as --id-column."
+            "Each id has one sample, yet prompts repeat. "
+            "If the ids number samples, give the prompt's column as --id-column."
         )
 
 

@@ -174,8 +174,8 @@ class _Reader:
                         _note_settings(side, values)
                     if layout.prompt is None and stem and problem.columns.get("file") != stem:
                         self._note(
-                            f"Files of {self._name} share ids and have no prompts, so they were taken for more samples "
-                            "of the same problems. If they are different benchmarks, add a `benchmark` column."
+                            f"Files of {self._name} share ids and have no prompts, so they were taken for "
+                            "more samples of the same problems. If they are not, add a `benchmark` column."
                         )
             assert problem is not None
             for sample in samples:

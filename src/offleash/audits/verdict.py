@@ -93,7 +93,7 @@ def _headline(
     elif discovery is None:
         last = "These samples cannot tell discovery from sharpening."
     elif forgetting:
-        last = "It forgot problems, and there is no sign of discovery."
+        last = "It forgot some problems, and shows no sign of discovery."
     else:
         last = (
             "Sharpening is enough to explain it."
@@ -111,7 +111,10 @@ def _on_accuracy(
         if test.interval
         else ""
     )
-    text = f"pass@1 went from {pass_at_1[0]:.1%} to {pass_at_1[1]:.1%}: {100 * test.change:+.1f} points ({span}{_p(test.p_value)})."
+    text = (
+        f"pass@1 went from {pass_at_1[0]:.1%} to {pass_at_1[1]:.1%}: "
+        f"{100 * test.change:+.1f} points ({span}{_p(test.p_value)})."
+    )
     if direction in ("up", "down"):
         return text
     if test.problems_needed is None:
@@ -119,7 +122,7 @@ def _on_accuracy(
     samples = (
         f", or {max(test.samples_needed, k + 1):,} samples of each of these" if test.samples_needed else ""
     )
-    return f"{text} Telling a change of this size from noise would take about {max(test.problems_needed, problems + 1):,} problems{samples}."
+    return f"{text} {_would_take(test.problems_needed, problems)}{samples}."
 
 
 def _on_coverage(
@@ -132,7 +135,7 @@ def _on_coverage(
         f"With no change at all, luck would give about {test.noise_floor:.1f} of each."
     )
     if direction == "within noise" and test.problems_needed:
-        text += f" Telling a gap of this size from noise would take about {max(test.problems_needed, problems + 1):,} problems."
+        text += f" {_would_take(test.problems_needed, problems)}."
     return text
 
 
@@ -150,8 +153,14 @@ def _on_discovery(test: SharpeningTest | None, support: Support, k: int) -> str:
         f"against the {support.expanded:,} seen ({_p(test.discovery_p_value)})"
     )
     if test.forgetting_p_value < LEVEL:
-        text += f", and lose about {test.predicted_shrunk:.1f} against the {support.shrunk:,} seen ({_p(test.forgetting_p_value)})"
+        text += f", and lose about {test.predicted_shrunk:.1f} "
+        text += f"against the {support.shrunk:,} seen ({_p(test.forgetting_p_value)})"
     return f"{text}. {blind}"
+
+
+def _would_take(needed: int, problems: int) -> str:
+    rounded = float(f"{max(needed, problems + 1):.2g}")
+    return f"Telling a change of this size from noise would take about {max(rounded, problems + 1):,.0f} problems"
 
 
 def _problems(count: int) -> str:

@@ -161,4 +161,4 @@ def _padded(rows: Sequence[Sequence[int]], device: torch.device) -> Tensor:
 
 def _gather(states: Tensor, places: Tensor) -> Tensor:
     """[tokens, heads, width] to [segments, heads, tokens, width]."""
-    return states.index_select(0, places.flatten()).unflatten(0, places.shape).transpose(1, 2)
+    return states.index_select(0, places.flatten()).view(*places.shape, *states.shape[1:]).transpose(1, 2)

@@ -115,7 +115,8 @@ class DecodeLayout:
             of_rows.index_select(0, self._table.flatten()).unflatten(0, self._table.shape).transpose(1, 2)
         )
         products = (seated.flatten(2, 3) @ of_prompts).unflatten(2, seated.shape[2:4])
-        return products[self._entries, :, self._seats]
+        of_each_row: Tensor = products[self._entries, :, self._seats]
+        return of_each_row
 
     def _mask(self, window: int | None, dtype: torch.dtype) -> Tensor:
         if window not in self._masks:

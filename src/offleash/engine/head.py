@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from offleash.engine.matmul import add_product_, product
 
@@ -40,11 +40,17 @@ class LogitRule:
         return factor * (1 - (applied * temperature / self.softcap).square()) if self.softcap else factor
 
 
-class TargetLogprobs(torch.autograd.Function):
-    """The log-probability of each row's target.
+def target_logprobs(
+    hidden: Tensor, head: nn.Linear, targets: Tensor, rule: LogitRule, temperature: float
+) -> Tensor:
+    """The log-probability of each row's target."""
+    arguments = (hidden, head.weight, head.bias, targets, rule, temperature)
+    logprobs: Tensor = _TargetLogprobs.apply(*arguments)  # type: ignore[no-untyped-call]
+    return logprobs
 
-    The weight's gradient goes straight into its `.grad`, since a second copy would be the largest tensor of a pass.
-    """
+
+class _TargetLogprobs(torch.autograd.Function):
+    """The weight's gradient goes straight into its `.grad`: a second copy would be a pass's largest tensor."""
 
     @staticmethod
     def forward(

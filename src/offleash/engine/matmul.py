@@ -67,7 +67,7 @@ class _Linear(torch.autograd.Function):
 
 def for_training(model: nn.Module) -> Forwards:
     def forward(layer: nn.Linear, inputs: Tensor) -> Any:
-        return _Linear.apply(inputs, layer.weight, layer.bias)
+        return _Linear.apply(inputs, layer.weight, layer.bias)  # type: ignore[no-untyped-call]
 
     return {layer: partial(forward, layer) for layer in _large_linears(model) if mkl_is_slow()}
 

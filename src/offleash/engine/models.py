@@ -15,7 +15,7 @@ from huggingface_hub.errors import HFValidationError
 from safetensors import SafetensorError
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 from transformers.modeling_layers import GradientCheckpointingLayer
-from transformers.utils import cached_file
+from transformers.utils.hub import cached_file
 
 from offleash.errors import OffleashError
 from offleash.records.seeds import derive_seed
@@ -44,17 +44,12 @@ def find_model(model: Any, tokenizer: Any = None, revision: str | None = None) -
         return _in_memory(model, tokenizer)
     name = _without_run_folder(os.fspath(model))
     with _explaining(name):
-        adapter = None
-        described_by = cached_file(
-            name, "adapter_config.json", revision=revision, _raise_exceptions_for_missing_entries=False
-        )
-        if described_by:
+        adapter: Any = None
+        if adapter_file := _file(name, "adapter_config.json", revision):
             from peft import PeftConfig
 
             adapter = PeftConfig.from_pretrained(name, revision=revision)
-        base, base_revision = (
-            (adapter.base_model_name_or_path, adapter.revision) if adapter else (name, revision)
-        )
+        base, base_revision = _base_of(adapter, name, revision)
         config = AutoConfig.from_pretrained(base, revision=base_revision, trust_remote_code=False)
         if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
             raise OffleashError(
@@ -62,22 +57,15 @@ def find_model(model: Any, tokenizer: Any = None, revision: str | None = None) -
             )
         generation = None
         with suppress(OSError):
-            generation = GenerationConfig.from_pretrained(base, revision=base_revision)
+            generation = GenerationConfig.from_pretrained(base, revision=base_revision or "main")
         if tokenizer is None:
-            own = cached_file(
-                name, "tokenizer_config.json", revision=revision, _raise_exceptions_for_missing_entries=False
-            )
-            tokenizer = AutoTokenizer.from_pretrained(
-                name if own else base, revision=revision if own else base_revision, trust_remote_code=False
-            )
+            has_its_own = _file(name, "tokenizer_config.json", revision)
+            tokenizer = _tokenizer(name, revision) if has_its_own else _tokenizer(base, base_revision)
         # The hub's cache keeps a commit's files in a folder that is named after it.
-        commit = (
-            None
-            if Path(name).is_dir()
-            else Path(described_by or cached_file(name, "config.json", revision=revision) or "").parent.name
-        )
+        folder = Path(adapter_file or _file(name, "config.json", revision) or "").parent
+    end_ids = _end_ids(config.get_text_config(), generation, tokenizer)
     return ModelSource(
-        name, config, tokenizer, _end_ids(config.get_text_config(), generation, tokenizer), commit, adapter
+        name, config, tokenizer, end_ids, None if Path(name).is_dir() else folder.name, adapter
     )
 
 
@@ -85,20 +73,16 @@ def load_model(source: ModelSource, device: torch.device) -> Any:
     """In float32, since smaller types round small updates away. A model in memory is copied, never changed."""
     if source.loaded is not None:
         return copy.deepcopy(source.loaded).to(device, torch.float32)
-    adapter = source.adapter
-    name, revision = (
-        (adapter.base_model_name_or_path, adapter.revision) if adapter else (source.name, source.revision)
-    )
+    name, revision = _base_of(source.adapter, source.name, source.revision)
+    name = str(Path(name).resolve()) if Path(name).is_dir() else name  # An adapter records this path.
     with _explaining(source.name), quiet_progress_bars():
-        name = str(Path(name).resolve()) if Path(name).is_dir() else name  # An adapter records this path.
-        model, report = AutoModelForCausalLM.from_pretrained(
+        loaded: Any = AutoModelForCausalLM.from_pretrained(
             name, revision=revision, dtype=torch.float32, trust_remote_code=False, output_loading_info=True
         )
+        model, report = loaded
         if missing := sorted(report["missing_keys"]):
-            raise OffleashError(
-                f"{name} lacks weights, such as {missing[0]}. Give --model a whole language model."
-            )
-        if adapter:
+            raise OffleashError(f"{name} lacks weights, such as {missing[0]}. Give --model a whole model.")
+        if source.adapter:
             from peft import PeftModel
 
             model = PeftModel.from_pretrained(model, source.name, revision=source.revision, is_trainable=True)
@@ -166,13 +150,28 @@ def quiet_progress_bars() -> Iterator[None]:
         transformers.logging.set_tqdm_hook(previous)
 
 
+def _file(name: str, file: str, revision: str | None) -> str | None:
+    return cached_file(name, file, revision=revision, _raise_exceptions_for_missing_entries=False)
+
+
+def _base_of(adapter: Any, name: str, revision: str | None) -> tuple[str, str | None]:
+    return (adapter.base_model_name_or_path, adapter.revision) if adapter else (name, revision)
+
+
+def _tokenizer(name: str, revision: str | None) -> Any:
+    tokenizer = AutoTokenizer.from_pretrained(name, revision=revision, trust_remote_code=False)
+    if not tokenizer.encode("1", add_special_tokens=False):  # Without files, some classes build an empty one.
+        raise OffleashError(f"{name} has no tokenizer. Save the model's tokenizer into the same folder.")
+    return tokenizer
+
+
 def _in_memory(model: Any, tokenizer: Any) -> ModelSource:
     name = model.config.name_or_path
     if tokenizer is None:
         if not name:
             raise OffleashError("This model was not loaded from files, so pass its `tokenizer` too.")
         with _explaining(name):
-            tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+            tokenizer = _tokenizer(name, None)
     end_ids = _end_ids(model.config.get_text_config(), model.generation_config, tokenizer)
     adapter = getattr(model, "active_peft_config", None)
     return ModelSource(

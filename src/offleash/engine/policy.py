@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from offleash.engine.attention import Layout
-from offleash.engine.head import LogitRule, TargetLogprobs
+from offleash.engine.head import LogitRule, target_logprobs
 from offleash.engine.held_prompt import HeldPrompt
 from offleash.engine.packing import Packed
 
@@ -54,10 +54,7 @@ class FastPolicy(Policy):
             0, batch.predicting
         )
         head = self.language_model.get_output_embeddings()
-        logprobs: Tensor = TargetLogprobs.apply(
-            hidden, head.weight, head.bias, batch.targets, self._rule, temperature
-        )
-        return logprobs
+        return target_logprobs(hidden, head, batch.targets, self._rule, temperature)
 
     def hold(self, ids: tuple[int, ...]) -> HeldPrompt | None:
         if not ids:

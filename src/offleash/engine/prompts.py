@@ -1,5 +1,6 @@
 """From a problem to the token ids of its prompt, and from a reply's ids back to text."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -11,6 +12,8 @@ from offleash.errors import OffleashError
 from offleash.records.problem import Message, Problem
 from offleash.settings import PromptSettings
 from offleash.text.reasoning import opens_reasoning
+
+_HALF_A_CHARACTER = re.compile("[\ud800-\udfff]")
 
 
 @dataclass(frozen=True)
@@ -47,6 +50,8 @@ class Prompter:
 
     def render(self, problem: Problem) -> Rendered:
         last = problem.messages[-1]
+        if any(_HALF_A_CHARACTER.search(message["content"]) for message in problem.messages):
+            raise OffleashError(f"{problem.origin}: the prompt holds half of a \\u escape pair. Remove it.")
         # A question that opens the reply's reasoning block is already a whole prompt.
         if self._template and not (last["role"] == "user" and opens_reasoning(last["content"])):
             text = self._chat(self._messages(problem), problem.origin)

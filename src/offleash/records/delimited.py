@@ -23,9 +23,13 @@ def read_delimited(
     csv.field_size_limit(longest_cell)
     head = list(islice(lines, _LINES_ABOVE_HEADER))
     skipped, separator = _find_header(head, expected)
-    quoting = csv.QUOTE_NONE if separator == "\t" and _has_bare_quotes(head[skipped:]) else csv.QUOTE_MINIMAL
+    bare_quotes = separator == "\t" and _has_bare_quotes(head[skipped:])
     reader = csv.reader(
-        chain(head[skipped:], lines), delimiter=separator, quoting=quoting, skipinitialspace=True, strict=True
+        chain(head[skipped:], lines),
+        delimiter=separator,
+        quoting=csv.QUOTE_NONE if bare_quotes else csv.QUOTE_MINIMAL,
+        skipinitialspace=True,
+        strict=True,
     )
     line = skipped + 1
     try:

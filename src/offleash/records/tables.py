@@ -109,7 +109,7 @@ def _json(file: TextIO, name: str) -> Iterator[Row]:
     for number, line in enumerate(lines, 1):
         if line.isspace():
             continue
-        if first and line.strip() in ("{", "[") or first and line.lstrip().startswith("["):
+        if first and (line.strip() == "{" or line.lstrip().startswith("[")):
             yield from _objects(_records(_parse(line + "".join(lines), name, number)), name)
             return
         value = _parse(line.rstrip(), name, number)
@@ -193,7 +193,7 @@ def _download(hub_id: re.Match[str], split: str) -> Iterable[Any]:
         )
     except Exception as error:  # The hub's client raises many kinds, with no common base.
         raise OffleashError(
-            f"{hub_id[0]} is no file here, and did not load from the hub: {str(error).splitlines()[0]} "
+            f"{hub_id[0]} is no file here, and did not load from the hub: {' '.join(str(error).split())[:300]} "
             "Give a path, or ORG/NAME[:SUBSET][@SPLIT]."
         ) from error
     return rows

@@ -115,7 +115,9 @@ def line_chart(
             )
             canvas.add('<path class="band {}" d="{}Z"/>', each.style, canvas.path([*lows, *reversed(highs)]))
     for each in series:
-        canvas.add('<path class="line {}" d="{}"/>', each.style, canvas.path(each.points))
+        # Two points say nothing of the way between them.
+        style = f"{each.style} fit" if len(each.points) == 2 else each.style
+        canvas.add('<path class="line {}" d="{}"/>', style, canvas.path(each.points))
         for x, y in each.points if len(each.points) <= 30 else ():
             tip = f"{each.label or title}, {x_label} {x:g}: {form(y)}"
             canvas.add(

@@ -63,7 +63,10 @@ def diversity(audit: Audit) -> Figures:
 
 def support(audit: Audit) -> Figures:
     counts, coverage, sharpening = audit.support, audit.tests.coverage, audit.tests.sharpening
-    floor = figure(coverage and coverage.noise_floor, ".1f")
+    expanded, shrunk = (
+        (sharpening.predicted_expanded, sharpening.predicted_shrunk) if sharpening else (None, None)
+    )
+    floor = figure(coverage.noise_floor if coverage else None, ".1f")
     return Figures(
         [f"problems, k = {audit.k:,}", "seen", "by luck", "by sharpening"],
         [
@@ -72,13 +75,13 @@ def support(audit: Audit) -> Figures:
                 "expanded, E",
                 f"{counts.expanded:,}",
                 floor,
-                figure(sharpening and sharpening.predicted_expanded, ".1f"),
+                figure(expanded, ".1f"),
             ],
             [
                 "shrunk, S",
                 f"{counts.shrunk:,}",
                 floor,
-                figure(sharpening and sharpening.predicted_shrunk, ".1f"),
+                figure(shrunk, ".1f"),
             ],
             ["out of support, O", f"{counts.out_of_support:,}", "", ""],
         ],
@@ -139,7 +142,10 @@ def rarity(change: Change) -> str | None:
     trained = (
         "" if found.trained_log10 is None else f" The trained model gives them {_power(found.trained_log10)}."
     )
-    return f"The base's chance of solving it is at least {_power(found.base_log10)}, summed over the distinct solutions found ({found.solutions}).{trained}"
+    return (
+        f"The base's chance of solving it is at least {_power(found.base_log10)}, "
+        f"summed over the distinct solutions found ({found.solutions}).{trained}"
+    )
 
 
 def _power(log10: float) -> str:

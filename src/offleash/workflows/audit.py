@@ -1,8 +1,7 @@
 """`offleash audit`"""
 
 import os
-import shlex
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -11,16 +10,13 @@ from offleash.audits.comparison import Audit, checkpoint, compare
 from offleash.audits.layout import ReadingOptions
 from offleash.audits.pairing import pair_up
 from offleash.audits.reading import Note, as_run, evaluated_steps, read_evaluation, read_side, read_steps
+from offleash.audits.resampling import eval_commands
 from offleash.audits.samples import Side
 from offleash.errors import OffleashError
 from offleash.records.run import RunFolder
 from offleash.records.tables import Source, source_name
 from offleash.reports import sections
 from offleash.reports.page import check_page_name, write_page
-from offleash.settings import flag
-
-_ENOUGH_SAMPLES = 32
-_REPEATED_SETTINGS = ("max_new_tokens", "temperature", "top_p", "top_k")
 
 
 def audit(
@@ -91,7 +87,7 @@ def audit(
         result = replace(
             result, gained=with_rarity(result.gained, pairs, before, models[0], models[1], runs[0], note)
         )
-    commands = list(_eval_commands(before, models, runs[0])) if result.k == 1 else []
+    commands = list(eval_commands(before, models, runs[0])) if result.k == 1 else []
     result = replace(result, history=history, warnings=list(notes), commands=commands)
     if page:
         parts = [
@@ -137,42 +133,3 @@ def _model_of(side: Side, run: RunFolder | None) -> str | None:
         if side.setting("step") == settings["steps"] and run.model_folder.is_dir()
         else None
     )
-
-
-def _eval_commands(side: Side, models: Sequence[Any], run: RunFolder | None) -> Iterator[str]:
-    settings = run.config()["settings"] if run else {}
-    problems = ["--data", "PROBLEMS"]
-    if settings.get("task") and not settings["eval_data"]:
-        problems = ["--task", settings["task"], "--limit", str(len(side.problems))]
-        problems += [
-            part
-            for item in settings["task_option"].items()
-            for part in ("--task-option", "{}={}".format(*item))
-        ]
-    elif all(problem.prompt and problem.answer is not None for problem in side.problems.values()):
-        # A samples file holds its problems, so it serves as a file of them.
-        files = [str(each[min(each)]) for each in run.evaluations().values()] if run else [side.name]
-        problems = ["--data", files[0]] if len(files) == 1 and Path(files[0]).is_file() else problems
-    sampling = [
-        part
-        for name in _REPEATED_SETTINGS
-        if (value := side.setting(name))
-        for part in (flag(name), f"{value:g}" if isinstance(value, float) else str(value))
-    ]
-    for name, model in zip(("base", "trained"), models, strict=True):
-        named = model if isinstance(model, str) else f"{name.upper()}_MODEL"
-        out = f"{name}-{_ENOUGH_SAMPLES}.jsonl"
-        yield shlex.join(
-            [
-                "offleash",
-                "eval",
-                "--model",
-                named,
-                *problems,
-                *sampling,
-                "--samples",
-                str(_ENOUGH_SAMPLES),
-                "--out",
-                out,
-            ]
-        )

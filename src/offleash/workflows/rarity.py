@@ -55,7 +55,7 @@ def with_rarity(
     }
     if len(problems) < len(gained):
         note(
-            f"Rarity is given for the first {_MOST_PROBLEMS} gained problems that have a prompt and a finished solution."
+            f"Rarity needs a prompt and a finished solution, and is given for {_MOST_PROBLEMS} problems at most."
         )
     if not problems:
         return list(gained)

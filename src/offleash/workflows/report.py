@@ -42,8 +42,8 @@ def report(run: str | os.PathLike[str], *, html: str | os.PathLike[str] | None =
         [
             sections.verdict(result, without),
             sections.learning(metrics, result),
-            result and sections.pass_at_k(result),
-            result and sections.support(result),
+            sections.pass_at_k(result) if result else None,
+            sections.support(result) if result else None,
             sections.entropy(metrics, result),
             sections.rollouts(
                 select(evaluations, follow_problems=True), select(training, follow_problems=False)

@@ -103,8 +103,9 @@ def record(run: RunFolder, config: Mapping[str, Any], weights: str, device: str,
         earlier = run.config()
         if _has_begun(run) and earlier["model"]["weights"] != weights:
             name, revision = earlier["model"]["name"], earlier["model"]["revision"]
+            pinned = f" at --revision {revision}" if revision else ""
             raise OffleashError(
-                f"{run.path} began from other weights than these: {name}{f' at --revision {revision}' if revision else ''}. "
+                f"{run.path} began from other weights than these: {name}{pinned}. "
                 "Give that --model, or another --out."
             )
         if _has_begun(run) or (earlier["settings"], earlier["data"], earlier["model"]) == (

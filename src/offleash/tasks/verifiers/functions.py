@@ -5,6 +5,7 @@ import copy
 import importlib.util
 import inspect
 import math
+import re
 import sys
 import traceback
 from collections.abc import Awaitable, Callable, Mapping, Sequence
@@ -17,7 +18,7 @@ from typing import Any
 from offleash.errors import OffleashError
 from offleash.records.seeds import digest
 from offleash.tasks.verifiers.base import Attempt, Verdict, Verifier
-from offleash.text.answers import gold_text, math_answer
+from offleash.text.answers import gold_text, math_answer, text_answer
 from offleash.text.reasoning import reply_of
 
 
@@ -132,7 +133,8 @@ class FunctionVerifier(Verifier):
             correct = score.correct
             if correct is None and score.value is not None:
                 correct = score.value >= self._threshold
-            answer = math_answer(reply_of(attempt.completion, attempt.in_reasoning), attempt.truncated)
+            extract = math_answer if re.search(r"\d", gold_text(attempt.problem.answer)) else text_answer
+            answer = extract(reply_of(attempt.completion, attempt.in_reasoning), attempt.truncated)
             verdicts.append(Verdict(correct, answer, score.value))
         return verdicts
 

@@ -1,0 +1,46 @@
+"""The `eval` commands that would give an audit enough samples, with as much filled in as is known."""
+
+import json
+import shlex
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from offleash.audits.samples import Side
+from offleash.records.run import RunFolder
+from offleash.settings import flag
+
+_SAMPLES = "32"
+
+
+def eval_commands(base: Side, models: Sequence[Any], run: RunFolder | None) -> Iterator[str]:
+    style = base.setting("prompt_style")
+    settings: dict[str, Any] = {
+        "data": _problems_file(base, run) or "PROBLEMS",
+        **(style if isinstance(style, dict) else {}),
+        **{name: base.setting(name) for name in ("max_new_tokens", "temperature", "top_p", "top_k")},
+        "verifier": base.setting("verifier") if base.setting("verifier") == "exact" else None,
+    }
+    for name, model in zip(("base", "trained"), models, strict=True):
+        named = model if isinstance(model, str) else f"{name.upper()}_MODEL"
+        output = ["--samples", _SAMPLES, "--out", f"{name}-{_SAMPLES}.jsonl"]
+        yield shlex.join(["offleash", "eval", "--model", named, *_flags(settings), *output])
+
+
+def _problems_file(base: Side, run: RunFolder | None) -> str | None:
+    """A file that `eval` wrote holds its problems, so it serves as a file of them."""
+    files = [each[min(each)] for each in run.evaluations().values()] if run else [Path(base.name)]
+    return (
+        str(files[0]) if "prompt_style" in base.settings and len(files) == 1 and files[0].is_file() else None
+    )
+
+
+def _flags(settings: Mapping[str, Any]) -> Iterator[str]:
+    """A temperature of 0 is left out with the rest that is unset, since it would draw one sample 32 times."""
+    for name, value in settings.items():
+        if value is True:
+            yield flag(name)
+        elif isinstance(value, dict):
+            yield from (f"{flag(name)}={key}={json.dumps(each)}" for key, each in value.items())
+        elif value:
+            yield from (flag(name), f"{value:g}" if isinstance(value, float) else str(value))
