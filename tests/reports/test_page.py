@@ -43,7 +43,8 @@ def test_in_a_browser(browser, run, width, scheme, paper):
         sections = page.evaluate("[...document.querySelectorAll('section')].map(each => each.id)")
         assert sections == ["verdict", "learning", "pass_at_k", "support", "entropy", "rollouts", "settings"]
         drawn = page.evaluate(
-            "[...document.querySelectorAll('svg')].map(svg => [svg.clientWidth, svg.querySelector('.dot, .bubble').getBBox().width])"
+            "[...document.querySelectorAll('svg')]"
+            ".map(svg => [svg.clientWidth, svg.querySelector('.dot, .bubble').getBBox().width])"
         )
         assert len(drawn) == 11 and all(chart > 250 and mark > 0 for chart, mark in drawn)
         for place in ("#groups .rollout pre", "#support details pre:last-of-type"):
@@ -53,7 +54,8 @@ def test_in_a_browser(browser, run, width, scheme, paper):
         assert page.evaluate("document.documentElement.scrollWidth") <= width
 
         page.evaluate(
-            "for (const [id, value] of [['source', 'training'], ['step', '2']]) { byId(id).value = value; byId(id).dispatchEvent(new Event('change')) }"
+            "for (const [id, value] of [['source', 'training'], ['step', '2']])"
+            "{ byId(id).value = value; byId(id).dispatchEvent(new Event('change')) }"
         )
         page.evaluate("byId('problems').lastChild.click()")
         last = [row for row in tiny.rows(run / "rollouts.jsonl") if row["step"] == 2][-4:]
