@@ -213,7 +213,7 @@ class _Reader:
         )
 
     def _reuses_ids(self, first: Sequence[Row], layout: SampleLayout) -> bool:
-        """Whether this file numbers other problems with the ids of an earlier one, as benchmarks that count from 0 do."""
+        """Whether this file gives other problems an earlier one's ids, as benchmarks that count from 0 do."""
         if layout.id is None or layout.benchmark:
             return False
         earlier = self._sides.get(None, Side("")).problems
