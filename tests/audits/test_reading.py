@@ -288,7 +288,7 @@ def test_a_mistake_is_named(base, trained, options, message):
 def test_memory_does_not_grow_with_the_samples():
     def peak(samples):
         sides = (
-            ({"id": n % 5, "correct": n % 3 == 0, "completion": f"{n} " * 100} for n in range(5 * samples))
+            ({"id": n % 5, "correct": n % 3 == 0, "completion": f"{n:05} " * 100} for n in range(5 * samples))
             for _ in range(2)
         )
         tracemalloc.start()
