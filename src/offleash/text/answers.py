@@ -4,7 +4,7 @@ import re
 from collections import deque
 from typing import Any
 
-from offleash.text.statements import final_statements
+from offleash.text.statements import final_statements, plain_spaces
 
 _SCALES = "hundred|thousand|million|billion|trillion"
 _NUMBER = re.compile(
@@ -17,7 +17,11 @@ _FORMULA = re.compile(
     r"\$\$([^$]{1,300})\$\$|(?<!\\)\$([^$\n]{0,300}[^$\s\\])\$(?!\d)|\\\((.{1,300}?)\\\)|\\\[(.{1,300}?)\\\]",
     re.DOTALL,
 )
-_WORD = re.compile(rf"(?<![\\\w{{])(?!(?:sqrt|pi|sin|cos|tan|log|ln|{_SCALES})\b)[^\W\d_]{{2,}}")
+# One letter is a variable, unless it is the "I" or "a" that starts a phrase after the value.
+_WORD = re.compile(
+    rf"(?<![\\\w{{])(?!(?:sqrt|pi|sin|cos|tan|log|ln|{_SCALES})\b)[^\W\d_]{{2,}}"
+    r"|(?:(?<=[\d%,;–—] )|(?<= \())[Ia](?= [^\W\d_]{2}|['’][a-z])"
+)
 _ALTERNATIVES = re.compile(r",? (?:or|and)(?: maybe| perhaps| possibly)? ")
 _OR_BEFORE = re.compile(r"(-?[\d.]*\d),? or(?: maybe| perhaps| possibly)? $")
 _NEARBY = 600
@@ -28,7 +32,7 @@ def math_answer(reply: str, truncated: bool = False) -> str | None:
     for statement in final_statements(reply, truncated):
         if value := statement.text if statement.boxed else _stated_value(statement.text):
             return value
-    return None if truncated else _last_value(reply)
+    return None if truncated else _last_value(plain_spaces(reply))
 
 
 def text_answer(reply: str, truncated: bool = False) -> str | None:

@@ -7,6 +7,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+_ODD_SPACE = re.compile("[\u00a0\u2000-\u200a\u202f\u205f\u3000]")
 _BOX_OR_BRACE = re.compile(r"\\(?:boxed|fbox)\s{0,3}\{|\\.|[{}]", re.DOTALL)
 _BARE_BOX = re.compile(r"\\boxed +([^\s${}]{1,100})(?=[\s$])")
 _BETWEEN_LISTED_BOXES = re.compile(r"(?:[\s$,;]|\\[()\[\] ,]|\\q?quad|\\text\{|\}|\b(?:or|and)\b){0,30}")
@@ -30,8 +31,14 @@ class Statement:
     """A box holds the answer and nothing else. The other kinds may wrap it in words."""
 
 
+def plain_spaces(text: str) -> str:
+    """Some models, and text pasted from a page, have no-break and thin spaces between their words."""
+    return _ODD_SPACE.sub(" ", text)
+
+
 def final_statements(reply: str, truncated: bool = False) -> list[Statement]:
     """The reply's statements, the latest first. Of a truncated reply, only those that are complete."""
+    reply = plain_spaces(reply)
     found = [*_boxes(reply), *_tags(reply), *_lines(reply, truncated)]
     found = [statement for statement in found if statement.text]
     return sorted(found, key=lambda statement: -statement.end)[:_MOST_STATEMENTS]
