@@ -1,7 +1,10 @@
 import os
 import subprocess
 import sys
+from dataclasses import replace
+from functools import partial
 
+import chromium
 import pytest
 
 # Tests use models and files that they make themselves.
@@ -15,6 +18,21 @@ def model_folder(tmp_path_factory):
     import tiny
 
     return tiny.save(tmp_path_factory.mktemp("model"))
+
+
+@pytest.fixture(scope="session")
+def lab_model(tmp_path_factory):
+    """The folder of lab:countdown's model. For the rest of the tests, that name means one pretrained briefly."""
+    from offleash.lab import models
+    from offleash.tasks.worlds import WORLDS
+
+    world = WORLDS["lab:countdown"]
+    brief = replace(world, pretraining=replace(world.pretraining, width=48, layers=2, steps=500, batch=64))
+    cache = partial(models.cached_assets_path, assets_dir=tmp_path_factory.mktemp("assets"))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(WORLDS, world.name, brief)
+        patch.setattr(models, "cached_assets_path", cache)
+        yield models.cached_model(brief, print, lambda *_: None)
 
 
 @pytest.fixture
@@ -44,6 +62,13 @@ def options(model_folder, problems_file, tmp_path):
         "lr": 1e-2,
         "eval_samples": 2,
     }
+
+
+@pytest.fixture
+def browser():
+    if chromium.PROGRAM is None:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("needs Chromium on the PATH")
+    return chromium.opened
 
 
 @pytest.fixture

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from offleash.errors import OffleashError
 
 __version__ = "0.1.0"
-__all__ = ["OffleashError", "audit", "demo", "evaluate", "grade", "report", "train"]
+__all__ = ["OffleashError", "audit", "demo", "evaluate", "grade", "report", "study", "train"]
 
 if TYPE_CHECKING:
     from offleash.workflows.audit import audit
@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from offleash.workflows.evaluate import evaluate
     from offleash.workflows.grade import grade
     from offleash.workflows.report import report
+    from offleash.workflows.study import study
     from offleash.workflows.train import train
 else:
 

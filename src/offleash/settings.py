@@ -3,11 +3,19 @@
 import difflib
 import os
 import tomllib
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, TypeVar
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    NonNegativeFloat,
+    ValidationError,
+    model_validator,
+)
 
 from offleash.errors import OffleashError
 
@@ -20,7 +28,8 @@ def _about(description: str, default: Any = None, **limits: Any) -> Any:
     return Field(default, description=description, **limits)
 
 
-_Several = BeforeValidator(_listed)
+Several = BeforeValidator(_listed)
+_Name = BeforeValidator(lambda name: name.lower().replace("_", "-") if isinstance(name, str) else name)
 
 
 class Settings(BaseModel):
@@ -31,7 +40,7 @@ class ProblemSettings(Settings):
     """Problems"""
 
     data: Any = _about("A JSONL, JSON, CSV, TSV or Parquet file, or a hub id: ORG/NAME[:SUBSET][@SPLIT].")
-    task: str | None = _about("A built-in task: arithmetic, countdown or gym:NAME.")
+    task: str | None = _about("A built-in task: arithmetic, countdown, gym:NAME or lab:NAME.")
     task_option: dict[str, Any] = _about("An option of the task, such as digits=3.", {})
     task_size: int = _about("How many problems the task generates.", 2000, ge=1, le=10_000_000)
     prompt_column: str | None = _about("The column with the prompt.")
@@ -70,7 +79,7 @@ class PromptSettings(Settings):
 class ModelSettings(Settings):
     """Model and machine"""
 
-    model: Any = _about("A Hugging Face name, or a folder with a model, an adapter or a run.")
+    model: Any = _about("A Hugging Face name, a folder with a model, an adapter or a run, or lab:NAME.")
     revision: str | None = _about("A branch, tag or commit of the model.")
     device: str = _about("cpu, cuda, cuda:N or mps.", "auto")
     cache_gb: float | None = _about("Memory for the sampler's cache. Default: 1 on a CPU, else 8.", gt=0)
@@ -134,7 +143,7 @@ class EvalSet(ProblemSettings):
 class HeldOutSettings(Settings):
     """Evaluation"""
 
-    eval_data: Annotated[list[EvalSet], _Several] = _about("[NAME=]FILE, in place of a held-out split.", [])
+    eval_data: Annotated[list[EvalSet], Several] = _about("[NAME=]FILE, in place of a held-out split.", [])
     no_eval: bool = _about("Hold nothing out and do not evaluate.", False)
     eval_every: int | None = _about("Evaluate every so many steps, as well as before and after.", ge=1)
     eval_limit: int | None = _about("Problems a set. Default: a named set whole, or up to 64 held out.", ge=1)
@@ -155,6 +164,7 @@ class OptimiserSettings(Settings):
     schedule: Literal["constant", "linear", "cosine"] = _about("How it falls after that.", "constant")
     max_grad_norm: float = _about("Gradients are scaled down to this norm. 0 never scales.", 1.0, ge=0)
     weight_decay: float = _about("AdamW's weight decay.", 0.0, ge=0)
+    adam_beta2: float = _about("How slowly AdamW forgets the gradients' size.", 0.999, ge=0, lt=1)
     lora_rank: int = _about("Train a LoRA adapter of this rank. 0 trains all weights.", 0, ge=0, le=4096)
     lora_alpha: int | None = _about("LoRA's scale. Default: twice the rank.", ge=1)
     minibatches: int = _about("Optimiser steps that one batch of rollouts is split over.", 1, ge=1)
@@ -163,22 +173,46 @@ class OptimiserSettings(Settings):
     activation_checkpointing: bool = _about("Recompute activations, to save memory.", False)
 
 
-class TrainSettings(HeldOutSettings, OptimiserSettings, _SamplesAModel):
+class ExpDisSettings(Settings):
+    """expdis"""
+
+    rounds: int | None = _about("Default: 4, or what a few --steps allow.", ge=1, le=1000)
+    explorers: int | None = _about("In each round. Default: 3, or what a few --steps allow.", ge=1, le=100)
+    explorer_share: float = _about("Of the RL steps. 1 leaves the student none.", 2 / 3, gt=0, le=1)
+    explorer_lr_factor: float = _about("The explorers' learning rate, as a multiple of --lr.", 5.0, ge=0)
+    novelty: Annotated[Literal["rnd", "knn", "elliptical"], _Name] = _about("rnd, knn or elliptical.", "rnd")
+    novelty_weight: Annotated[list[NonNegativeFloat], Several] = _about(
+        "λ: one, or one for each round. Default: from 0.75 down to 0.25.", []
+    )
+    no_filter: bool = _about("Fine-tune on the explorers' rollouts as they come, wrong ones too.", False)
+    filter_rule: Annotated[list[str | Callable[..., Any]], Several] = _about(
+        "FILE.py:FUNCTION, called like a reward. Only what it scores above 0 is kept.", []
+    )
+    finetune_limit: int = _about("Rollouts to fine-tune on in a round, at most.", 500, ge=1)
+    finetune_epochs: int = _about("Each counts as one of --steps.", 2, ge=1)
+    finetune_batch: int = _about("Rollouts in an optimiser step of fine-tuning.", 8, ge=1)
+    finetune_lr_factor: float = _about("Fine-tuning's learning rate, as a multiple of --lr.", 5.0, ge=0)
+
+
+class TrainSettings(ExpDisSettings, HeldOutSettings, OptimiserSettings, _SamplesAModel):
     """Training"""
 
-    recipe: str = _about("grpo, dr-grpo, dapo, gspo, cispo or sft.", "grpo")
+    recipe: Annotated[str, _Name] = _about("grpo, dr-grpo, dapo, gspo, cispo, sft or expdis.", "grpo")
     out: Path | None = _about("The run folder. Repeating the command resumes it.")
     steps: int = _about("Steps in all. A larger number extends a run.", 100, ge=1)
     prompts_per_step: int = _about("Problems in a step.", 8, ge=1, le=100_000)
     group_size: int = _about("Rollouts for each problem.", 8, ge=1, le=100_000)
     temperature: float = _about("Of the rollouts and of the loss alike.", 1.0, gt=0)
-    reward: Annotated[list[Any], _Several] = _about("FILE.py:FUNCTION[=WEIGHT], added to the reward.", [])
+    reward: Annotated[list[Any], Several] = _about(
+        "Added to the reward: FILE.py:FUNCTION or novelty[:rnd|knn|elliptical], each with an optional =WEIGHT.",
+        [],
+    )
     kl: float | None = _about("Weight of the KL to the starting model. Default: the recipe's.", ge=0)
     clip_low: float | None = _about("How far the ratio may fall below 1. Default: the recipe's.", gt=0, le=1)
     clip_high: float | None = _about("How far it may rise above 1. Default: the recipe's.", gt=0)
     save_every: int | None = _about("Steps between checkpoints. Default: every five minutes.", ge=1)
     keep_checkpoints: int = _about("How many of the newest to keep. 0 keeps all.", 2, ge=0)
-    log_to: Annotated[list[Literal["tensorboard", "wandb"]], _Several] = _about("tensorboard or wandb.", [])
+    log_to: Annotated[list[Literal["tensorboard", "wandb"]], Several] = _about("tensorboard or wandb.", [])
 
 
 SomeSettings = TypeVar("SomeSettings", bound=Settings)
@@ -192,7 +226,7 @@ def resolve(
     kind: type[SomeSettings], config: str | os.PathLike[str] | None, given: Mapping[str, Any]
 ) -> SomeSettings:
     """The settings that were given, over those of a TOML file, over the defaults."""
-    from_file = _read_toml(Path(config)) if config else {}
+    from_file = read_toml(Path(config)) if config else {}
     given = {name: value for name, value in given.items() if value is not None}
     try:
         return kind(**{**from_file, **given})
@@ -213,19 +247,19 @@ def resolve(
         ) from None
 
 
-def _read_toml(path: Path) -> dict[str, Any]:
+def read_toml(path: Path) -> dict[str, Any]:
     try:
         table = tomllib.loads(path.read_text(encoding="utf-8-sig"))
     except (OSError, ValueError) as error:
-        raise OffleashError(f"Cannot read {path}: {error}. Give --config a TOML file.") from None
-    settings = _with_underscores(table)
+        raise OffleashError(f"Cannot read {path}: {error}. Give a TOML file.") from None
+    settings = with_underscores(table)
     if "eval_data" in settings:
         sets = _listed(settings["eval_data"])
         settings["eval_data"] = [
-            _with_underscores(entry) if isinstance(entry, dict) else entry for entry in sets
+            with_underscores(entry) if isinstance(entry, dict) else entry for entry in sets
         ]
     return settings
 
 
-def _with_underscores(table: Mapping[str, Any]) -> dict[str, Any]:
+def with_underscores(table: Mapping[str, Any]) -> dict[str, Any]:
     return {key.lower().replace("-", "_"): value for key, value in table.items()}

@@ -1,7 +1,5 @@
-import os
 import re
 
-import chromium
 import pytest
 import tiny
 import worlds
@@ -13,13 +11,6 @@ from offleash.reports.charts import Series, line_chart
 MARKUP = (
     '</script><script>window.ran = 1</script><img src="missing.png" onerror="window.ran = 1"><b>&amp;<!--'
 )
-
-
-@pytest.fixture
-def browser():
-    if chromium.PROGRAM is None:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("needs Chromium on the PATH")
-    return chromium.opened
 
 
 @pytest.fixture

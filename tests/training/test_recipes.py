@@ -9,12 +9,12 @@ import tiny
 import torch
 
 from offleash.engine.learner import Learner, continuation_of
-from offleash.recipes import stage_for
+from offleash.recipes import stages_for
 from offleash.rewards.judge import Judge
 from offleash.settings import TrainSettings
 from offleash.tasks.verifiers.maths import MathVerifier
 from offleash.training.advantages import advantages
-from offleash.training.optimising import lr_factor, optimise
+from offleash.training.optimising import lr_factor, optimise, parts_of
 
 LIMIT = 10
 REWARDS = [[1, 0, 0, 1, 0.5], [1, 1, 1], [-1, None, 2, 0.25]]
@@ -22,6 +22,10 @@ REWARDS = [[1, 0, 0, 1, 0.5], [1, 1, 1], [-1, None, 2, 0.25]]
 
 def settings(recipe="grpo", **changes):
     return TrainSettings(recipe=recipe, model="m", task="t", out="o", max_new_tokens=LIMIT, **changes)
+
+
+def stage_for(chosen):
+    return stages_for(chosen)[0]
 
 
 def make_groups(rewards=REWARDS):
@@ -110,9 +114,8 @@ def test_sft_is_the_cross_entropy_of_transformers():
 def test_later_updates_take_their_ratio_to_the_weights_that_sampled():
     groups = make_groups([[1, 0, 0], [0, 1, 0.5]])
     learner, model = Learner(tiny.policy(), max_grad_norm=0), tiny.model()
-    updates = optimise(
-        learner, None, stage_for(settings("dapo")).objective(groups), 3e-3, minibatches=2, passes=2
-    )
+    chosen = settings("dapo", minibatches=2, passes=2)
+    updates = optimise(learner, None, parts_of(stage_for(chosen).objective(groups), None, chosen), 3e-3)
     optimiser = torch.optim.AdamW(model.parameters(), lr=3e-3, weight_decay=0)
     for group, update in zip(groups * 2, updates, strict=True):
         loss = -paper_objective("dapo", [group], model, tiny.model(), model)
@@ -189,6 +192,6 @@ def test_dapo_keeps_continuous_rewards_by_their_spread():
 )
 def test_schedules(schedule, after_warmup):
     chosen = settings(steps=6, warmup_steps=2, schedule=schedule)
-    assert [lr_factor(step, chosen) for step in range(1, 7)] == pytest.approx(
+    assert [lr_factor(step, 6, chosen) for step in range(1, 7)] == pytest.approx(
         [0.5, 1, *after_warmup], abs=1e-5
     )

@@ -7,7 +7,7 @@ import tiny
 
 from offleash import OffleashError
 from offleash.records.problem import Problem
-from offleash.rewards.functions import function_reward
+from offleash.rewards.choices import make_reward
 from offleash.rewards.judge import Judge
 from offleash.tasks.verifiers.builtin import make_verifier
 from offleash.training.metrics import rollout_metrics
@@ -19,7 +19,7 @@ def group(*texts, problem=None):
 
 
 def judged(groups, verifier="math", *rewards):
-    judge = Judge(make_verifier(verifier) if verifier else None, tuple(map(function_reward, rewards)))
+    judge = Judge(make_verifier(verifier) if verifier else None, tuple(map(make_reward, rewards)))
     try:
         return [(rollout.correct, rollout.reward) for each in judge(groups) for rollout in each]
     finally:
@@ -95,7 +95,7 @@ def test_none_is_not_zero():
     groups = [group("1", "1?"), group("1?", "2?")]
     assert judged(groups, "math", picky) == [(True, 6), (True, None), (True, 1), (False, 0)]
     assert judged(groups[:1], picky) == [(True, 5), (None, None)]
-    metrics = rollout_metrics(Judge(None, (function_reward(picky),))(groups))
+    metrics = rollout_metrics(Judge(None, (make_reward(picky),))(groups))
     assert (metrics["reward"], metrics["unscored"]) == (5, 3)
 
 

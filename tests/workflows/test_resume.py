@@ -6,10 +6,10 @@ import resource
 import signal
 import subprocess
 import sys
-from contextlib import contextmanager
 
 import pytest
 import tiny
+from resuming import assert_resumes, checkpoint_steps, contents, on_call
 
 import offleash
 from offleash import OffleashError
@@ -17,45 +17,10 @@ from offleash.engine.learner import Learner
 from offleash.errors import Terminated
 from offleash.training import checkpoints, evaluation
 
-TIMINGS = ("step_time", "sampling_time", "tokens_per_second")
-
 
 @pytest.fixture
 def options(options):
     return options | {"steps": 8, "minibatches": 2, "schedule": "cosine", "eval_every": 2, "kl": 0.1}
-
-
-def contents(run):
-    metrics = [
-        {name: value for name, value in row.items() if name not in TIMINGS}
-        for row in tiny.rows(run / "metrics.jsonl")
-    ]
-    files = [run / "rollouts.jsonl", *run.glob("model/*.safetensors"), *run.glob("evals/*/*")]
-    return metrics, {file.relative_to(run): file.read_bytes() for file in files}
-
-
-def assert_resumes(options, recipe="dapo"):
-    unbroken = offleash.train(recipe, **options | {"out": options["out"].with_name("unbroken")})
-    assert contents(offleash.train(recipe, **options).run) == contents(unbroken.run)
-
-
-@contextmanager
-def on_call(owner, name, number, action):
-    original, calls = getattr(owner, name), []
-
-    def counted(*arguments, **keywords):
-        calls.append(1)
-        if len(calls) == number:
-            action()
-        return original(*arguments, **keywords)
-
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(owner, name, counted)
-        yield
-
-
-def checkpoint_steps(options):
-    return [int(folder.name[5:]) for folder in sorted((options["out"] / "checkpoints").glob("*"))]
 
 
 @pytest.mark.parametrize("lora_rank", [0, 2])

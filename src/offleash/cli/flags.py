@@ -17,6 +17,7 @@ _GROUPS = (
     settings.PromptSettings,
     settings.OptimiserSettings,
     settings.HeldOutSettings,
+    settings.ExpDisSettings,
 )
 _PLACEHOLDERS: dict[Any, str] = {int: "N", float: "X"}
 
@@ -33,8 +34,9 @@ def add_settings(parser: argparse.ArgumentParser, kind: type[Settings]) -> None:
 
 def _flag_options(kind: type[Settings], name: str) -> dict[str, Any]:
     field = kind.model_fields[name]
+    default = f"{field.default:.3g}" if isinstance(field.default, float) else field.default
     shown = (
-        f" Default: {field.default}."
+        f" Default: {default}."
         if field.default not in (None, [], {}) and field.annotation is not bool
         else ""
     )

@@ -75,6 +75,16 @@ def build_parser() -> argparse.ArgumentParser:
     report.add_argument("run", metavar="RUN", help="A run folder.")
     report.add_argument("--html", metavar="FILE", help="Where to write it. Default: report.html in the run.")
 
+    study = command("study", "study", show.studied, "Compare methods over seeds, at an equal budget.")
+    study.add_argument("design", metavar="STUDY.toml", help="The arms, seeds, budget and primary comparison.")
+    study.add_argument("--out", required=True, metavar="FOLDER", help="Repeating the command resumes it.")
+    study.add_argument(
+        "--workers", type=int, metavar="N", help="Runs at once. Default: one a core, as far as memory goes."
+    )
+    study.add_argument(
+        "--html", metavar="FILE", help="Where to write the page. Default: report.html in --out."
+    )
+
     demo = command("demo", "demo", show.trained, "Teach a small model sums, in a few minutes on a laptop.")
     demo.add_argument("--out", metavar="RUN", help="The run folder. Default: runs/demo.")
     demo.add_argument("--seed", metavar="N", help="Decides every random choice. Default: 0.")

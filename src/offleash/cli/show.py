@@ -5,7 +5,7 @@ from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
 from offleash.reports.tallies import tally_table
-from offleash.reports.terminal import console, percent, text
+from offleash.reports.terminal import console, percent, table, text
 from offleash.text.answers import gold_text
 
 if TYPE_CHECKING:
@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from offleash.workflows.evaluate import EvalResult
     from offleash.workflows.grade import GradeResult
     from offleash.workflows.report import ReportResult
+    from offleash.workflows.study import StudyResult
     from offleash.workflows.train import TrainResult
 
 
@@ -42,6 +43,19 @@ def audited(result: "Audit") -> None:
     from offleash.reports.audit_text import print_audit
 
     print_audit(result, console())
+
+
+def studied(result: "StudyResult") -> None:
+    from offleash.reports import study_tables
+
+    say(study_tables.method(result))
+    for make in (study_tables.results, study_tables.differences, study_tables.spending):
+        figures = make(result)
+        console().print(table(figures.header, figures.rows))
+    say(study_tables.KEY, "dim")
+    say(f"\n{result.primary.headline}\n", "bold")
+    say(f"Table: {result.table}")
+    say(f"Report: {result.report}")
 
 
 def warn(result: Any) -> None:
@@ -75,6 +89,8 @@ def dry_run(result: "DryRun") -> None:
     say(f"Model: {result.model}")
     say(f"Problems: {', '.join(f'{count:,} {name}' for name, count in result.problems.items())}")
     say(f"Verifier: {result.verifier or 'none'}")
+    if len(result.stages) > 1:
+        say(f"Steps: {', '.join(f'{name}: {steps:,}' for name, steps in result.stages.items())}")
     say(f"\nThe first prompt, {result.prompt_tokens:,} tokens:", "bold")
     say(result.prompt)
     say(f"Gold: {gold_text(result.answer) or 'none'}", "bold")

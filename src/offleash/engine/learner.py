@@ -12,7 +12,7 @@ from torch import Tensor
 
 from offleash.engine import matmul
 from offleash.engine.lean import lean_forwards, sparse_embedding_gradient, swapped
-from offleash.engine.packing import Continuation, micro_batches, pack
+from offleash.engine.packing import Continuation, filled, micro_batches, pack
 from offleash.engine.policy import Policy
 from offleash.engine.sharding import Peers, whole
 from offleash.engine.terms import Scores, Term
@@ -46,13 +46,17 @@ class Learner:
         batch_tokens: int = 512,
         max_grad_norm: float = 1.0,
         weight_decay: float = 0.0,
+        beta2: float = 0.999,
     ) -> None:
         self.policy = policy
         self.trained = {
             name: weight for name, weight in policy.model.named_parameters() if weight.requires_grad
         }
         self.optimiser = torch.optim.AdamW(
-            [{"params": list(self.trained.values())}], weight_decay=weight_decay, fused=True
+            [{"params": list(self.trained.values())}],
+            betas=(0.9, beta2),
+            weight_decay=weight_decay,
+            fused=True,
         )
         self._temperature, self._batch_tokens, self._max_grad_norm = temperature, batch_tokens, max_grad_norm
         self._peers = Peers(policy)
@@ -66,6 +70,13 @@ class Learner:
     @torch.no_grad()
     def score(self, continuations: Iterable[Continuation]) -> Logprobs:
         return {key: logprobs for batch in self._passes(continuations) for key, logprobs in batch.items()}
+
+    @torch.no_grad()
+    def mean_states(self, sequences: Sequence[tuple[int, ...]], layers: Sequence[int]) -> Tensor:
+        """Hidden states, averaged over each sequence: [sequences, layers, width]. Layer 0 is the embedding."""
+        with swapped(matmul.for_training(self.policy)):
+            batches = filled(sequences, len, self._batch_tokens)
+            return torch.cat([self.policy.mean_states(batch, layers).cpu() for batch in batches])
 
     def accumulate(
         self, terms: Sequence[Term], old: Logprobs | None = None, reference: Logprobs | None = None

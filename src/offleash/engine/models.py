@@ -3,7 +3,7 @@
 import copy
 import os
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -33,6 +33,8 @@ class ModelSource:
     adapter: Any = None
     """The `peft` configuration, where the model is an adapter."""
     loaded: Any = None
+    fetch: Callable[[], Path] | None = None
+    """Gives the model's folder, where that has to be made first."""
 
     @property
     def context(self) -> int | None:
@@ -74,6 +76,7 @@ def load_model(source: ModelSource, device: torch.device) -> Any:
     if source.loaded is not None:
         return copy.deepcopy(source.loaded).to(device, torch.float32)
     name, revision = _base_of(source.adapter, source.name, source.revision)
+    name = str(source.fetch()) if source.fetch else name
     name = str(Path(name).resolve()) if Path(name).is_dir() else name  # An adapter records this path.
     with _explaining(source.name), quiet_progress_bars():
         loaded: Any = AutoModelForCausalLM.from_pretrained(

@@ -44,12 +44,12 @@ def micro_batches(continuations: Iterable[Continuation], budget: int) -> Iterato
         groups[continuation.prompt].append(continuation)
     fitting = []
     for prompt, group in groups.items():
-        parts = _filled(sorted(group, key=_own_tokens, reverse=True), _own_tokens, budget)
+        parts = filled(sorted(group, key=_own_tokens, reverse=True), _own_tokens, budget)
         if len(parts) > 1:
             yield parts
         else:
             fitting.append((len(prompt) - 1 + sum(map(_own_tokens, group)), group))
-    for batch in _filled(fitting, lambda entry: entry[0], budget):
+    for batch in filled(fitting, lambda entry: entry[0], budget):
         yield [[member for _, group in batch for member in group]]
 
 
@@ -57,7 +57,7 @@ def _own_tokens(continuation: Continuation) -> int:
     return len(continuation.ids)
 
 
-def _filled(items: Iterable[_Item], tokens: Callable[[_Item], int], budget: int) -> list[list[_Item]]:
+def filled(items: Iterable[_Item], tokens: Callable[[_Item], int], budget: int) -> list[list[_Item]]:
     batches: list[list[_Item]] = []
     used = 0
     for item in items:

@@ -1,11 +1,13 @@
 """The one differentiable entry point: a packed batch in, its targets' log-probabilities out."""
 
+from collections.abc import Sequence
+from itertools import accumulate, pairwise
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from offleash.engine.attention import Layout
+from offleash.engine.attention import Layout, PackedLayout, Segment
 from offleash.engine.head import LogitRule, target_logprobs
 from offleash.engine.held_prompt import HeldPrompt
 from offleash.engine.packing import Packed
@@ -27,6 +29,14 @@ class Policy(nn.Module):
     def device(self) -> torch.device:
         return next(self.parameters()).device
 
+    @property
+    def depth(self) -> int:
+        return int(self.language_model.config.get_text_config().num_hidden_layers)
+
+    @property
+    def width(self) -> int:
+        return int(self.language_model.config.get_text_config().hidden_size)
+
     def forward(self, batch: Packed, temperature: float) -> Tensor:
         scores = []
         for continuation in batch.continuations:
@@ -36,6 +46,15 @@ class Policy(nn.Module):
             logprobs = (logits / temperature).log_softmax(-1).gather(1, ids[0, -count:, None])[:, 0]
             scores.append(logprobs[torch.tensor(continuation.scored, device=self.device)])
         return torch.cat(scores)
+
+    def mean_states(self, sequences: Sequence[tuple[int, ...]], layers: Sequence[int]) -> Tensor:
+        alone = (torch.tensor([ids], device=self.device) for ids in sequences)
+        return torch.stack([self._states(layers, input_ids=ids).mean(0) for ids in alone])
+
+    def _states(self, layers: Sequence[int], **inputs: Any) -> Tensor:
+        """[tokens, layers, width]. Given a list, most models keep the states of those layers only."""
+        output = self.language_model.base_model(**inputs, use_cache=False, output_hidden_states=list(layers))
+        return torch.stack([output.hidden_states[layer][0] for layer in layers], 1)
 
     def hold(self, ids: tuple[int, ...]) -> HeldPrompt | None:
         """Read a prompt for several batches to share, where that can be done."""
@@ -55,6 +74,19 @@ class FastPolicy(Policy):
         )
         head = self.language_model.get_output_embeddings()
         return target_logprobs(hidden, head, batch.targets, self._rule, temperature)
+
+    def mean_states(self, sequences: Sequence[tuple[int, ...]], layers: Sequence[int]) -> Tensor:
+        lengths = list(map(len, sequences))
+        places = (range(*bounds) for bounds in pairwise(accumulate(lengths, initial=0)))
+        states = self._states(
+            layers,
+            input_ids=torch.tensor([[token for ids in sequences for token in ids]], device=self.device),
+            position_ids=torch.tensor(
+                [[at for length in lengths for at in range(length)]], device=self.device
+            ),
+            layout=PackedLayout([Segment(range(0), own) for own in places], self.device),
+        )
+        return torch.stack([part.mean(0) for part in states.split(lengths)])
 
     def hold(self, ids: tuple[int, ...]) -> HeldPrompt | None:
         if not ids:

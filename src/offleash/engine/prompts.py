@@ -40,6 +40,10 @@ class Prompter:
                 )
         self.stop_ids = tuple(dict.fromkeys([*self._end_of_turn(), *source.end_ids]))
 
+    def speaks_only(self, words: Sequence[str]) -> bool:
+        """Whether its tokens are exactly these."""
+        return len(self._tokenizer) == len(words) and set(self._tokenizer.get_vocab()) == set(words)
+
     @property
     def style(self) -> dict[str, Any]:
         """The settings that differ from the defaults, from which the same prompts can be made again."""

@@ -1,7 +1,7 @@
 """A learner's weights on disk: safetensors by parameter name, and no pickles."""
 
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
+from torch import Tensor
+from torch.optim import Optimizer
 
 from offleash.engine.learner import Learner
 from offleash.engine.policy import Policy
@@ -18,31 +20,53 @@ _WEIGHTS, _OPTIMISER = "weights.safetensors", "optimiser.safetensors"
 
 
 def save_learner(learner: Learner, folder: Path) -> None:
-    state = learner.optimiser.state
-    moments = {
-        f"{name}:{kind}": value
-        for name, weight in learner.trained.items()
-        for kind, value in state.get(weight, {}).items()
-    }
-    with _as_disk_error():
-        for file, tensors in ((_WEIGHTS, learner.trained), (_OPTIMISER, moments)):
-            save_file({name: tensor.detach().contiguous() for name, tensor in tensors.items()}, folder / file)
+    write_tensors(folder / _WEIGHTS, learner.trained)
+    write_tensors(folder / _OPTIMISER, moments_of(learner.optimiser, learner.trained))
+
+
+def load_learner(learner: Learner, folder: Path) -> None:
+    load_weights(learner, folder)
+    load_moments(learner.optimiser, learner.trained, read_tensors(folder / _OPTIMISER))
 
 
 @torch.no_grad()
-def load_learner(learner: Learner, folder: Path) -> None:
+def load_weights(learner: Learner, folder: Path) -> None:
+    for name, tensor in read_tensors(folder / _WEIGHTS):
+        learner.trained[name].copy_(tensor)
+
+
+def moments_of(optimiser: Optimizer, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """The optimiser's state, as `weight:kind`."""
+    return {
+        f"{name}:{kind}": value
+        for name, weight in weights.items()
+        for kind, value in optimiser.state.get(weight, {}).items()
+    }
+
+
+def load_moments(
+    optimiser: Optimizer, weights: Mapping[str, Tensor], moments: Iterable[tuple[str, Tensor]]
+) -> None:
+    for key, value in moments:
+        name, _, kind = key.rpartition(":")
+        optimiser.state[weights[name]][kind] = value.to(weights[name].device)
+
+
+def write_tensors(path: Path, tensors: Mapping[str, Tensor]) -> None:
+    with _as_disk_error():
+        save_file({name: tensor.detach().contiguous() for name, tensor in tensors.items()}, path)
+
+
+def read_tensors(path: Path) -> Iterator[tuple[str, Tensor]]:
+    """One at a time, each in memory of its own, so that the file can be deleted."""
     try:
-        with safe_open(folder / _WEIGHTS, "pt") as file:
-            for name, weight in learner.trained.items():
-                weight.copy_(file.get_tensor(name))
-        with safe_open(folder / _OPTIMISER, "pt") as file:
-            for key in file.offset_keys():
-                name, _, kind = key.rpartition(":")
-                weight = learner.trained[name]
-                learner.optimiser.state[weight][kind] = file.get_tensor(key).to(weight.device, copy=True)
+        with safe_open(path, "pt") as file:
+            for name in file.offset_keys():
+                yield name, file.get_tensor(name).clone()
     except (OSError, SafetensorError) as error:
         raise OffleashError(
-            f"The checkpoint {folder} is damaged ({error}). Delete it to resume from before it."
+            f"The checkpoint {path.parent} is damaged ({error}). "
+            "Delete it, and any after it, to resume from before it."
         ) from None
 
 

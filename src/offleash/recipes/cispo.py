@@ -10,7 +10,7 @@ from offleash.training.advantages import advantages
 from offleash.training.stage import Stage
 
 
-def cispo(settings: TrainSettings) -> Stage:
+def cispo(settings: TrainSettings) -> list[Stage]:
     loss = CappedImportance(high=settings.clip_high or 4.0)
 
     def objective(groups: Sequence[Group]) -> list[Term]:
@@ -19,4 +19,4 @@ def cispo(settings: TrainSettings) -> Stage:
             for rollout, advantage in advantages(groups, by_std=True)
         ]
 
-    return anchored(Stage("cispo", objective), settings.kl)
+    return [anchored(Stage("cispo", objective), settings.kl)]

@@ -1,6 +1,6 @@
 """DAPO (arXiv 2503.14476): a higher upper clip, refilled batches, a mean over tokens and a soft length limit."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from offleash.engine.terms import Clipped, Term
 from offleash.recipes.anchor import anchored
@@ -13,7 +13,7 @@ from offleash.training.stage import Stage, Step
 _TRIES = 10
 
 
-def dapo(settings: TrainSettings) -> Stage:
+def dapo(settings: TrainSettings) -> list[Stage]:
     loss = Clipped(low=settings.clip_low or 0.2, high=settings.clip_high or 0.28)
     overlong = Overlong(settings.max_new_tokens)
 
@@ -21,21 +21,28 @@ def dapo(settings: TrainSettings) -> Stage:
         """Neither all right nor all wrong: the rewards differ in more than the length penalty."""
         return varies(r.reward - (r.scores[overlong.name] or 0) for r in group if r.reward is not None)
 
-    def collect(step: Step) -> list[Group]:
-        kept: list[Group] = []
-        for _ in range(_TRIES):
-            kept += filter(informative, step.sample(step.next_problems()))
-            if len(kept) >= settings.prompts_per_step:
-                return kept[: settings.prompts_per_step]
-        step.note(
-            f"{_TRIES} draws did not fill a step with useful groups. Such steps go on with what there is."
-        )
-        return kept
-
     def objective(groups: Sequence[Group]) -> list[Term]:
         return [
             Term(rollout, loss, weight=advantage, size=rollout.length)
             for rollout, advantage in advantages(groups, by_std=True)
         ]
 
-    return anchored(Stage("dapo", objective, collect, rewards=(overlong,), wrong_reward=-1), settings.kl)
+    collect = refilling(informative, settings.prompts_per_step)
+    return [anchored(Stage("dapo", objective, collect, rewards=(overlong,), wrong_reward=-1), settings.kl)]
+
+
+def refilling(useful: Callable[[Group], bool], groups: int) -> Callable[[Step], list[Group]]:
+    """Collect by drawing fresh problems until the step holds enough useful groups."""
+
+    def collect(step: Step) -> list[Group]:
+        kept: list[Group] = []
+        for _ in range(_TRIES):
+            kept += filter(useful, step.sample(step.next_problems()))
+            if len(kept) >= groups:
+                return kept[:groups]
+        step.note(
+            f"{_TRIES} draws did not fill a step with useful groups. Such steps go on with what there is."
+        )
+        return kept
+
+    return collect

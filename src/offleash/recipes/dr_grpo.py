@@ -10,7 +10,7 @@ from offleash.training.advantages import advantages
 from offleash.training.stage import Stage
 
 
-def dr_grpo(settings: TrainSettings) -> Stage:
+def dr_grpo(settings: TrainSettings) -> list[Stage]:
     loss = Clipped(low=settings.clip_low or 0.2, high=settings.clip_high or 0.2)
 
     def objective(groups: Sequence[Group]) -> list[Term]:
@@ -19,4 +19,4 @@ def dr_grpo(settings: TrainSettings) -> Stage:
             for rollout, advantage in advantages(groups, by_std=False)
         ]
 
-    return anchored(Stage("dr-grpo", objective), settings.kl)
+    return [anchored(Stage("dr-grpo", objective), settings.kl)]

@@ -10,7 +10,7 @@ from offleash.training.advantages import advantages
 from offleash.training.stage import Stage
 
 
-def grpo(settings: TrainSettings) -> Stage:
+def grpo(settings: TrainSettings) -> list[Stage]:
     loss = Clipped(low=settings.clip_low or 0.2, high=settings.clip_high or 0.2)
 
     def objective(groups: Sequence[Group]) -> list[Term]:
@@ -20,4 +20,4 @@ def grpo(settings: TrainSettings) -> Stage:
         ]
 
     beta = 0.04 if settings.kl is None else settings.kl
-    return anchored(Stage("grpo", objective), beta, per_sequence=True)
+    return [anchored(Stage("grpo", objective), beta, per_sequence=True)]

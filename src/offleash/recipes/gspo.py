@@ -10,7 +10,7 @@ from offleash.training.advantages import advantages
 from offleash.training.stage import Stage
 
 
-def gspo(settings: TrainSettings) -> Stage:
+def gspo(settings: TrainSettings) -> list[Stage]:
     loss = SequenceClipped(low=settings.clip_low or 3e-4, high=settings.clip_high or 4e-4)
 
     def objective(groups: Sequence[Group]) -> list[Term]:
@@ -19,4 +19,4 @@ def gspo(settings: TrainSettings) -> Stage:
             for rollout, advantage in advantages(groups, by_std=True)
         ]
 
-    return anchored(Stage("gspo", objective), settings.kl, per_sequence=True)
+    return [anchored(Stage("gspo", objective), settings.kl, per_sequence=True)]

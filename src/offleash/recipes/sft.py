@@ -9,11 +9,12 @@ from offleash.settings import TrainSettings
 from offleash.training.stage import Stage, Step
 
 
-def sft(settings: TrainSettings) -> Stage:
+def sft(settings: TrainSettings) -> list[Stage]:
     def collect(step: Step) -> list[Group]:
         return step.demonstrations(step.next_problems())
 
-    def objective(groups: Sequence[Group]) -> list[Term]:
-        return [Term(rollout, LogLikelihood(), weight=1, size=rollout.length) for (rollout,) in groups]
+    return [anchored(Stage("sft", imitate, collect, usual_lr=2e-5, imitates=True), settings.kl)]
 
-    return anchored(Stage("sft", objective, collect, lr=2e-5, imitates=True), settings.kl)
+
+def imitate(groups: Sequence[Group]) -> list[Term]:
+    return [Term(rollout, LogLikelihood(), weight=1, size=rollout.length) for (rollout,) in groups]

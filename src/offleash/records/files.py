@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -38,6 +39,30 @@ def replacing(path: Path) -> Iterator[Path]:
         partial.unlink(missing_ok=True)
 
 
+@contextmanager
+def replacing_folder(target: Path) -> Iterator[Path]:
+    draft = target.with_name(f".{target.name}.partial")
+    shutil.rmtree(draft, ignore_errors=True)
+    draft.mkdir(parents=True)
+    try:
+        yield draft
+        for written in (*draft.iterdir(), draft):
+            sync(written)
+        if target.exists():
+            discard_folder(target)
+        draft.rename(target)
+        sync(target.parent)
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+
+
+def discard_folder(folder: Path) -> None:
+    """Renamed first, so that a half-deleted folder never passes for a whole one."""
+    doomed = folder.with_name(f".{folder.name}.old")
+    shutil.rmtree(doomed, ignore_errors=True)
+    shutil.rmtree(folder.rename(doomed))
+
+
 def write_json(path: Path, value: Any) -> None:
     with replacing(path) as partial:
         partial.write_text(json.dumps(value, indent=2, default=str) + "\n")
@@ -48,18 +73,18 @@ def append_rows(path: Path, rows: Iterable[Mapping[str, Any]]) -> None:
         file.writelines(map(json_line, rows))
 
 
-def whole_rows(path: Path) -> Iterator[dict[str, Any]]:
+def whole_rows(path: Path, offset: int = 0) -> Iterator[dict[str, Any]]:
     """The rows of a log of ours, without a last line that a crash cut short or a writer is still writing."""
     if path.exists():
         with path.open("rb") as file:
+            file.seek(offset)
             for number, line in enumerate(file, 1):
                 if line.endswith(b"\n"):
                     try:
                         yield dict(json.loads(line))
                     except (ValueError, TypeError):
-                        raise OffleashError(
-                            f"{path}, line {number} is not a JSON object. Remove it."
-                        ) from None
+                        place = f"line {number} after byte {offset}" if offset else f"line {number}"
+                        raise OffleashError(f"{path}, {place} is not a JSON object. Remove it.") from None
 
 
 def drop_torn_line(path: Path) -> None:

@@ -9,6 +9,7 @@ from offleash.records.problem import Problem
 Stop = Literal["end", "length"]
 Outcome = Literal["correct", "truncated", "unanswered", "wrong", "unknown"]
 OUTCOMES: tuple[Outcome, ...] = ("correct", "wrong", "unanswered", "truncated", "unknown")
+STUDENT = "student"
 
 
 def outcome_of(correct: bool | None, truncated: bool, answered: bool) -> Outcome:
@@ -43,9 +44,11 @@ class Rollout:
     entropy: float | None = None
     """Of the whole vocabulary, in nats, averaged over the sampled tokens."""
     stage: str = ""
-    role: str = "student"
+    role: str = STUDENT
     policy_version: int = 0
-    """How many steps the weights that sampled it had taken."""
+    """How many steps the run had taken when it was made."""
+    copy_of: str | None = None
+    """The key of the rollout that it repeats as a demonstration."""
     correct: bool | None = None
     extracted: str | None = None
     scores: Mapping[str, float | None] = field(default_factory=dict)
@@ -97,11 +100,27 @@ class Rollout:
             "stage": self.stage,
             "role": self.role,
             "policy_version": self.policy_version,
+            "copy_of": self.copy_of,
             "scores": dict(self.scores),
             "reward": self.reward,
             "prompt_ids": self.prompt_ids,
             "turns": [vars(turn) for turn in self.turns],
         }
+
+    @classmethod
+    def from_log_row(cls, row: Mapping[str, Any], problem: Problem) -> "Rollout":
+        turns = (
+            Turn(tuple(turn["ids"]), turn["by_policy"], turn["logprobs"] and tuple(turn["logprobs"]))
+            for turn in row["turns"]
+        )
+        changed: dict[str, Any] = {
+            "problem": problem,
+            "prompt_ids": tuple(row["prompt_ids"]),
+            "turns": tuple(turns),
+            "text": row["completion"],
+            "stop": "length" if row["truncated"] else "end",
+        }
+        return cls(**{name: row[name] for name in cls.__dataclass_fields__ if name not in changed}, **changed)
 
 
 Group = tuple[Rollout, ...]

@@ -3,11 +3,13 @@
 import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from offleash.errors import OffleashError
 from offleash.records.rollout import OUTCOMES
+
+_EXACT_UP_TO = 64
 
 
 def pass_at_k(samples: int, correct: int, k: int) -> float:
@@ -17,6 +19,11 @@ def pass_at_k(samples: int, correct: int, k: int) -> float:
             f"pass@{k} cannot be estimated from {samples} samples. Draw at least {k} a problem."
         )
     return 1 - math.comb(samples - correct, k) / math.comb(samples, k)
+
+
+def chance_within(k: int, rate: float) -> float:
+    """That something with this probability happens in k draws."""
+    return 1.0 if rate >= 1 else -math.expm1(k * math.log1p(-rate))
 
 
 def doubling(limit: int) -> list[int]:
@@ -34,19 +41,23 @@ class Tally:
     """The share of samples that are correct, wrong, unanswered, truncated and unknown."""
     mean_tokens: float
     mean_reward: float | None = None
+    exact_pass_at_k: dict[int, float] = field(default_factory=dict)
+    """In a lab world, where it needs no samples."""
 
 
 def tally(rows: Iterable[Mapping[str, Any]]) -> Tally:
     """Of rows that `eval` wrote. A sample whose grade is unknown is left out of pass@k."""
     grades: defaultdict[str, Counter[bool | None]] = defaultdict(Counter)
     outcomes: Counter[str] = Counter()
-    tokens, rewards = 0, []
+    tokens, rewards, exact = 0, [], {}
     for row in rows:
         grades[row["id"]][row["correct"]] += 1
         outcomes[row["outcome"]] += 1
         tokens += row["tokens"]
         if row.get("reward") is not None:
             rewards.append(row["reward"])
+        if "solution_probabilities" in row:
+            exact[row["id"]] = row["success_probability"]
     counts = [(graded, grade[True]) for grade in grades.values() if (graded := grade[True] + grade[False])]
     ks = doubling(min((graded for graded, _ in counts), default=0))
     samples = outcomes.total()
@@ -57,4 +68,8 @@ def tally(rows: Iterable[Mapping[str, Any]]) -> Tally:
         outcomes={outcome: outcomes[outcome] / max(samples, 1) for outcome in OUTCOMES},
         mean_tokens=tokens / max(samples, 1),
         mean_reward=math.fsum(rewards) / len(rewards) if rewards else None,
+        exact_pass_at_k={
+            k: math.fsum(chance_within(k, rate) for rate in exact.values()) / len(exact)
+            for k in (doubling(max([_EXACT_UP_TO, *ks])) if exact else ())
+        },
     )

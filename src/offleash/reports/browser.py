@@ -63,6 +63,7 @@ def _encoded(source: str, step: int, rows: list[Mapping[str, Any]]) -> str:
     group = {
         "source": source,
         "step": step,
+        "stage": rows[0].get("stage"),
         "id": rows[0]["id"],
         "prompt": shortened(prompt_text(rows[0]["prompt"]), _LONGEST_TEXT),
         "gold": gold_text(rows[0]["answer"])[:200],

@@ -3,8 +3,8 @@
 import math
 import statistics
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 
 from markupsafe import Markup
 
@@ -22,6 +22,17 @@ class Series:
     points: Sequence[Point]
     band: Sequence[tuple[float, float]] = ()
     """A low and a high for each point."""
+
+
+@dataclass(frozen=True)
+class Cross:
+    """A point with an interval along each axis."""
+
+    label: str
+    centre: Point
+    across: tuple[float, float] | None
+    upright: tuple[float, float] | None
+    filled: bool
 
 
 @dataclass(frozen=True)
@@ -77,6 +88,10 @@ class _Canvas:
     def path(self, points: Iterable[Point]) -> str:
         return "M" + "L".join(f"{self.x(x):.1f} {self.y(y):.1f}" for x, y in points)
 
+    def dot(self, style: str, centre: Point, radius: float, tip: str) -> None:
+        circle = '<circle class="dot {}" cx="{:.1f}" cy="{:.1f}" r="{:.1f}"><title>{}</title></circle>'
+        self.add(circle, style, self.x(centre[0]), self.y(centre[1]), radius, tip)
+
     def add(self, element: str, *values: object) -> None:
         self._parts.append(Markup(element).format(*values))
 
@@ -104,7 +119,7 @@ def line_chart(
         return None
     xs = sorted({x for each in series for x, _ in each.points})
     ys = [y for each in series for y in (*(y for _, y in each.points), *(high for _, high in each.band))]
-    form = (lambda value: f"{100 * value:.3g}%") if shares else _figure
+    form = _percent if shares else _figure
     x_axis = _doubling_axis(x_label, xs) if doubling else _step_axis(x_label, xs[0], xs[-1])
     canvas = _Canvas(x_axis, _value_axis(min(0, *ys), max(0, *ys), form), height)
     for each in series:
@@ -118,16 +133,40 @@ def line_chart(
         # Two points say nothing of the way between them.
         style = f"{each.style} fit" if len(each.points) == 2 else each.style
         canvas.add('<path class="line {}" d="{}"/>', style, canvas.path(each.points))
-        for x, y in each.points if len(each.points) <= 30 else ():
+        for x, y in (
+            each.points if len(each.points) <= 30 and (len(xs) <= 60 or len(each.points) == 1) else ()
+        ):
             tip = f"{each.label or title}, {x_label} {x:g}: {form(y)}"
-            canvas.add(
-                '<circle class="dot {}" cx="{:.1f}" cy="{:.1f}" r="2.6"><title>{}</title></circle>',
-                each.style,
-                canvas.x(x),
-                canvas.y(y),
-                tip,
-            )
-    return Chart(title, canvas.svg(title), [(each.label, each.style) for each in series if each.label])
+            canvas.dot(each.style, (x, y), 2.6, tip)
+    return Chart(title, canvas.svg(title), _legend(series))
+
+
+def trade_off(
+    title: str, crosses: Mapping[tuple[str, str], Sequence[Cross]], x_label: str, y_label: str
+) -> Chart:
+    """Two shares against each other. The crosses of one label and style are joined from left to right."""
+    everything = [cross for each in crosses.values() for cross in each]
+    xs = [x for cross in everything for x in cross.across or cross.centre[:1]]
+    ys = [y for cross in everything for y in cross.upright or cross.centre[1:]]
+    x_axis, y_axis = (
+        replace(_value_axis(min(values) - 0.002, max(values) + 0.002, _percent), label=label)
+        for values, label in ((xs, x_label), (ys, y_label))
+    )
+    canvas = _Canvas(x_axis, y_axis, 300)
+    for (_, style), each in crosses.items():
+        canvas.add(
+            '<path class="line {}" d="{}"/>', style, canvas.path(sorted(cross.centre for cross in each))
+        )
+        for cross in each:
+            x, y = cross.centre
+            if cross.across and cross.upright:
+                bars = canvas.path((end, y) for end in cross.across) + canvas.path(
+                    (x, end) for end in cross.upright
+                )
+                canvas.add('<path class="bars {}" d="{}"/>', style, bars)
+            tip = f"{cross.label}: {x_label} {_percent(x)}, {y_label} {_percent(y)}"
+            canvas.dot(f"{style}{' hollow' * (not cross.filled)}", cross.centre, 3.2, tip)
+    return Chart(title, canvas.svg(title), list(crosses))
 
 
 def support_map(cells: Sequence[tuple[int, int, int]], k: int, beta: float | None) -> Chart:
@@ -187,6 +226,10 @@ def support_map(cells: Sequence[tuple[int, int, int]], k: int, beta: float | Non
     return Chart("Problems by their successes; area is number", canvas.svg("Support map"), legend)
 
 
+def _legend(series: Sequence[Series]) -> list[tuple[str, str]]:
+    return list(dict.fromkeys((each.label, each.style) for each in series if each.label))
+
+
 def _thinned(points: Sequence[Point]) -> Sequence[Point]:
     """A long run is drawn as the means of equal stretches."""
     size = math.ceil(len(points) / _MOST_POINTS)
@@ -230,6 +273,10 @@ def _doubling_axis(label: str, values: Sequence[float]) -> _Axis:
         if fraction(last) - fraction(value) > 0.1
     ]
     return _Axis(label, fraction, [(value, f"{value:g}") for value in (*shown, last)])
+
+
+def _percent(value: float) -> str:
+    return f"{100 * value:.3g}%"
 
 
 def _figure(value: float) -> str:

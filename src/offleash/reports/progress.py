@@ -9,6 +9,7 @@ from typing import Any, Self
 from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn
 
 from offleash.records.tally import Tally
+from offleash.reports.rounds import pool_sentence
 from offleash.reports.terminal import console, percent, text
 
 
@@ -43,6 +44,9 @@ class TerminalProgress:
             self._noted.add(text)
             self._print(text, "yellow")
 
+    def say(self, line: str) -> None:
+        self._print(line)
+
     def working(self, activity: str, done: int, total: int) -> None:
         count = f"{done:,}/{total:,}" if total else ""
         # One more than the total, since rich stops its spinner for good when a task is complete.
@@ -54,6 +58,8 @@ class TerminalProgress:
         self._step_times.append(metrics["step_time"])
         left = timedelta(seconds=round(statistics.fmean(self._step_times) * (steps - metrics["step"])))
         parts = [f"step {metrics['step']:>{len(str(steps))}}/{steps}"]
+        if metrics["round"]:
+            parts.append(f"{metrics['stage']:13}")
         if "reward" in metrics:
             parts += [
                 f"reward {_figure(metrics['reward'], '6.3f')}",
@@ -64,11 +70,13 @@ class TerminalProgress:
             parts.append(f"loss {_figure(metrics['loss'], '.3f')}")
         parts += [
             f"grad {_figure(metrics['grad_norm'], '5.2f')}",
-            f"length {metrics['completions/mean_length']:3.0f}",
+            f"length {_figure(metrics['completions/mean_length'], '3.0f')}",
             f"{metrics['tokens_per_second']:3,.0f} tokens/s",
             f"{left} left",
         ]
         self._print("  ".join(parts))
+        if "pool/size" in metrics:
+            self._print(pool_sentence(metrics), "cyan")
 
     def evaluated(self, name: str, step: int, tally: Tally) -> None:
         ends = dict.fromkeys((min(tally.pass_at_k), max(tally.pass_at_k))) if tally.pass_at_k else {}

@@ -3,16 +3,19 @@
 import json
 import math
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import groupby
 from typing import Any
 
 from markupsafe import Markup
 
 from offleash.audits.comparison import SIDES, Audit
+from offleash.records.rollout import STUDENT
 from offleash.records.tally import Tally
 from offleash.reports import figures
 from offleash.reports.browser import Selection
 from offleash.reports.charts import Chart, Point, Series, line_chart, support_map
 from offleash.reports.page import Section
+from offleash.reports.rounds import rounds_table
 from offleash.reports.terminal import percent
 
 Metrics = Sequence[Mapping[str, Any]]
@@ -60,6 +63,28 @@ def learning(metrics: Metrics, audit: Audit | None) -> Section | None:
         if any(charts)
         else None
     )
+
+
+def rounds(config: Mapping[str, Any], metrics: Metrics, audit: Audit | None) -> Section | None:
+    table = rounds_table(config, metrics, audit)
+    if table is None:
+        return None
+    stages = [list(rows) for _, rows in groupby(metrics, lambda row: row["stage"])]
+
+    def by_stage(title: str, name: str, shares: bool = False) -> Chart | None:
+        lines = [
+            Series(
+                rows[0]["role"], "trained" if rows[0]["role"] == STUDENT else "truncated", _points(rows, name)
+            )
+            for rows in stages
+        ]
+        return line_chart(title, lines, shares=shares, height=170)
+
+    charts = [
+        by_stage("Accuracy in training", "accuracy", shares=True),
+        by_stage("Token entropy, nats", "entropy"),
+    ]
+    return Section("rounds", "Rounds", {"table": table, "charts": list(filter(None, charts))})
 
 
 def pass_at_k(audit: Audit) -> Section:

@@ -14,6 +14,8 @@ def tally_table(name: str, columns: Mapping[str, Tally]) -> Table:
     rows = [
         [f"pass@{k}", *(percent(each.pass_at_k.get(k)) for each in tallies)] for k in tallies[-1].pass_at_k
     ]
+    for k in sorted({min(exact), max(exact)}) if (exact := tallies[-1].exact_pass_at_k) else ():
+        rows.append([f"exact pass@{k}", *(percent(each.exact_pass_at_k.get(k)) for each in tallies)])
     for outcome in OUTCOMES[1:]:
         shares = [each.outcomes[outcome] for each in tallies]
         if any(shares) or (outcome != "unknown" and tallies[-1].pass_at_k):

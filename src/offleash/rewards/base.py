@@ -1,8 +1,11 @@
 """What a reward is."""
 
-from collections.abc import Sequence
-from typing import Protocol
+from collections.abc import Mapping, Sequence
+from typing import Protocol, runtime_checkable
 
+from torch import Tensor
+
+from offleash.engine.learner import Learner
 from offleash.records.rollout import Group, Rollout
 from offleash.tasks.verifiers.base import Attempt
 
@@ -16,6 +19,28 @@ class Reward(Protocol):
 
     def score(self, groups: Sequence[Group]) -> list[float | None]:
         """For each rollout, group after group, a number or None for "cannot score"."""
+
+
+class LearningReward(Reward, Protocol):
+    def update(self, groups: Sequence[Group]) -> None:
+        """Called once after each step, with the groups that it trained on, and never in evaluation."""
+
+    def state(self) -> dict[str, Tensor]: ...
+
+    def load(self, state: Mapping[str, Tensor]) -> None: ...
+
+
+@runtime_checkable
+class RewardMaker(Protocol):
+    """Stands for a reward that learns, which each stage starts afresh and drops when it ends."""
+
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def weight(self) -> float: ...
+
+    def start(self, learner: Learner, seed: int) -> LearningReward: ...
 
 
 def attempt_of(rollout: Rollout) -> Attempt:

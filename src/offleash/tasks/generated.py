@@ -15,6 +15,7 @@ from offleash.errors import OffleashError
 from offleash.records.problem import Problem, ProblemSet
 from offleash.tasks.gym import reasoning_gym
 from offleash.tasks.sources import problem_id
+from offleash.tasks.worlds import world_named
 
 Rows = Iterator[dict[str, Any]]
 
@@ -75,6 +76,7 @@ class _Task:
     verifier: str
     instruction: str | None
     demonstration: str
+    splits_itself: bool = False
 
 
 _TAGGED = "Give the final {} between <answer> and </answer>."
@@ -86,13 +88,14 @@ _TASKS = {
 
 def make_task(name: str, *, split: str, size: int, seed: int = 0, options: Mapping[str, Any]) -> ProblemSet:
     """Up to `size` distinct problems of the "train" or "test" split."""
-    task = _task(name)
+    task = _task(name, split)
     problems: dict[str, Problem] = {}
     repeats = 0
     try:
         for row in task.rows(seed, **options):
             key = problem_id(row["question"], row["answer"])
-            if key in problems or (int(key, 16) % _TEST_SHARE == 0) != (split == "test"):
+            belongs = task.splits_itself or (int(key, 16) % _TEST_SHARE == 0) == (split == "test")
+            if key in problems or not belongs:
                 repeats += 1
             else:
                 demonstration = None if row["answer"] is None else task.demonstration.format_map(row)
@@ -115,10 +118,14 @@ def make_task(name: str, *, split: str, size: int, seed: int = 0, options: Mappi
     return ProblemSet(name, tuple(problems.values()), task.verifier, task.instruction, notes)
 
 
-def _task(name: str) -> _Task:
+def _task(name: str, split: str) -> _Task:
+    if world := world_named(name):
+        return _Task(partial(world.rows, split), world.name, None, "{solution}", splits_itself=True)
     if name.startswith("gym:"):
         rows = partial(_gym_rows, name.removeprefix("gym:"))
         return _Task(rows, name, _TAGGED.format("answer"), "<answer>{answer}</answer>")
     if name.lower() not in _TASKS:
-        raise OffleashError(f"There is no task {name!r}. Give --task one of {', '.join(_TASKS)} or gym:NAME.")
+        raise OffleashError(
+            f"There is no task {name!r}. Give --task {', '.join(_TASKS)}, gym:NAME or lab:NAME."
+        )
     return _TASKS[name.lower()]

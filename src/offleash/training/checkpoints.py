@@ -3,51 +3,95 @@
 import json
 import os
 import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import asdict, dataclass
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 from offleash.engine.learner import Learner
-from offleash.engine.weights import load_learner, save_learner
+from offleash.engine.weights import load_learner, load_weights, read_tensors, save_learner, write_tensors
 from offleash.errors import OffleashError
-from offleash.records.files import sync
+from offleash.records.files import discard_folder, replacing_folder, sync
 from offleash.records.run import RunFolder, by_step, step_name
+from offleash.rewards.base import LearningReward
+from offleash.training.timeline import Timeline
 
 
 @dataclass(frozen=True)
 class Position:
-    """With the weights and the optimiser, all the state that a run has: every seed derives from these."""
+    """With the tensors beside it, all the state that a run has: every seed derives from these."""
 
     step: int = 0
     cursor: int = 0
+    """How many problems the run has drawn."""
     tokens: int = 0
+    generated_tokens: int = 0
     metrics_bytes: int = 0
     rollouts_bytes: int = 0
+    stage_offsets: dict[str, int] = field(default_factory=dict)
+    """Where each stage's rollouts begin in the log."""
 
 
-def save_checkpoint(run: RunFolder, learner: Learner, position: Position, keep: int) -> None:
-    sync(run.metrics_file)
-    sync(run.rollouts_file)
-    with replacing_folder(run.checkpoints_folder / step_name(position.step)) as folder:
-        save_learner(learner, folder)
-        (folder / "position.json").write_text(json.dumps(asdict(position)))
-    for old in list(run.checkpoints().values())[:-keep]:
-        _discard(old)
+class Checkpoints:
+    def __init__(self, run: RunFolder, learner: Learner, timeline: Timeline, keep: int) -> None:
+        self._run, self._learner, self._timeline, self._keep = run, learner, timeline, keep
+
+    def save(self, position: Position, rewards: Sequence[LearningReward]) -> None:
+        """Then only the newest stay, and those that a stage after them starts from."""
+        sync(self._run.metrics_file)
+        sync(self._run.rollouts_file)
+        with replacing_folder(self._folder(position.step)) as folder:
+            save_learner(self._learner, folder)
+            for reward in rewards:
+                write_tensors(_file_of(reward, folder), reward.state())
+            (folder / "position.json").write_text(json.dumps(asdict(position)))
+        saved = self._run.checkpoints()
+        newest = list(saved)[-self._keep :]
+        for step in saved.keys() - {*newest, *self._timeline.origins_after(newest[0])}:
+            discard_folder(saved[step])
+
+    def restore(self) -> Position:
+        """Go back to the newest checkpoint, and take out of the folder what was written after it."""
+        run, position = self._run, Position()
+        if step := max(run.checkpoints(), default=0):
+            folder = self._folder(step)
+            try:
+                position = Position(**json.loads((folder / "position.json").read_bytes()))
+            except (OSError, ValueError, TypeError):
+                raise OffleashError(
+                    f"The checkpoint {folder} is damaged. Delete it to resume from before it."
+                ) from None
+            load_learner(self._learner, folder)
+        for origin in self._timeline.origins_after(step) - run.checkpoints().keys():
+            if origin < step:
+                raise OffleashError(
+                    f"A later stage starts from {self._folder(origin)}, which is gone. "
+                    "Put it back, or delete the checkpoints after it to resume from before it."
+                )
+        _cut_back(run, position)
+        if not step:
+            shutil.rmtree(run.checkpoints_folder, ignore_errors=True)
+            if 0 in self._timeline.origins_after(0):
+                self.save(position, ())
+        return position
+
+    def restore_rewards(self, step: int, rewards: Sequence[LearningReward]) -> None:
+        for reward in rewards if step else ():
+            reward.load(dict(read_tensors(_file_of(reward, self._folder(step)))))
+
+    def start_from(self, step: int) -> None:
+        """That step's weights take the place of the present ones, and the optimiser starts afresh."""
+        self._learner.optimiser.state.clear()
+        load_weights(self._learner, self._folder(step))
+
+    def _folder(self, step: int) -> Path:
+        return self._run.checkpoints_folder / step_name(step)
 
 
-def restore(run: RunFolder, learner: Learner) -> Position:
-    """Go back to the newest checkpoint, and take out of the folder what was written after it."""
-    position = Position()
-    if checkpoints := run.checkpoints():
-        folder = checkpoints[max(checkpoints)]
-        try:
-            position = Position(**json.loads((folder / "position.json").read_bytes()))
-        except (OSError, ValueError, TypeError):
-            raise OffleashError(
-                f"The checkpoint {folder} is damaged. Delete it to resume from before it."
-            ) from None
-        load_learner(learner, folder)
+def _file_of(reward: LearningReward, folder: Path) -> Path:
+    return folder / f"reward-{reward.name}.safetensors"
+
+
+def _cut_back(run: RunFolder, position: Position) -> None:
     logs = {run.metrics_file: position.metrics_bytes, run.rollouts_file: position.rollouts_bytes}
     for log, size in logs.items():
         log.touch()
@@ -64,28 +108,3 @@ def restore(run: RunFolder, learner: Learner) -> Position:
                     file.unlink()
     for leftover in run.checkpoints_folder.glob(".*/"):
         shutil.rmtree(leftover)
-    return position
-
-
-@contextmanager
-def replacing_folder(target: Path) -> Iterator[Path]:
-    draft = target.with_name(f".{target.name}.partial")
-    shutil.rmtree(draft, ignore_errors=True)
-    draft.mkdir(parents=True)
-    try:
-        yield draft
-        for written in (*draft.iterdir(), draft):
-            sync(written)
-        if target.exists():
-            _discard(target)
-        draft.rename(target)
-        sync(target.parent)
-    finally:
-        shutil.rmtree(draft, ignore_errors=True)
-
-
-def _discard(folder: Path) -> None:
-    """Renamed first, so that a half-deleted folder never passes for a whole one."""
-    doomed = folder.with_name(f".{folder.name}.old")
-    shutil.rmtree(doomed, ignore_errors=True)
-    shutil.rmtree(folder.rename(doomed))

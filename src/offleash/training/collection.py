@@ -1,18 +1,26 @@
 """One step's collecting: the order of the problems, and the rollouts that a stage asks for."""
 
-from collections.abc import Sequence
+from collections import abc
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
+from dataclasses import replace
 from functools import lru_cache
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from offleash.engine.draws import Sampler
+from offleash.records.files import whole_rows
 from offleash.records.problem import Problem
 from offleash.records.rollout import Group, Rollout
+from offleash.records.run import RunFolder
 from offleash.records.seeds import derive_seed
+from offleash.settings import TrainSettings
+from offleash.training.checkpoints import Position
 from offleash.training.course import Course, Order
 from offleash.training.progress import Progress
+from offleash.training.timeline import Span
 
 
 @lru_cache(maxsize=2)
@@ -21,30 +29,44 @@ def _shuffled(count: int, seed: int, epoch: int) -> NDArray[np.int64]:
 
 
 class Collection:
+    """The `Step` that a stage sees."""
+
     def __init__(
         self,
+        settings: TrainSettings,
+        span: Span,
+        before: Position,
         course: Course,
         sampler: Sampler,
+        run: RunFolder,
         progress: Progress,
-        *,
-        stage: str,
-        seed: int,
-        step: int,
-        cursor: int,
-        prompts: int,
     ) -> None:
-        self._course, self._sampler, self._progress = course, sampler, progress
-        self._seed, self._step, self._prompts = seed, step, prompts
-        self._labels = {"stage": stage, "policy_version": step - 1}
-        self.cursor = cursor
-        """How many problems the run has drawn."""
+        self._course, self._sampler, self._run, self._progress = course, sampler, run, progress
+        self._seed, self._prompts, self._role = settings.seed, settings.prompts_per_step, span.stage.role
+        self._before, self._step, self._cursor, self._generated = before, before.step + 1, before.cursor, 0
+        self._stage_offsets = {span.stage.name: before.rollouts_bytes, **before.stage_offsets}
+        self._labels: dict[str, Any] = {"stage": span.stage.name, "policy_version": before.step}
+        self.opens_stage = self._step == span.first
         self.groups: list[Group] = []
         """All that was made, whether or not the stage trains on it."""
+        self.recorded: dict[str, float] = {}
+
+    def position(self) -> Position:
+        """Where the run stands after this step, but for the lengths of its logs."""
+        tokens = sum(len(each.prompt_ids) + len(each.ids) for group in self.groups for each in group)
+        return replace(
+            self._before,
+            step=self._step,
+            cursor=self._cursor,
+            tokens=self._before.tokens + tokens,
+            generated_tokens=self._before.generated_tokens + self._generated,
+            stage_offsets=self._stage_offsets,
+        )
 
     def next_problems(self) -> list[Problem]:
         problems = self._course.problems
-        places = [divmod(place, len(problems)) for place in range(self.cursor, self.cursor + self._prompts)]
-        self.cursor += self._prompts
+        places = [divmod(place, len(problems)) for place in range(self._cursor, self._cursor + self._prompts)]
+        self._cursor += self._prompts
         return [problems[_shuffled(len(problems), self._seed, epoch)[index]] for epoch, index in places]
 
     def sample(self, problems: Sequence[Problem]) -> list[Group]:
@@ -52,9 +74,11 @@ class Collection:
         orders = [Order(self._key(index), problem, range(size)) for index, problem in enumerate(problems)]
         rollouts: list[Rollout] = []
         self._progress.working("sampling", 0, size * len(orders))
-        with closing(self._course.roll_out(self._sampler, orders, self._seed, **self._labels)) as stream:
+        stream = self._course.roll_out(self._sampler, orders, self._seed, role=self._role, **self._labels)
+        with closing(stream):
             for rollout in stream:
                 rollouts.append(rollout)
+                self._generated += rollout.length
                 self._progress.working("sampling", len(rollouts), size * len(orders))
         groups = self._course.judge(
             [tuple(rollouts[start : start + size]) for start in range(0, len(rollouts), size)]
@@ -63,23 +87,36 @@ class Collection:
         return groups
 
     def demonstrations(self, problems: Sequence[Problem]) -> list[Group]:
-        groups: list[Group] = [
-            (
-                self._course.scripted(
-                    self._key(index),
-                    problem,
-                    problem.demonstration or "",
-                    role="demonstration",
-                    **self._labels,
-                ),
-            )
-            for index, problem in enumerate(problems)
-        ]
-        self.groups += groups
-        return groups
+        return self._as_demonstrations(
+            self._course.scripted("", problem, problem.demonstration or "") for problem in problems
+        )
+
+    def trained_on(self, stages: abc.Collection[str]) -> Iterator[Rollout]:
+        problems = {problem.id: problem for problem in self._course.problems}
+        for row in whole_rows(self._run.rollouts_file, min(self._stage_offsets[name] for name in stages)):
+            if row["terms"] and row["stage"] in stages:
+                yield Rollout.from_log_row(row, problems[row["id"]])
+
+    def copies(self, rollouts: Iterable[Rollout]) -> list[Group]:
+        originals = {rollout.copy_of or rollout.key: rollout for rollout in rollouts}
+        return self._as_demonstrations(
+            replace(originals[key], copy_of=key, sample=0, scores={}, reward=None, entropy=None)
+            for key in sorted(originals, key=lambda key: derive_seed(self._seed, self._step, key))
+        )
+
+    def record(self, metrics: Mapping[str, float]) -> None:
+        self.recorded |= metrics
 
     def note(self, text: str) -> None:
         self._progress.note(text)
+
+    def _as_demonstrations(self, rollouts: Iterable[Rollout]) -> list[Group]:
+        groups: list[Group] = [
+            (replace(rollout, key=f"{self._key(index)}-0", role="demonstration", **self._labels),)
+            for index, rollout in enumerate(rollouts)
+        ]
+        self.groups += groups
+        return groups
 
     def _key(self, index: int) -> str:
         return f"{self._step}-{len(self.groups) + index}"

@@ -2,7 +2,7 @@
 
 from collections.abc import Generator, Sequence
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from offleash.engine.draws import Request, Sampler, Sampling
@@ -41,6 +41,12 @@ class Course:
                 for problem in self.problems
             ]
         )
+
+    def shard(self, index: int, count: int) -> "Course":
+        """One of `count` disjoint parts. Ids are hashes, so the order of the rows does not shape it."""
+        if count == 1:
+            return self
+        return replace(self, problems=tuple(sorted(self.problems, key=lambda each: each.id)[index::count]))
 
     def roll_out(
         self, sampler: Sampler, orders: Sequence[Order], seed: int, **labels: Any

@@ -9,6 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from offleash.engine.draws import Sampler
+from offleash.engine.policy import Policy
+from offleash.lab.exact import exact_columns
 from offleash.records.columns import plain_name
 from offleash.records.files import append_rows, drop_torn_line, sync, whole_rows
 from offleash.records.rollout import Rollout
@@ -33,7 +35,14 @@ def stamp_of(course: Course, **more: Any) -> dict[str, Any]:
 
 
 def fill_samples(
-    path: Path, course: Course, sampler: Sampler, progress: Progress, *, seed: int, stamp: Mapping[str, Any]
+    path: Path,
+    course: Course,
+    policy: Policy,
+    sampler: Sampler,
+    progress: Progress,
+    *,
+    seed: int,
+    stamp: Mapping[str, Any],
 ) -> Tally:
     """Append the samples that the file lacks."""
     drop_torn_line(path)
@@ -45,6 +54,8 @@ def fill_samples(
     ]
     total = len(course.problems) * course.samples
     made = total - sum(len(order.samples) for order in orders)
+    problems = [order.problem for order in orders]
+    exact = exact_columns(policy, course.prompter, course.judge.verifier, course.sampling, problems)
     pending: list[Rollout] = []
     written_at = time.monotonic()
     progress.working(f"evaluating {course.name}", made, total)
@@ -55,7 +66,11 @@ def fill_samples(
             progress.working(f"evaluating {course.name}", made, total)
             if made == total or time.monotonic() - written_at > _SECONDS_BETWEEN_WRITES:
                 judged = course.judge([(each,) for each in pending])
-                append_rows(path, (_row(each, stamp, bool(course.judge.rewards)) for (each,) in judged))
+                rows = (
+                    _row(each, {**exact.get(each.problem.id, {}), **stamp}, bool(course.judge.rewards))
+                    for (each,) in judged
+                )
+                append_rows(path, rows)
                 pending, written_at = [], time.monotonic()
     sync(path)
     wanted = {problem.id for problem in course.problems}
@@ -63,7 +78,7 @@ def fill_samples(
 
 
 def evaluate_step(
-    run: RunFolder, step: int, course: Course, sampler: Sampler, progress: Progress, seed: int
+    run: RunFolder, step: int, course: Course, policy: Policy, sampler: Sampler, progress: Progress, seed: int
 ) -> Tally:
     """A run's evaluation, which gets its name once it is whole."""
     path = run.eval_file(course.name, step)
@@ -71,7 +86,9 @@ def evaluate_step(
         return tally(whole_rows(path))
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_suffix(".partial")
-    result = fill_samples(partial, course, sampler, progress, seed=seed, stamp=stamp_of(course, step=step))
+    result = fill_samples(
+        partial, course, policy, sampler, progress, seed=seed, stamp=stamp_of(course, step=step)
+    )
     partial.replace(path)
     return result
 

@@ -4,26 +4,27 @@ import math
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from offleash.engine.draws import Sampler
 from offleash.engine.learner import Learner
 from offleash.engine.terms import Term
 from offleash.records.files import append_rows
-from offleash.records.rollout import Group
+from offleash.records.rollout import STUDENT, Group
 from offleash.records.run import RunFolder
 from offleash.records.seeds import derive_seed
+from offleash.rewards.base import RewardMaker
 from offleash.settings import TrainSettings
-from offleash.training.checkpoints import Position, restore, save_checkpoint
+from offleash.training.checkpoints import Checkpoints
 from offleash.training.collection import Collection
 from offleash.training.course import Course
 from offleash.training.evaluation import evaluate_step
 from offleash.training.interrupts import Interrupts
 from offleash.training.metrics import rollout_metrics, update_metrics, why_no_signal
-from offleash.training.optimising import lr_factor, optimise
+from offleash.training.optimising import lr_factor, optimise, parts_of
 from offleash.training.progress import Progress
-from offleash.training.stage import Stage
+from offleash.training.timeline import Span, Timeline
 from offleash.training.trackers import Track, tracking
 
 Callback = Callable[[dict[str, Any]], object]
@@ -36,8 +37,9 @@ class Plan:
     """A run, checked and ready but for its weights."""
 
     settings: TrainSettings
-    stage: Stage
+    timeline: Timeline
     course: Course
+    """All training problems, and the user's verifier and reward functions."""
     exams: tuple[Course, ...]
     lr: float
 
@@ -46,10 +48,14 @@ class Loop:
     def __init__(
         self, plan: Plan, run: RunFolder, learner: Learner, sampler: Sampler, progress: Progress
     ) -> None:
-        self._plan, self._settings, self._run = plan, plan.settings, run
+        self._plan, self._settings, self._timeline, self._run = plan, plan.settings, plan.timeline, run
         self._learner, self._sampler, self._progress = learner, sampler, progress
-        self._reference = learner.frozen_copy() if plan.stage.needs_reference else None
-        self._position = restore(run, learner)
+        needs_reference = any(span.stage.needs_reference for span in plan.timeline.spans)
+        self._reference = learner.frozen_copy() if needs_reference else None
+        self._checkpoints = Checkpoints(run, learner, plan.timeline, plan.settings.keep_checkpoints)
+        self._position = self._checkpoints.restore()
+        self._enter(plan.timeline.at(self._position.step))
+        self._checkpoints.restore_rewards(self._position.step, self._learning_rewards)
         self._saved_step, self._saved_at = self._position.step, time.monotonic()
         self._between_steps = True
         self._interrupts = Interrupts(progress.note)
@@ -66,14 +72,7 @@ class Loop:
                 while self._position.step < self._settings.steps:
                     metrics = self._step()
                     self._progress.stepped(metrics, self._settings.steps)
-                    track(
-                        metrics["step"],
-                        {
-                            name: value
-                            for name, value in metrics.items()
-                            if name != "step" and value is not None
-                        },
-                    )
+                    track(metrics["step"], metrics)
                     if self._checkpoint_is_due():
                         self._save()
                     for callback in callbacks:
@@ -83,54 +82,65 @@ class Loop:
                 if self._between_steps:
                     self._save()
 
+    def _enter(self, span: Span) -> None:
+        """Take up a stage's problems and rewards."""
+        stage, whole = span.stage, self._plan.course
+        self._span = span
+        self._learning_rewards = [
+            each.start(self._learner, derive_seed(self._settings.seed, stage.name, each.name))
+            for each in stage.rewards
+            if isinstance(each, RewardMaker)
+        ]
+        fixed = (each for each in stage.rewards if not isinstance(each, RewardMaker))
+        rewards = (*whole.judge.rewards, *fixed, *self._learning_rewards)
+        judge = replace(whole.judge, rewards=rewards, wrong=stage.wrong_reward)
+        self._course = replace(whole.shard(*stage.shard), judge=judge)
+
     def _step(self) -> dict[str, Any]:
-        settings, stage, course, before = self._settings, self._plan.stage, self._plan.course, self._position
+        settings, before = self._settings, self._position
         step, started = before.step + 1, time.perf_counter()
-        for function in course.judge.functions:
+        if step > self._span.last:
+            self._enter(self._timeline.at(step))
+            self._checkpoints.start_from(self._span.origin)
+        span, stage, course = self._span, self._span.stage, self._course
+        for function in (*course.judge.functions, *stage.functions):
             vars(function.trainer_state).update(global_step=before.step, max_steps=settings.steps)
-        collection = Collection(
-            course,
-            self._sampler,
-            self._progress,
-            stage=stage.name,
-            seed=settings.seed,
-            step=step,
-            cursor=before.cursor,
-            prompts=settings.prompts_per_step,
-        )
-        terms = stage.objective(stage.collect(collection))
+        collection = Collection(settings, span, before, course, self._sampler, self._run, self._progress)
+        groups = stage.collect(collection)
+        terms = stage.objective(groups)
         collected = time.perf_counter()
 
         with self._interrupts.held():
             self._between_steps = False
             self._progress.working("updating", 0, 0)
-            lr = self._plan.lr * lr_factor(step, settings)
-            updates = optimise(
-                self._learner, self._reference, terms, lr, settings.minibatches, settings.passes
-            )
-            seconds = time.perf_counter() - started
-            rollouts = [rollout for group in collection.groups for rollout in group]
-            tokens = before.tokens + sum(len(rollout.prompt_ids) + len(rollout.ids) for rollout in rollouts)
+            lr = self._plan.lr * stage.lr_factor * lr_factor(step - span.first + 1, span.steps, settings)
+            updates = optimise(self._learner, self._reference, parts_of(terms, stage.batch, settings), lr)
+            for reward in self._learning_rewards:
+                reward.update(groups)
+            append_rows(self._run.rollouts_file, _log_rows(step, collection.groups, terms))
+            seconds, after = time.perf_counter() - started, collection.position()
+            logged = (item for function in course.judge.functions for item in function.logged.items())
             metrics = {
                 "step": step,
+                "stage": stage.name,
+                "role": stage.role,
+                "round": stage.round,
                 **rollout_metrics(collection.groups),
                 **update_metrics(updates),
-                **{
-                    name: value
-                    for function in course.judge.functions
-                    for name, value in function.logged.items()
-                },
+                **collection.recorded,
+                **dict(logged if after.generated_tokens > before.generated_tokens else ()),
                 "learning_rate": lr,
-                "epoch": collection.cursor / len(course.problems),
-                "num_tokens": tokens,
+                "epoch": after.cursor / len(self._plan.course.problems),
+                "num_tokens": after.tokens,
+                "generated_tokens": after.generated_tokens,
                 "step_time": seconds,
                 "sampling_time": collected - started,
-                "tokens_per_second": sum(rollout.length for rollout in rollouts) / seconds,
+                "tokens_per_second": sum(each.length for group in collection.groups for each in group)
+                / seconds,
             }
-            append_rows(self._run.rollouts_file, _log_rows(step, collection.groups, terms))
             append_rows(self._run.metrics_file, [metrics])
-            sizes = (log.stat().st_size for log in (self._run.metrics_file, self._run.rollouts_file))
-            self._position = Position(step, collection.cursor, tokens, *sizes)
+            sizes = [log.stat().st_size for log in (self._run.metrics_file, self._run.rollouts_file)]
+            self._position = replace(after, metrics_bytes=sizes[0], rollouts_bytes=sizes[1])
             self._between_steps = True
 
         if advice := why_no_signal(collection.groups):
@@ -143,11 +153,14 @@ class Loop:
 
     def _evaluate_if_due(self, track: Track) -> None:
         step, every = self._position.step, self._settings.eval_every
-        if step in (0, self._settings.steps) or (every and step % every == 0):
+        asked_for = every and step % every == 0 and self._span.stage.role == STUDENT
+        if step == 0 or self._timeline.ends_round(step) or asked_for:
             for exam in self._plan.exams:
                 # Each evaluation draws afresh: an audit takes its two sides for independent.
                 seed = derive_seed(self._settings.seed, "eval", exam.name, step)
-                tally = evaluate_step(self._run, step, exam, self._sampler, self._progress, seed)
+                tally = evaluate_step(
+                    self._run, step, exam, self._learner.policy, self._sampler, self._progress, seed
+                )
                 self._progress.evaluated(exam.name, step, tally)
                 values = {f"pass@{k}": value for k, value in tally.pass_at_k.items()} | tally.outcomes
                 track(step, {f"eval/{exam.name}/{name}": value for name, value in values.items()})
@@ -157,14 +170,14 @@ class Loop:
         overdue = (
             step % every == 0 if every else time.monotonic() - self._saved_at > _SECONDS_BETWEEN_CHECKPOINTS
         )
-        return overdue or step == self._settings.steps
+        return overdue or step == self._span.last
 
     def _save(self) -> None:
         if self._position.step > self._saved_step:
             with self._interrupts.held():
                 self._saved_step = self._position.step
                 self._progress.working("saving", 0, 0)
-                save_checkpoint(self._run, self._learner, self._position, self._settings.keep_checkpoints)
+                self._checkpoints.save(self._position, self._learning_rewards)
                 self._saved_at = time.monotonic()
 
 

@@ -8,30 +8,33 @@ from offleash.engine.terms import Term
 from offleash.settings import TrainSettings
 
 
-def lr_factor(step: int, settings: TrainSettings) -> float:
-    """For steps counted from 1. It is never 0, which would waste a step."""
+def lr_factor(step: int, steps: int, settings: TrainSettings) -> float:
+    """For a stage's steps, counted from 1. It is never 0, which would waste a step."""
     if step <= settings.warmup_steps:
         return step / settings.warmup_steps
-    elapsed = (step - 1 - settings.warmup_steps) / (settings.steps - settings.warmup_steps)
+    elapsed = (step - 1 - settings.warmup_steps) / (steps - settings.warmup_steps)
     return {"constant": 1.0, "linear": 1 - elapsed, "cosine": (1 + math.cos(math.pi * elapsed)) / 2}[
         settings.schedule
     ]
 
 
+def parts_of(terms: Sequence[Term], batch: int | None, settings: TrainSettings) -> list[list[Term]]:
+    """The terms of each optimiser step. `batch` is a stage's own number of rollouts for one."""
+    if batch:
+        return _split(terms, math.ceil(len({term.rollout.key for term in terms}) / batch))
+    return _split(terms, settings.minibatches) * settings.passes
+
+
 def optimise(
-    learner: Learner,
-    reference: Learner | None,
-    terms: Sequence[Term],
-    lr: float,
-    minibatches: int,
-    passes: int,
+    learner: Learner, reference: Learner | None, parts: Sequence[Sequence[Term]], lr: float
 ) -> list[Update]:
-    parts = _split(terms, minibatches) * passes
     # The first update starts from the weights that sampled, so it needs no pass of its own to know them.
     old = learner.score(
         continuation_of(term) for part in parts[1:] for term in part if term.matters and term.loss.needs_old
     )
-    anchored = [continuation_of(term) for term in terms if term.matters and term.loss.needs_reference]
+    anchored = [
+        continuation_of(term) for part in parts for term in part if term.matters and term.loss.needs_reference
+    ]
     reference_logprobs = reference.score(anchored) if reference else None
     return [
         learner.step(part, lr, old if index else None, reference_logprobs) for index, part in enumerate(parts)

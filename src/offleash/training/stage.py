@@ -1,17 +1,21 @@
 """A stage: all that a method decides. The loop owns the rest."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
 from offleash.engine.terms import Term
 from offleash.records.problem import Problem
-from offleash.records.rollout import Group
-from offleash.rewards.base import Reward
+from offleash.records.rollout import STUDENT, Group, Rollout
+from offleash.rewards.base import Reward, RewardMaker
+from offleash.tasks.verifiers.functions import UserFunction
 
 
 class Step(Protocol):
     """What a stage may ask of the loop while it collects. Every rollout made here is logged."""
+
+    @property
+    def opens_stage(self) -> bool: ...
 
     def next_problems(self) -> list[Problem]:
         """The next `prompts_per_step` problems in the run's order."""
@@ -21,6 +25,15 @@ class Step(Protocol):
 
     def demonstrations(self, problems: Sequence[Problem]) -> list[Group]:
         """Each problem's demonstration, as a group of one."""
+
+    def trained_on(self, stages: Collection[str]) -> Iterator[Rollout]:
+        """The rollouts that those stages have trained on so far, from the log."""
+
+    def copies(self, rollouts: Iterable[Rollout]) -> list[Group]:
+        """Earlier rollouts as demonstrations: each once, in a fresh order, and without its rewards."""
+
+    def record(self, metrics: Mapping[str, float]) -> None:
+        """Add to the step's metrics."""
 
     def note(self, text: str) -> None:
         """Tell the user something, once."""
@@ -36,10 +49,27 @@ class Stage:
     objective: Callable[[Sequence[Group]], list[Term]]
     """A pure function from the step's groups to its terms."""
     collect: Callable[[Step], list[Group]] = sample_once
-    rewards: tuple[Reward, ...] = ()
+    rewards: tuple[Reward | RewardMaker, ...] = ()
     wrong_reward: float = 0.0
-    lr: float = 1e-6
-    """The default for training all weights."""
+    usual_lr: float = 1e-6
+    """For training all weights. The last stage's is the default of `--lr`."""
+    lr_factor: float = 1.0
+    batch: int | None = None
+    """Rollouts in an optimiser step, in place of `--minibatches` and `--passes`."""
     imitates: bool = False
     """It needs a demonstration of each problem, and no gold."""
     needs_reference: bool = False
+    functions: tuple[UserFunction, ...] = ()
+    """Users' functions that it calls, which are tried before the model loads."""
+
+    # Its place in a recipe of several stages.
+    role: str = STUDENT
+    """Only a student is evaluated."""
+    round: int | None = None
+    """The student is evaluated whenever one ends."""
+    steps: int = 0
+    """The last stage runs on to `--steps`, whatever this says."""
+    start: str | None = None
+    """The stage whose final weights it starts from, or None for the run's model."""
+    shard: tuple[int, int] = (0, 1)
+    """Which of how many disjoint parts of the problems it draws from."""

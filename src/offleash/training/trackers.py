@@ -8,7 +8,7 @@ from typing import Any
 from offleash.errors import OffleashError
 from offleash.records.run import RunFolder
 
-Track = Callable[[int, Mapping[str, float]], None]
+Track = Callable[[int, Mapping[str, Any]], None]
 
 
 def check_trackers(names: Sequence[str]) -> None:
@@ -22,11 +22,15 @@ def tracking(names: Sequence[str], run: RunFolder, resumed_step: int) -> Iterato
     with ExitStack() as stack:
         tracks = [stack.enter_context(_TRACKERS[name](run, resumed_step)) for name in dict.fromkeys(names)]
 
-        def track(step: int, values: Mapping[str, float]) -> None:
+        def track(step: int, values: Mapping[str, Any]) -> None:
             for each in tracks:
-                each(step, values)
+                each(step, {name: value for name, value in values.items() if _is_figure(name, value)})
 
         yield track
+
+
+def _is_figure(name: str, value: Any) -> bool:
+    return name != "step" and value is not None and not isinstance(value, str)
 
 
 @contextmanager

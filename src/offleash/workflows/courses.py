@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from offleash.engine.draws import Sampling
@@ -19,6 +19,7 @@ from offleash.tasks.verifiers.base import Verifier
 from offleash.tasks.verifiers.builtin import make_verifier
 from offleash.training.course import Course
 from offleash.training.progress import Progress
+from offleash.training.timeline import Span
 
 
 @dataclass(frozen=True)
@@ -34,14 +35,16 @@ class DryRun:
     prompt_tokens: int
     answer: Any
     demonstration: str | None = None
+    stages: dict[str, int] = field(default_factory=dict)
+    """The steps of each."""
 
 
-def dry_run(source: ModelSource, courses: Sequence[Course], imitates: bool = False) -> DryRun:
+def dry_run(source: ModelSource, courses: Sequence[Course], spans: Sequence[Span] = ()) -> DryRun:
     first = courses[0]
     problem, verifier = first.problems[0], first.judge.verifier
     prompt = first.prompter.render(problem)
     sizes = {course.name: len(course.problems) for course in courses}
-    shown = problem.demonstration if imitates else None
+    shown = problem.demonstration if any(span.stage.imitates for span in spans) else None
     return DryRun(
         source.name,
         sizes,
@@ -50,6 +53,7 @@ def dry_run(source: ModelSource, courses: Sequence[Course], imitates: bool = Fal
         len(prompt.ids),
         problem.answer,
         shown,
+        {span.stage.name: span.steps for span in spans},
     )
 
 
@@ -114,12 +118,12 @@ def make_course(
         progress.note(f"Problems of {name} over --max-prompt-tokens, and skipped: {skipped:,}.")
     course = Course(name, tuple(fitting), prompter, judge, sampling, samples)
     if judge.functions:
-        _try_functions(course)
+        try_functions(course)
     return course
 
 
-def judge_for(verifier: Verifier | None, rewards: Sequence[Reward], wrong: float, stack: ExitStack) -> Judge:
-    judge = Judge(verifier, tuple(rewards), wrong)
+def judge_for(verifier: Verifier | None, rewards: Sequence[Reward], stack: ExitStack) -> Judge:
+    judge = Judge(verifier, tuple(rewards))
     stack.callback(judge.close)
     return judge
 
@@ -146,7 +150,7 @@ def _fits(
     return True
 
 
-def _try_functions(course: Course) -> None:
+def try_functions(course: Course) -> None:
     """A function that raises or miscounts is better found now than after the model has loaded."""
     problem = course.problems[0]
     replies = ("The answer is 1.", "I do not know.")

@@ -1,4 +1,4 @@
-"""Putting a loaded model to work, on the fast path if it can be."""
+"""Finding a model and putting it to work, on the fast path if it can be."""
 
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
@@ -7,13 +7,22 @@ from typing import Any
 import torch
 
 from offleash.engine.draws import Sampler
+from offleash.engine.models import ModelSource, find_model
 from offleash.engine.plain_sampler import PlainSampler
 from offleash.engine.policy import FastPolicy, Policy
 from offleash.engine.sampler import FastSampler
 from offleash.engine.selfcheck import make_policy
 from offleash.errors import OffleashError
+from offleash.lab.models import lab_source
 from offleash.settings import ModelSettings
+from offleash.tasks.worlds import world_named
 from offleash.training.progress import Progress
+
+
+def locate_model(model: Any, tokenizer: Any, revision: str | None, progress: Progress) -> ModelSource:
+    if world := world_named(model):
+        return lab_source(world, progress.note, progress.working)
+    return find_model(model, tokenizer, revision)
 
 
 def start_engine(

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from offleash.engine.draws import Sampling
-from offleash.engine.models import choose_device, find_model, load_model
+from offleash.engine.models import choose_device, load_model
 from offleash.engine.weights import fingerprint
 from offleash.errors import OffleashError
 from offleash.records.files import explaining_disk_errors, locked, whole_rows
@@ -31,7 +31,7 @@ from offleash.workflows.courses import (
     read_problems,
     with_verifier,
 )
-from offleash.workflows.engines import explaining_engine_errors, start_engine
+from offleash.workflows.engines import explaining_engine_errors, locate_model, start_engine
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -67,9 +67,9 @@ def evaluate(
             progress.note(note)
         if verifier is None:
             progress.note("With no golds or no verifier, the samples are not graded.")
-        source = find_model(settings.model, tokenizer, settings.revision)
+        source = locate_model(settings.model, tokenizer, settings.revision, progress)
         sampling = Sampling(settings.max_new_tokens, settings.temperature, settings.top_p, settings.top_k)
-        judge = judge_for(verifier, (), 0.0, stack)
+        judge = judge_for(verifier, (), stack)
         name = Path(problems.name).name
         course = make_course(
             name,
@@ -94,11 +94,11 @@ def evaluate(
         model = load_model(source, device)
         stamp |= {"weights": fingerprint(model)}
         _check_continues(out, stamp, course, None)
-        _, sampler = start_engine(model, course.prompter.stop_ids, settings, progress)
+        policy, sampler = start_engine(model, course.prompter.stop_ids, settings, progress)
         # Two models draw independently even at one seed, as an audit of them assumes.
         seed = derive_seed(settings.seed, stamp["weights"])
         result = fill_samples(
-            out, course, sampler, progress, seed=seed, stamp={"model": source.name, **stamp}
+            out, course, policy, sampler, progress, seed=seed, stamp={"model": source.name, **stamp}
         )
     if settings.html:
         parts = [

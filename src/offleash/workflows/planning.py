@@ -8,21 +8,33 @@ from pathlib import Path
 from typing import Any
 
 from offleash.engine.draws import Sampling
-from offleash.engine.models import ModelSource, find_model
+from offleash.engine.models import ModelSource
 from offleash.errors import OffleashError
-from offleash.recipes import stage_for
+from offleash.recipes import stages_for
 from offleash.records.problem import ProblemSet
 from offleash.records.seeds import digest
 from offleash.records.tables import SUFFIXES, source_name
-from offleash.rewards.functions import function_reward
+from offleash.rewards.base import RewardMaker
+from offleash.rewards.choices import make_reward
+from offleash.rewards.functions import FunctionReward
+from offleash.rewards.judge import Judge
 from offleash.settings import EvalSet, TrainSettings
 from offleash.tasks.sources import usable
 from offleash.tasks.verifiers.base import Verifier
 from offleash.training.loop import Plan
 from offleash.training.progress import Progress
 from offleash.training.stage import Stage
+from offleash.training.timeline import Timeline
 from offleash.training.trackers import check_trackers
-from offleash.workflows.courses import first, judge_for, make_course, read_problems, with_verifier
+from offleash.workflows.courses import (
+    first,
+    judge_for,
+    make_course,
+    read_problems,
+    try_functions,
+    with_verifier,
+)
+from offleash.workflows.engines import locate_model
 
 HELD_OUT = "held-out"
 _MOST_HELD_OUT = 64
@@ -38,13 +50,20 @@ class _Exam:
 
 
 def make_plan(
-    settings: TrainSettings, tokenizer: Any, progress: Progress, stack: ExitStack
+    settings: TrainSettings, planned_steps: int, tokenizer: Any, progress: Progress, stack: ExitStack
 ) -> tuple[Plan, ModelSource]:
-    stage = stage_for(settings)
+    """The stages are laid over `planned_steps`, and any further steps go to the last."""
     check_trackers(settings.log_to)
-    rewards = [function_reward(choice) for choice in settings.reward]
+    chosen = [make_reward(choice) for choice in settings.reward]
+    rewards = [reward for reward in chosen if not isinstance(reward, RewardMaker)]
+    stages = [
+        replace(stage, rewards=(*stage.rewards, *(each for each in chosen if isinstance(each, RewardMaker))))
+        for stage in stages_for(settings.model_copy(update={"steps": planned_steps}))
+    ]
+    stage = stages[0]
     _check_learnable(settings, stage)
-    problems, verifier = _training_problems(settings, stage, stack)
+    problems, verifier = _training_problems(settings, stage, bool(rewards), stack)
+    _check_rewards(settings, stages, verifier, [reward.name for reward in rewards])
     exams = list(_named_exams(settings, stack))
     if not exams and not settings.no_eval:
         exams = _held_out(settings, problems, verifier, progress)
@@ -56,12 +75,12 @@ def make_plan(
             "With no verifier, correctness is unknown: there is no accuracy, pass@k or audit, only reward."
         )
 
-    source = find_model(settings.model, tokenizer, settings.revision)
+    source = locate_model(settings.model, tokenizer, settings.revision, progress)
     if source.adapter and settings.lora_rank not in (0, getattr(source.adapter, "r", 0)):
         raise OffleashError(
             f"{source.name} is an adapter, and training goes on at its rank. Leave out --lora-rank."
         )
-    judge = judge_for(verifier, [*rewards, *stage.rewards], stage.wrong_reward, stack)
+    judge = judge_for(verifier, rewards, stack)
     sampling = Sampling(settings.max_new_tokens, settings.temperature)
     course = make_course(
         "training",
@@ -74,10 +93,18 @@ def make_plan(
         progress,
         imitates=stage.imitates,
     )
+    if len(course.problems) < (shards := max(each.shard[1] for each in stages)):
+        raise OffleashError(
+            f"Each of {shards} rounds needs problems of its own, and there are {len(course.problems)}. "
+            "Give fewer --rounds."
+        )
+    for function in dict.fromkeys(function for each in stages for function in each.functions):
+        stack.callback(function.close)
+        try_functions(replace(course, judge=Judge(None, (FunctionReward(function),))))
     courses = []
     for exam in exams:
         # Rewards may be slow or paid for, so an evaluation calls them only where they are all there is.
-        exam_judge = judge_for(exam.verifier, [] if exam.verifier else rewards, 0.0, stack)
+        exam_judge = judge_for(exam.verifier, [] if exam.verifier else rewards, stack)
         sampling, samples, limit = _exam_settings(settings, exam.own)
         courses.append(
             make_course(
@@ -91,10 +118,9 @@ def make_plan(
                 progress,
             )
         )
-    usual_lr = stage.lr * (10 if settings.lora_rank or source.adapter else 1)
-    return Plan(
-        settings, stage, course, tuple(courses), usual_lr if settings.lr is None else settings.lr
-    ), source
+    usual_lr = stages[-1].usual_lr * (10 if settings.lora_rank or source.adapter else 1)
+    lr = usual_lr if settings.lr is None else settings.lr
+    return Plan(settings, Timeline(stages, settings.steps), course, tuple(courses), lr), source
 
 
 def _check_learnable(settings: TrainSettings, stage: Stage) -> None:
@@ -103,22 +129,39 @@ def _check_learnable(settings: TrainSettings, stage: Stage) -> None:
     if stage.imitates:
         if settings.reward:
             raise OffleashError(
-                f"{stage.name} imitates demonstrations and uses no reward. Leave out --reward."
+                f"{settings.recipe} imitates demonstrations and uses no reward. Leave out --reward."
             )
     elif settings.group_size < 2:
         raise OffleashError(
-            f"{stage.name} compares the rollouts of a problem. Give a --group-size of 2 or more."
+            f"{settings.recipe} compares the rollouts of a problem. Give a --group-size of 2 or more."
         )
     elif settings.verifier == "none" and not settings.reward:
         raise OffleashError("With --verifier none there is nothing to learn from. Add a --reward.")
 
 
+def _check_rewards(
+    settings: TrainSettings, stages: Sequence[Stage], verifier: Verifier | None, functions: Sequence[str]
+) -> None:
+    for stage in stages:
+        names = [*functions, *(reward.name for reward in stage.rewards)]
+        for reward in stage.rewards:
+            if names.count(reward.name) > 1:
+                raise OffleashError(
+                    f"{settings.recipe} would pay two rewards called {reward.name}. Leave out that --reward."
+                )
+            if isinstance(reward, RewardMaker) and verifier is None:
+                raise OffleashError(
+                    f"Only correct answers earn {reward.name}, and nothing says which those are. "
+                    "Give golds or a --verifier."
+                )
+
+
 def _training_problems(
-    settings: TrainSettings, stage: Stage, stack: ExitStack
+    settings: TrainSettings, stage: Stage, has_functions: bool, stack: ExitStack
 ) -> tuple[ProblemSet, Verifier | None]:
     problems = read_problems(settings, "train")
     if not stage.imitates:
-        return with_verifier(problems, settings, stack, optional=bool(settings.reward))
+        return with_verifier(problems, settings, stack, optional=has_functions)
     remedy = "Name the column of replies to imitate with --demonstration-column."
     problems = usable(problems, lambda problem: problem.demonstration is not None, "a demonstration", remedy)
     return problems, with_verifier(problems, settings, stack, optional=True)[1]

@@ -16,14 +16,16 @@ from offleash.audits.pairing import Pair
 from offleash.audits.reading import Note
 from offleash.audits.samples import ProblemSamples, Side
 from offleash.engine.learner import Learner
-from offleash.engine.models import choose_device, find_model, load_model
+from offleash.engine.models import choose_device, load_model
 from offleash.engine.packing import Continuation
 from offleash.engine.prompts import Prompter
 from offleash.engine.selfcheck import make_policy
 from offleash.errors import OffleashError
 from offleash.records.problem import Problem
 from offleash.records.run import RunFolder
+from offleash.reports.progress import TerminalProgress
 from offleash.settings import PromptSettings, resolve
+from offleash.workflows.engines import locate_model
 
 _MOST_PROBLEMS = 100
 
@@ -85,7 +87,7 @@ def _log10_of_solutions(
     model: Any, revision: str | None, problems: Mapping[str, ProblemSamples], base: Side
 ) -> dict[str, tuple[int, float]]:
     """For each problem, how many solutions were scored, and their total probability."""
-    source = find_model(model, revision=revision)
+    source = locate_model(model, None, revision, TerminalProgress())
     style = base.setting("prompt_style")
     prompter = Prompter(source, resolve(PromptSettings, None, style if isinstance(style, dict) else {}))
     policy, _ = make_policy(load_model(source, choose_device("auto")).requires_grad_(False))

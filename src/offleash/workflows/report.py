@@ -41,6 +41,7 @@ def report(run: str | os.PathLike[str], *, html: str | os.PathLike[str] | None =
         _subtitle(config, len(metrics), result),
         [
             sections.verdict(result, without),
+            sections.rounds(config, metrics, result),
             sections.learning(metrics, result),
             sections.pass_at_k(result) if result else None,
             sections.support(result) if result else None,

@@ -33,12 +33,28 @@ _FREE = (
 _PLACES = ("model", "revision", "data", "eval_data")
 
 
-def describe(plan: Plan, source: ModelSource) -> dict[str, Any]:
+def planned_steps(run: RunFolder) -> int | None:
+    """The steps that a run of several stages was laid out for. Extending it must not move what has happened."""
+    if run.config_file.exists() and len((earlier := run.config())["stages"]) > 1 and _has_begun(run):
+        return int(earlier["planned_steps"])
+    return None
+
+
+def describe(plan: Plan, planned_steps: int, source: ModelSource) -> dict[str, Any]:
     """All that can be said of a run before its weights load."""
     course = plan.course
     return {
         "format_version": FORMAT_VERSION,
-        "settings": _plain(plan.settings) | {"recipe": plan.stage.name, "model": source.name, "lr": plan.lr},
+        "settings": _plain(plan.settings) | {"model": source.name, "lr": plan.lr},
+        "planned_steps": planned_steps,
+        "stages": [
+            {
+                **{name: getattr(span.stage, name) for name in ("name", "role", "round", "start")},
+                "steps": span.steps,
+                "rewards": {reward.name: reward.weight for reward in span.stage.rewards},
+            }
+            for span in plan.timeline.spans
+        ],
         "model": {"name": source.name, "revision": source.revision},
         "verifier": course.judge.verifier.name if course.judge.verifier else None,
         "data": {
@@ -87,6 +103,13 @@ def check_folder(run: RunFolder, config: Mapping[str, Any], progress: Progress) 
         raise OffleashError(
             f"{run.path} has taken {done} steps. Give --steps {done} or more, or another --out."
         )
+    if len(config["stages"]) > 1 and now["steps"] != (planned := config["planned_steps"]):
+        if now["steps"] < planned:
+            raise OffleashError(
+                f"The stages of {run.path} are laid over {planned} steps. Give --steps {planned} or more, "
+                "or another --out."
+            )
+        progress.note(f"The steps after {planned} go to the last stage, {config['stages'][-1]['name']}.")
     if rounding := [
         *map(flag, changed),
         *(key for key in ("threads", "versions") if earlier[key] != config[key]),
@@ -121,7 +144,7 @@ def record(run: RunFolder, config: Mapping[str, Any], weights: str, device: str,
 
 def _has_begun(run: RunFolder) -> bool:
     """Until its first step a run has nothing to lose, and may start again with other settings."""
-    return bool(run.checkpoints()) or next(run.metrics(), None) is not None
+    return any(run.checkpoints()) or next(run.metrics(), None) is not None
 
 
 def _plain(value: Any) -> Any:

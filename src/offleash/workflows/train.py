@@ -18,12 +18,11 @@ from offleash.engine.models import (
 )
 from offleash.engine.policy import FastPolicy
 from offleash.engine.weights import fingerprint, save_model
-from offleash.records.files import explaining_disk_errors, locked, whole_rows
+from offleash.records.files import explaining_disk_errors, locked, replacing_folder, whole_rows
 from offleash.records.run import RunFolder
 from offleash.records.tally import Tally, tally
 from offleash.reports.progress import TerminalProgress
 from offleash.settings import TrainSettings, resolve
-from offleash.training.checkpoints import replacing_folder
 from offleash.training.loop import Callback, Loop
 from offleash.workflows import run_config
 from offleash.workflows.courses import DryRun, dry_run
@@ -65,13 +64,14 @@ def train(
     device = choose_device(settings.device)
     with ExitStack() as stack:
         progress = stack.enter_context(TerminalProgress(quiet))
-        plan, source = make_plan(settings, tokenizer, progress, stack)
-        described = run_config.describe(plan, source)
         run = RunFolder((settings.out or Path()).expanduser())
+        planned_steps = (run_config.planned_steps(run) if settings.out else None) or settings.steps
+        plan, source = make_plan(settings, planned_steps, tokenizer, progress, stack)
+        described = run_config.describe(plan, planned_steps, source)
         if settings.out:
             run_config.check_folder(run, described, progress)
         if settings.dry_run:
-            return dry_run(source, (plan.course, *plan.exams), plan.stage.imitates)
+            return dry_run(source, (plan.course, *plan.exams), plan.timeline.spans)
 
         stack.enter_context(explaining_disk_errors(run.path))
         stack.enter_context(explaining_engine_errors())
@@ -91,6 +91,7 @@ def train(
             batch_tokens=settings.batch_tokens or (512 if device.type == "cpu" else 8192),
             max_grad_norm=settings.max_grad_norm,
             weight_decay=settings.weight_decay,
+            beta2=settings.adam_beta2,
         )
         Loop(plan, run, learner, sampler, progress).run(callbacks)
         with replacing_folder(run.model_folder) as folder, quiet_progress_bars():

@@ -16,7 +16,7 @@ function showProblem(groups) {
   const parts = [element("pre", "prompt", groups[0].prompt)];
   if (groups[0].gold) parts.push(element("p", "about", `Gold: ${groups[0].gold}`));
   for (const group of groups.slice(0, MOST_GROUPS)) {
-    parts.push(element("h4", "", `${group.source}, step ${group.step}`));
+    parts.push(element("h4", "", `${group.stage ?? group.source}, step ${group.step}`));
     for (const { text, outcome, reward, tokens } of group.rollouts) {
       const facts = ` · ${tokens} tokens` + (reward === null ? "" : ` · reward ${+reward.toFixed(3)}`);
       const label = element("small", "", element("b", "", outcome), facts);

@@ -10,6 +10,8 @@ from offleash.tasks.verifiers.exact import ExactVerifier
 from offleash.tasks.verifiers.functions import FunctionVerifier, UserFunction
 from offleash.tasks.verifiers.gym import GymVerifier
 from offleash.tasks.verifiers.maths import MathVerifier
+from offleash.tasks.worlds import WORLDS, world_named
+from offleash.tasks.worlds.base import WorldVerifier
 
 _BUILT_IN: dict[str, Callable[[], Verifier]] = {
     "math": MathVerifier,
@@ -25,6 +27,8 @@ def make_verifier(choice: str | Callable[..., Any], threshold: float = 1.0) -> V
             return _BUILT_IN[choice.lower()]()
         if choice.startswith("gym:"):
             return GymVerifier(choice.removeprefix("gym:"))
+        if world := world_named(choice):
+            return WorldVerifier(world)
         if ":" not in choice and not choice.endswith(".py"):
             raise OffleashError(
                 f"There is no verifier called {choice!r}. "
@@ -34,7 +38,7 @@ def make_verifier(choice: str | Callable[..., Any], threshold: float = 1.0) -> V
 
 
 def is_built_in(name: str) -> bool:
-    return name in _BUILT_IN or name.startswith("gym:")
+    return name in _BUILT_IN or name in WORLDS or name.startswith("gym:")
 
 
 def verifier_for(gold: Any) -> str:

@@ -1,0 +1,54 @@
+"""A model's exact chance of solving a problem of a lab world: the sum over all of its correct completions."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from offleash.engine.draws import Sampling
+from offleash.engine.learner import Learner
+from offleash.engine.packing import Continuation
+from offleash.engine.policy import Policy
+from offleash.engine.prompts import Prompter
+from offleash.lab.models import vocabulary
+from offleash.records.problem import Problem
+from offleash.tasks.verifiers.base import Verifier
+from offleash.tasks.worlds.base import WorldVerifier
+
+
+def exact_columns(
+    policy: Policy,
+    prompter: Prompter,
+    verifier: Verifier | None,
+    sampling: Sampling,
+    problems: Sequence[Problem],
+) -> dict[str, dict[str, Any]]:
+    """Columns for each problem's samples, by its id. Empty wherever the sum would not be exact.
+
+    It takes the world's own tokenizer, in which a text has one spelling, and draws from the whole vocabulary.
+    """
+    whole_vocabulary = sampling.temperature > 0 and sampling.top_p == 1 and not sampling.top_k
+    if not (
+        isinstance(verifier, WorldVerifier)
+        and whole_vocabulary
+        and prompter.speaks_only(vocabulary(verifier.world))
+    ):
+        return {}
+    solutions = {}
+    for problem in problems:
+        prompt = prompter.render(problem)
+        spelled = (prompter.encode_reply(text, prompt) for text in verifier.world.solutions(problem.answer))
+        solutions[problem.id] = [
+            Continuation(prompt.ids, ids, (True,) * len(ids))
+            for ids in spelled
+            if len(ids) <= sampling.max_new_tokens
+        ]
+    scorer = Learner(policy, temperature=sampling.temperature, batch_tokens=4096)
+    logprobs = scorer.score(each for listed in solutions.values() for each in listed)
+    chances = {
+        name: [math.exp(math.fsum(logprobs[each].tolist())) for each in listed]
+        for name, listed in solutions.items()
+    }
+    return {
+        name: {"success_probability": min(1.0, math.fsum(each)), "solution_probabilities": each}
+        for name, each in chances.items()
+    }

@@ -1,0 +1,92 @@
+"""A study's tables, which the terminal, the Markdown file and the page all show."""
+
+import re
+from collections.abc import Mapping
+
+from offleash.reports.figures import Figures
+from offleash.studies.findings import Difference, Estimate, Findings
+from offleash.studies.measures import DISTINCT, NSCR, OTHER_SKILL
+
+_DECIMALS = {NSCR: 3, DISTINCT: 2, OTHER_SKILL: 4}
+
+
+def label(measure: str) -> str:
+    return measure.upper() if measure == NSCR else measure
+
+
+def shown(measure: str, value: Estimate, sign: str = "") -> str:
+    """Shares are in percentage points."""
+    scale, decimals = (1, _DECIMALS[measure]) if measure in _DECIMALS else (100, 1)
+    mean = f"{scale * value.mean:{sign}.{decimals}f}".replace("-", "−")
+    varies = value.interval and value.interval[1] - value.mean > 1e-12
+    return (
+        f"{mean} ± {scale * (value.interval[1] - value.mean):.{decimals}f}"
+        if value.interval and varies
+        else mean
+    )
+
+
+def method(findings: Findings) -> str:
+    [(unit, amount)] = findings.budget.items()
+    kind = "exact" if findings.exact else "sampled"
+    seeds = f"{len(findings.seeds)} seed{'s' * (len(findings.seeds) > 1)}"
+    return (
+        f"{seeds} · {amount:,.10g} {unit} a run · {kind} figures on {findings.problems:,} held-out problems"
+    )
+
+
+def results(findings: Findings) -> Figures:
+    def cells(measures: Mapping[str, Estimate]) -> list[str]:
+        return [shown(name, measures[name]) if name in measures else "–" for name in findings.measures]
+
+    rows = [["before training", *cells(findings.base)]]
+    rows += [[name, *cells(arm.measures)] for name, arm in findings.arms.items()]
+    return Figures(["arm", *map(label, findings.measures)], rows)
+
+
+def differences(findings: Findings) -> Figures:
+    def cell(measure: str, difference: Difference) -> str:
+        mark = {"above": " ↑", "below": " ↓", "within noise": " ≈", None: ""}[difference.verdict]
+        return shown(measure, difference, "+") + mark
+
+    rows = [
+        [name, *(cell(measure, arm.differences[measure]) for measure in findings.measures)]
+        for name, arm in findings.arms.items()
+        if arm.differences
+    ]
+    return Figures([f"minus {findings.primary.against}", *map(label, findings.measures)], rows)
+
+
+def spending(findings: Findings) -> Figures:
+    rows = [
+        [name, f"{arm.spent['steps']:,.0f}", f"{arm.spent['tokens']:,.0f}", f"{arm.spent['seconds']:,.1f}"]
+        for name, arm in findings.arms.items()
+    ]
+    return Figures(["spent in a run", "steps", "generated tokens", "seconds"], rows)
+
+
+KEY = (
+    "Means over seeds ± 95% t-intervals; pass@k in per cent. Differences are paired by seed: ↑ above, ↓ below, "
+    "≈ within noise. Only the primary comparison was named beforehand. Of the others, one in twenty clears the noise "
+    "by chance."
+)
+
+
+def markdown(findings: Findings) -> str:
+    def table(figures: Figures) -> str:
+        header, *rows = (f"| {' | '.join(map(_escaped, row))} |" for row in (figures.header, *figures.rows))
+        return "\n".join([header, "|---" + "|--:" * (len(figures.header) - 1) + "|", *rows])
+
+    parts = [
+        f"# {_escaped(findings.title)}",
+        f"**{_escaped(findings.primary.headline)}**",
+        method(findings),
+        *map(_escaped, findings.warnings),
+        *(table(each(findings)) for each in (results, differences, spending)),
+        KEY,
+    ]
+    return "\n\n".join(parts) + "\n"
+
+
+def _escaped(text: str) -> str:
+    return re.sub(r"([\\`*_\[\]<>|&!#~])", r"\\\1", " ".join(text.split()))

@@ -1,0 +1,145 @@
+"""A study's TOML file, and the variants that its arms and sweeps come to."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from itertools import product
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, Field, ValidationError, model_validator
+
+from offleash.errors import OffleashError
+from offleash.records.seeds import digest
+from offleash.settings import EvalSet, Settings, Several, read_toml, with_underscores
+
+MOST_RUNS = 10_000
+_THE_STUDYS_OWN = {"steps": "[budget]", "seed": "seeds", "out": "--out", "no_eval": "it", "dry_run": "it"}
+_Table = BeforeValidator(lambda value: with_underscores(value) if isinstance(value, Mapping) else value)
+_Options = Annotated[dict[str, Any], _Table]
+_Sweep = Annotated[dict[str, Annotated[list[Any], Field(min_length=1)]], _Table]
+_Counted = BeforeValidator(
+    lambda seeds: range(min(seeds, MOST_RUNS + 1)) if isinstance(seeds, int) else seeds
+)
+
+
+class Budget(Settings):
+    steps: int | None = Field(None, ge=1)
+    tokens: int | None = Field(None, ge=1)
+    seconds: float | None = Field(None, gt=0)
+    calibrate: Literal["variants", "arms"] = "variants"
+    """With "arms", a sweep takes its arm's number of steps, which saves pilots."""
+
+    @model_validator(mode="after")
+    def _one_unit(self) -> Self:
+        if sum(amount is not None for amount in (self.steps, self.tokens, self.seconds)) != 1:
+            raise ValueError("give [budget] exactly one of steps, tokens and seconds")
+        return self
+
+    @property
+    def unit(self) -> str:
+        return "steps" if self.steps else "tokens" if self.tokens else "seconds"
+
+    @property
+    def amount(self) -> float:
+        return float(getattr(self, self.unit))
+
+
+class Primary(Settings):
+    arm: str
+    against: str
+    measure: Annotated[list[str], Several] = Field(["pass@1"], min_length=1)
+
+
+class Arm(Settings, extra="allow"):
+    """Its other keys are settings of `train`."""
+
+    sweep: _Sweep | None = None
+
+
+@dataclass(frozen=True)
+class Variant:
+    """An arm at its own settings, or at one point of its sweep."""
+
+    arm: str
+    swept: dict[str, Any]
+    options: dict[str, Any]
+
+    @property
+    def name(self) -> str:
+        return ", ".join([self.arm, *(f"{name}={value}" for name, value in self.swept.items())])
+
+    @property
+    def folder_name(self) -> str:
+        readable = re.sub(r"[^a-z0-9.+=-]+", "-", self.name.lower()).strip(".-")[:60]
+        return f"{readable}-{digest(self.name)[:6]}".lstrip("-")
+
+
+class Design(Settings):
+    title: str | None = None
+    seeds: Annotated[list[int], _Counted] = Field([0, 1, 2, 3, 4], min_length=1)
+    k: int | None = Field(None, ge=1, le=1_000_000)
+    budget: Annotated[Budget, _Table]
+    primary: Annotated[Primary, _Table]
+    other_skill: Annotated[EvalSet | None, _Table] = None
+    settings: _Options = Field({})
+    sweep: _Sweep = Field({})
+    arms: dict[str, Annotated[Arm, _Table]]
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if len(set(self.seeds)) < len(self.seeds):
+            raise ValueError("a seed is listed twice, which would count one run as two")
+        compared = {self.primary.arm, self.primary.against}
+        if len(compared) < 2 or not compared <= self.arms.keys():
+            raise ValueError(f"[primary] must name two of the arms: {', '.join(self.arms)}")
+        runs = 0
+        for arm in self.arms.values():
+            points = 1
+            for values in self._sweep_of(arm).values():
+                points *= len(values)
+            runs += points * len(self.seeds)
+            for name in {
+                *self.settings,
+                *(arm.model_extra or ()),
+                *self._sweep_of(arm),
+            } & _THE_STUDYS_OWN.keys():
+                raise ValueError(f"{name} is not for an arm to set, as {_THE_STUDYS_OWN[name]} decides that")
+        if runs > MOST_RUNS:
+            raise ValueError(f"it comes to more than {MOST_RUNS:,} runs. Sweep less, or use fewer seeds")
+        return self
+
+    def variants(self) -> list[Variant]:
+        """Each arm as it stands, followed by the other points of its sweep."""
+        variants: dict[str, Variant] = {}
+        for name, arm in self.arms.items():
+            own, sweep = {"recipe": name, **self.settings, **(arm.model_extra or {})}, self._sweep_of(arm)
+            for point in [
+                {},
+                *(dict(zip(sweep, values, strict=True)) for values in product(*sweep.values())),
+            ]:
+                swept = {key: value for key, value in point.items() if own.get(key) != value}
+                variant = Variant(name, swept, own | point)
+                variants.setdefault(variant.name, variant)
+        return list(variants.values())
+
+    def _sweep_of(self, arm: Arm) -> dict[str, list[Any]]:
+        return self.sweep if arm.sweep is None else arm.sweep
+
+
+def read_design(source: Path | Mapping[str, Any]) -> Design:
+    try:
+        return Design(**(read_toml(source) if isinstance(source, Path) else with_underscores(source)))
+    except ValidationError as error:
+        faults = error.errors()
+        fault = next((each for each in faults if each["type"] == "extra_forbidden"), faults[0])
+        place = ".".join(map(str, fault["loc"]))
+        problem = {
+            "value_error": str(fault.get("ctx", {}).get("error")).rstrip("."),
+            "missing": f"{place} is missing. A study needs [budget], [primary] with arm and against, and [arms.NAME]",
+            "extra_forbidden": f"{place} is not a key of a study. Settings of `train` go under [settings]",
+        }.get(
+            fault["type"],
+            f"{place} cannot be {fault['input']!r}. {fault['msg'].replace('Input should', 'It must')}",
+        )
+        raise OffleashError(f"In {source if isinstance(source, Path) else 'the study'}, {problem}.") from None

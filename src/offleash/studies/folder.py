@@ -1,0 +1,90 @@
+"""A study's folder: what was fixed before the first run, the calibrated steps, and each run's outcome."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from offleash.errors import OffleashError
+from offleash.records.files import write_json
+from offleash.studies.design import Design, Variant
+from offleash.studies.measures import Outcome
+
+FORMAT_VERSION = 1
+
+
+class StudyFolder:
+    def __init__(self, path: Path) -> None:
+        self.path, self._file = path, path / "study.json"
+        if not self._file.exists() and (
+            path.is_file() or any(not entry.name.startswith(".") for entry in path.glob("*"))
+        ):
+            raise OffleashError(f"{path} is not empty, and is not a study. Give --out a new folder.")
+        self._record: dict[str, Any] = _read(self._file) if self._file.exists() else {}
+        if self._record.get("format_version", 0) > FORMAT_VERSION:
+            raise OffleashError(f"{path} is in a newer format. Upgrade: pip install --upgrade offleash.")
+
+    def adopt(self, design: Design, k: int, variants: Sequence[Variant]) -> None:
+        """Arms, sweeps and seeds may be added or left out. Once a run has begun, nothing else may change."""
+        fixed = design.model_dump(include={"primary", "budget", "other_skill"}) | {"k": k}
+        now = json.loads(
+            json.dumps({"fixed": fixed, "variants": {v.name: v.options for v in variants}}, default=str)
+        )
+        begun = any((self.path / name).exists() for name in ("runs", "outcomes"))
+        before = self._record if begun else {"fixed": {}, "variants": {}}
+        changed = [
+            name
+            for part in now
+            for name, value in now[part].items()
+            if before[part].get(name, value) != value
+        ]
+        if changed:
+            raise OffleashError(
+                f"{self.path} was begun with another {changed[0]}, and a study is fixed before its results are "
+                "seen. Go back to what study.json has, or give another --out."
+            )
+        unchanged = self._record.get("fixed") == now["fixed"]
+        steps = {
+            name: steps
+            for name, steps in self._record.get("steps", {}).items()
+            if unchanged and now["variants"].get(name) in (None, self._record["variants"].get(name))
+        }
+        self._record = {
+            "format_version": FORMAT_VERSION,
+            "fixed": now["fixed"],
+            "variants": self._record.get("variants", {}) | now["variants"],
+            "steps": steps,
+        }
+
+    def save(self) -> None:
+        write_json(self._file, self._record)
+
+    @property
+    def steps(self) -> dict[str, int]:
+        """By variant."""
+        steps: dict[str, int] = self._record["steps"]
+        return steps
+
+    def run(self, variant: Variant, seed: int) -> Path:
+        return self.path / "runs" / variant.folder_name / f"seed-{seed}"
+
+    def pilot(self, variant: Variant) -> Path:
+        return self.path / ".pilots" / variant.folder_name
+
+    def outcome(self, variant: Variant, seed: int) -> Outcome | None:
+        file = self._outcome_file(variant, seed)
+        return Outcome(**_read(file)) if file.exists() else None
+
+    def save_outcome(self, variant: Variant, seed: int, outcome: Outcome) -> None:
+        write_json(self._outcome_file(variant, seed), asdict(outcome))
+
+    def _outcome_file(self, variant: Variant, seed: int) -> Path:
+        return self.path / "outcomes" / variant.folder_name / f"seed-{seed}.json"
+
+
+def _read(file: Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads(file.read_bytes()))
+    except (OSError, ValueError, TypeError):
+        raise OffleashError(f"{file} is damaged. Put it back, or give another --out.") from None

@@ -1,0 +1,98 @@
+"""What a study takes from one finished run. In a lab world the figures are exact, and elsewhere sampled."""
+
+import math
+import statistics
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from offleash.errors import OffleashError
+from offleash.records.files import whole_rows
+from offleash.records.run import RunFolder
+from offleash.records.tally import chance_within, doubling, pass_at_k
+
+NSCR, DISTINCT, OTHER_SKILL = "nscr", "distinct solutions", "other skill loss"
+
+
+@dataclass(frozen=True)
+class Outcome:
+    exact: bool
+    problems: int
+    before: dict[str, float]
+    after: dict[str, float]
+    """By measure, with pass@k for k = 1, 2, 4 and so on."""
+    spent: dict[str, float]
+
+
+@dataclass
+class _Chances:
+    """Of one problem."""
+
+    exact: list[float] | None = None
+    graded: int = 0
+    solutions: Counter[str] = field(default_factory=Counter)
+
+    def solved(self, k: int) -> float:
+        if self.exact is not None:
+            return chance_within(k, math.fsum(self.exact))
+        return pass_at_k(self.graded, self.solutions.total(), min(k, self.graded))
+
+    def distinct(self, k: int) -> float:
+        """How many different solutions k samples hold, on average."""
+        if self.exact is not None:
+            return math.fsum(chance_within(k, chance) for chance in self.exact)
+        return math.fsum(
+            pass_at_k(self.graded, count, min(k, self.graded)) for count in self.solutions.values()
+        )
+
+
+def names_of(k: int, other_skill: bool) -> list[str]:
+    """The measures that a study's table shows."""
+    return [*dict.fromkeys(("pass@1", f"pass@{k}")), NSCR, DISTINCT, *[OTHER_SKILL] * other_skill]
+
+
+def spent_by(run: RunFolder) -> dict[str, float]:
+    """On training alone: loading, evaluating and saving do not count."""
+    metrics = list(run.metrics())
+    seconds = math.fsum(row["step_time"] for row in metrics)
+    return {"steps": len(metrics), "tokens": metrics[-1]["generated_tokens"], "seconds": seconds}
+
+
+def outcome_of(run: RunFolder, k: int) -> Outcome:
+    """The problems of all of its evaluation sets count alike."""
+    sets = run.evaluations().values()
+    base, trained = (
+        _read(row for files in sets for row in whole_rows(files[end(files)])) for end in (min, max)
+    )
+    pairs = [(base[name], trained[name]) for name in base if name in trained]
+    if not pairs:
+        raise OffleashError(f"{run.path} has no graded evaluation. A study needs golds or a verifier.")
+    exact = all(each.exact is not None for pair in pairs for each in pair)
+    if not exact and max(each.graded for each, _ in pairs) < k:
+        raise OffleashError(f"pass@{k} is not exact in {run.path}. Give eval_samples = {k}, or a lower k.")
+    before, after = (_measures(side, k) for side in zip(*pairs, strict=True))
+    # The counts that two independent sets of k samples give on average. For k samples in all, they are the audit's.
+    solved = [(first.solved(k), last.solved(k)) for first, last in pairs]
+    either = math.fsum(first + last - first * last for first, last in solved)
+    after[NSCR] = math.fsum(last - first for first, last in solved) / either if either else 0.0
+    return Outcome(exact, len(pairs), before, after, spent_by(run))
+
+
+def _read(rows: Iterable[Mapping[str, Any]]) -> dict[str, _Chances]:
+    problems: defaultdict[str, _Chances] = defaultdict(_Chances)
+    for row in rows:
+        if row["correct"] is not None:
+            problem = problems[row["id"]]
+            problem.exact = row.get("solution_probabilities")
+            problem.graded += 1
+            if row["correct"]:
+                problem.solutions[" ".join(row["completion"].split())] += 1
+    return problems
+
+
+def _measures(problems: tuple[_Chances, ...], k: int) -> dict[str, float]:
+    return {
+        **{f"pass@{n}": statistics.fmean(each.solved(n) for each in problems) for n in doubling(k)},
+        DISTINCT: statistics.fmean(each.distinct(k) for each in problems),
+    }

@@ -1,0 +1,16 @@
+"""The lab's worlds: tasks so small that all their correct completions can be listed."""
+
+from offleash.errors import OffleashError
+from offleash.tasks.worlds.base import World
+from offleash.tasks.worlds.countdown import COUNTDOWN
+
+WORLDS = {world.name: world for world in (COUNTDOWN,)}
+
+
+def world_named(name: object) -> World | None:
+    """None for anything that is not of the form `lab:NAME`."""
+    if not isinstance(name, str) or not name.lower().startswith("lab:"):
+        return None
+    if name.lower() not in WORLDS:
+        raise OffleashError(f"There is no lab world {name!r}. Choose from {', '.join(WORLDS)}.")
+    return WORLDS[name.lower()]

@@ -1,0 +1,49 @@
+"""What a world is. Its texts are words with a space between them, and each word is one token of its model."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from random import Random
+from typing import Any
+
+from offleash.tasks.verifiers.base import Attempt, Verdict, Verifier
+
+
+@dataclass(frozen=True)
+class Pretraining:
+    layers: int = 4
+    width: int = 96
+    steps: int = 1600
+    batch: int = 128
+    lr: float = 3e-3
+
+
+@dataclass(frozen=True)
+class World:
+    name: str
+    words: tuple[str, ...]
+    rows: Callable[..., Iterator[dict[str, Any]]]
+    """From a split, a seed and the task's options: rows with a `question`, an `answer` and a `solution`."""
+    solutions: Callable[[Any], Sequence[str]]
+    """From a gold, every completion that is correct."""
+    corpus: Callable[[Random], Iterator[tuple[str, str]]]
+    """Endless prompts and replies to pretrain on, with no held-out problem among them."""
+    pretraining: Pretraining = Pretraining()
+
+
+class WorldVerifier(Verifier):
+    """Correct is a listed solution that ends by itself, and nothing else, so that the list is the whole truth."""
+
+    def __init__(self, world: World) -> None:
+        self.name, self.world = world.name, world
+
+    def accepts(self, gold: Any) -> bool:
+        return bool(self.world.solutions(gold))
+
+    def verify(self, attempts: Sequence[Attempt]) -> list[Verdict]:
+        return [
+            Verdict(
+                not attempt.truncated and attempt.completion in self.world.solutions(attempt.problem.answer),
+                None if attempt.truncated else attempt.completion or None,
+            )
+            for attempt in attempts
+        ]

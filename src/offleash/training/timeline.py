@@ -1,0 +1,42 @@
+"""A recipe's stages, laid over the steps of a run."""
+
+from bisect import bisect_left
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from offleash.training.stage import Stage
+
+
+@dataclass(frozen=True)
+class Span:
+    stage: Stage
+    first: int
+    last: int
+    origin: int
+    """The step whose weights it starts from. 0 is the run's model."""
+
+    @property
+    def steps(self) -> int:
+        return self.last - self.first + 1
+
+
+class Timeline:
+    def __init__(self, stages: Sequence[Stage], steps: int) -> None:
+        self.spans: list[Span] = []
+        ends: dict[str | None, int] = {None: 0}
+        done = 0
+        for stage in stages:
+            last = steps if stage is stages[-1] else done + stage.steps
+            self.spans.append(Span(stage, done + 1, last, ends[stage.start]))
+            done = ends[stage.name] = last
+
+    def at(self, step: int) -> Span:
+        """Step 0 belongs to the first stage."""
+        return self.spans[bisect_left(self.spans, step, key=lambda span: span.last)]
+
+    def ends_round(self, step: int) -> bool:
+        return step == self.spans[-1].last or self.at(step).stage.round != self.at(step + 1).stage.round
+
+    def origins_after(self, step: int) -> set[int]:
+        """The steps whose weights a run that stands at `step` has yet to go back to."""
+        return {span.origin for span in self.spans[1:] if span.first > step}
