@@ -247,6 +247,24 @@ def resolve(
         ) from None
 
 
+def as_json(value: Any) -> Any:
+    """A setting as JSON. A function stands for its name, and other objects for their type's."""
+    if isinstance(value, Settings):
+        return {
+            name: "given rows" if name == "data" and isinstance(each, list) else as_json(each)
+            for name, each in value
+        }
+    if isinstance(value, Mapping):
+        return {str(name): as_json(each) for name, each in value.items()}
+    if isinstance(value, list | tuple):
+        return [as_json(each) for each in value]
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if value is None or isinstance(value, str | int | float):
+        return value
+    return getattr(getattr(value, "func", value), "__name__", type(value).__name__)
+
+
 def read_toml(path: Path) -> dict[str, Any]:
     try:
         table = tomllib.loads(path.read_text(encoding="utf-8-sig"))

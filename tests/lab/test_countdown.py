@@ -91,6 +91,7 @@ def test_exact_probabilities_are_those_of_plain_transformers(lab_model, tmp_path
                 .exp()
                 for text in COUNTDOWN.solutions(row["answer"])
             ]
+        expected = [chance.item() for chance in expected]
         assert row["solution_probabilities"] == pytest.approx(expected, rel=1e-3)
         assert row["success_probability"] == pytest.approx(sum(expected), rel=1e-3)
 
@@ -122,6 +123,7 @@ def exact_rates(run):
 def test_dapo_raises_exact_accuracy(run):
     before, after = (tally.exact_pass_at_k[1] for tally in run.evaluations["held-out"].values())
     assert after > 1.1 * before
+    assert f"step 40</th><td>{after:.1%}</td>" in run.report.read_text()
 
 
 def test_the_audits_sampled_figures_are_within_chance_of_the_exact_ones(run):

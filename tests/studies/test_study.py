@@ -76,9 +76,17 @@ def test_calibration_finds_the_steps_of_a_budget_despite_noise(cost):
 
 def test_a_sweep_adds_points_beside_each_arms_own(design):
     design |= {"sweep": {"LR": [1e-3, 0.5]}}
-    design["arms"]["still"] = {"sweep": {}}
+    design["arms"]["still"] = {"sweep": [{"lr": 1, "kl": 2}]}
     names = [variant.name for variant in read_design(design).variants()]
-    assert names == ["dapo", "dapo, lr=0.5", "fast", "fast, lr=0.001", "fast, lr=0.5", "still"]
+    assert names == [
+        "dapo",
+        "dapo, lr=0.5",
+        "fast",
+        "fast, lr=0.001",
+        "fast, lr=0.5",
+        "still",
+        "still, lr=1, kl=2",
+    ]
 
 
 def test_sampled_figures_are_those_of_train_and_audit(design, study, tmp_path):
@@ -122,19 +130,32 @@ def test_it_resumes_and_grows_but_its_question_stays_fixed(design, study):
 
 def test_a_budget_of_tokens_gives_each_arm_its_own_steps_once(design, study, monkeypatch):
     design |= {"budget": {"tokens": 1500}, "seeds": 1}
-    design["arms"]["fast"]["group_size"] = 12
+    design["primary"]["against"] = "cispo"
+    design["arms"] = {"cispo": {}, "fast": {"recipe": "grpo", "group_size": 12}}
     result = study(design)
-    assert result.arms["dapo"].spent["steps"] > 1.5 * result.arms["fast"].spent["steps"]
+    assert result.arms["cispo"].spent["steps"] > 1.5 * result.arms["fast"].spent["steps"]
     for name, arm in result.arms.items():
         [log] = result.out.glob(f"runs/{name}-*/seed-0/rollouts.jsonl")
         assert (
             arm.spent["tokens"]
             == sum(row["tokens"] for row in tiny.rows(log))
-            == pytest.approx(1500, rel=0.2)
+            == pytest.approx(1500, rel=0.1)
         )
     assert result.primary.headline.startswith("One seed cannot tell")
     monkeypatch.setattr(study_jobs, "calibrate", None)
-    assert study(design | {"seeds": 2}).arms["dapo"].spent["steps"] == result.arms["dapo"].spent["steps"]
+    assert study(design | {"seeds": 2}).arms["cispo"].spent["steps"] == result.arms["cispo"].spent["steps"]
+
+
+def test_from_python_it_takes_rows_and_functions_and_resumes_with_them(design, study):
+    def given():
+        rows = [{"prompt": f"{n}+1", "answer": n + 1} for n in range(20)]
+        return design | {
+            "settings": design["settings"]
+            | {"data": rows, "verifier": lambda completions: tiny.has_digit(completions)}
+        }
+
+    first, again = given(), given()
+    assert study(first) == study(again)
 
 
 @pytest.fixture(scope="module")
@@ -224,6 +245,7 @@ def test_the_page_in_a_browser(lab_study, browser):
         ({"sweep": {"lr": 0.1}}, "sweep.lr cannot be 0.1"),
         ({"sweep": {"steps": [1, 2]}}, r"\[budget\] decides"),
         ({"sweep": {"eval_limit": [4]}}, "differ in eval_limit"),
+        ({"sweep": {"temperature": [0.5]}}, "Set eval_temperature once"),
         ({"sweep": {"learning_rate": [4]}}, "arm dapo, learning_rate=4: learning_rate is not a setting"),
         ({"sweep": {"recipe": ["ppo"]}}, "no recipe 'ppo'"),
         ({"k": 64}, "eval_samples = 64"),

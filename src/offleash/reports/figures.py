@@ -1,9 +1,10 @@
 """An audit's figures as small tables, which the terminal and the page both show."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from offleash.audits.comparison import SIDES, Audit, Change, Slice
+from offleash.records.tally import Tally
 from offleash.reports.terminal import percent
 
 MOST_ROWS = 60
@@ -37,6 +38,17 @@ def pass_at_k(audit: Audit) -> Figures:
 
     rows = [[f"pass@{k}", *shown("base", k), *shown("trained", k)] for k in audit.pass_at_k["base"]]
     return Figures(["", "base", "95%", "trained", "95%"], rows)
+
+
+def exact(tallies: Mapping[int, Tally]) -> Figures:
+    """At a dozen steps at most, the first and the last among them."""
+    steps = list(tallies)
+    shown = sorted({*steps[:: len(steps) // 11 + 1], steps[-1]})
+    ks = sorted({1, max(tallies[steps[0]].exact_pass_at_k)})
+    rows = [
+        [f"step {step:,}", *(percent(tallies[step].exact_pass_at_k.get(k)) for k in ks)] for step in shown
+    ]
+    return Figures(["exact", *(f"pass@{k}" for k in ks)], rows)
 
 
 def outcomes(audit: Audit) -> Figures:

@@ -46,7 +46,8 @@ def _round(stages: Sequence[Row], metrics: Sequence[Row], audit: Audit | None) -
             cells |= {f"dropped: {name}": f"{count:,}" for name, count in _dropped(row).items()}
             cells["kept for fine-tuning"] = f"{row['pool/kept']:,}"
             losses = [each["loss"] for each in metrics if each["stage"] == row["stage"]]
-            cells["fine-tuning loss, first → last epoch"] = f"{figure(losses[0])} → {figure(losses[-1])}"
+            cells["fine-tuning loss, first epoch"] = figure(losses[0])
+            cells["fine-tuning loss, last epoch"] = figure(losses[-1])
     cells |= _sampling(STUDENT, [row for row in metrics if row["role"] == STUDENT], stages)
     for evaluation in audit.history if audit else ():
         if evaluation.step == metrics[-1]["step"]:
@@ -70,7 +71,7 @@ def _sampling(role: str, metrics: Sequence[Row], stages: Sequence[Row]) -> dict[
     if "novelty" in weights:
         novelty = _mean(row["rewards/novelty/mean"] for row in sampled)
         cells[f"{role}: novelty weight λ"] = figure(weights["novelty"], ".3g")
-        cells[f"{role}: novelty of a correct answer"] = figure(
+        cells[f"{role}: novelty when correct"] = figure(
             (novelty or 0) / accuracy if accuracy else None
         )
     return cells

@@ -87,7 +87,8 @@ def rounds(config: Mapping[str, Any], metrics: Metrics, audit: Audit | None) -> 
     return Section("rounds", "Rounds", {"table": table, "charts": list(filter(None, charts))})
 
 
-def pass_at_k(audit: Audit) -> Section:
+def pass_at_k(audit: Audit, exact: Mapping[int, Tally] | None = None) -> Section:
+    """`exact` has a lab run's evaluations, by step."""
     series = [
         Series(
             side, side, list(audit.pass_at_k[side].items()), list(audit.pass_at_k_intervals[side].values())
@@ -102,9 +103,8 @@ def pass_at_k(audit: Audit) -> Section:
         doubling=True,
         height=250,
     )
-    return Section(
-        "pass_at_k", "pass@k", {"chart": chart, "tables": [figures.pass_at_k(audit), figures.outcomes(audit)]}
-    )
+    tables = [figures.pass_at_k(audit), *([figures.exact(exact)] if exact else ()), figures.outcomes(audit)]
+    return Section("pass_at_k", "pass@k", {"chart": chart, "tables": tables})
 
 
 def pass_at_k_of_one(tally: Tally) -> Section:

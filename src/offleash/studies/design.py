@@ -1,5 +1,6 @@
 """A study's TOML file, and the variants that its arms and sweeps come to."""
 
+import math
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -11,16 +12,37 @@ from pydantic import BeforeValidator, Field, ValidationError, model_validator
 
 from offleash.errors import OffleashError
 from offleash.records.seeds import digest
-from offleash.settings import EvalSet, Settings, Several, read_toml, with_underscores
+from offleash.settings import EvalSet, Settings, Several, as_json, read_toml, with_underscores
 
 MOST_RUNS = 10_000
-_THE_STUDYS_OWN = {"steps": "[budget]", "seed": "seeds", "out": "--out", "no_eval": "it", "dry_run": "it"}
+_TOO_MANY = f"it comes to more than {MOST_RUNS:,} runs. Sweep less, or use fewer seeds"
+_THE_STUDYS_OWN = {
+    "steps": "[budget]",
+    "seed": "seeds",
+    "out": "--out",
+    "no_eval": "the study",
+    "dry_run": "the study",
+}
 _Table = BeforeValidator(lambda value: with_underscores(value) if isinstance(value, Mapping) else value)
 _Options = Annotated[dict[str, Any], _Table]
-_Sweep = Annotated[dict[str, Annotated[list[Any], Field(min_length=1)]], _Table]
 _Counted = BeforeValidator(
     lambda seeds: range(min(seeds, MOST_RUNS + 1)) if isinstance(seeds, int) else seeds
 )
+
+
+def _points(sweep: Any) -> Any:
+    """A table of lists stands for every combination of their values."""
+    if not isinstance(sweep, Mapping):
+        return sweep
+    for name, values in sweep.items():
+        if not isinstance(values, list) or not values:
+            raise ValueError(f"sweep.{name} cannot be {values!r}. Give it a list of values")
+    if math.prod(map(len, sweep.values())) > MOST_RUNS:
+        raise ValueError(_TOO_MANY)
+    return [dict(zip(sweep, values, strict=True)) for values in product(*sweep.values())]
+
+
+_Sweep = Annotated[list[_Options], BeforeValidator(_points)]
 
 
 class Budget(Settings):
@@ -83,7 +105,7 @@ class Design(Settings):
     primary: Annotated[Primary, _Table]
     other_skill: Annotated[EvalSet | None, _Table] = None
     settings: _Options = Field({})
-    sweep: _Sweep = Field({})
+    sweep: _Sweep = Field([])
     arms: dict[str, Annotated[Arm, _Table]]
 
     @model_validator(mode="after")
@@ -93,38 +115,24 @@ class Design(Settings):
         compared = {self.primary.arm, self.primary.against}
         if len(compared) < 2 or not compared <= self.arms.keys():
             raise ValueError(f"[primary] must name two of the arms: {', '.join(self.arms)}")
-        runs = 0
-        for arm in self.arms.values():
-            points = 1
-            for values in self._sweep_of(arm).values():
-                points *= len(values)
-            runs += points * len(self.seeds)
-            for name in {
-                *self.settings,
-                *(arm.model_extra or ()),
-                *self._sweep_of(arm),
-            } & _THE_STUDYS_OWN.keys():
-                raise ValueError(f"{name} is not for an arm to set, as {_THE_STUDYS_OWN[name]} decides that")
-        if runs > MOST_RUNS:
-            raise ValueError(f"it comes to more than {MOST_RUNS:,} runs. Sweep less, or use fewer seeds")
+        variants = self.variants()
+        if len(variants) * len(self.seeds) > MOST_RUNS:
+            raise ValueError(_TOO_MANY)
+        for name, decider in _THE_STUDYS_OWN.items():
+            if any(name in variant.options for variant in variants):
+                raise ValueError(f"{name} is not for an arm to set, as {decider} decides that")
         return self
 
     def variants(self) -> list[Variant]:
         """Each arm as it stands, followed by the other points of its sweep."""
         variants: dict[str, Variant] = {}
         for name, arm in self.arms.items():
-            own, sweep = {"recipe": name, **self.settings, **(arm.model_extra or {})}, self._sweep_of(arm)
-            for point in [
-                {},
-                *(dict(zip(sweep, values, strict=True)) for values in product(*sweep.values())),
-            ]:
-                swept = {key: value for key, value in point.items() if own.get(key) != value}
+            own = {"recipe": name, **self.settings, **(arm.model_extra or {})}
+            for point in [{}, *(self.sweep if arm.sweep is None else arm.sweep)]:
+                swept = {key: as_json(value) for key, value in point.items() if own.get(key) != value}
                 variant = Variant(name, swept, own | point)
                 variants.setdefault(variant.name, variant)
         return list(variants.values())
-
-    def _sweep_of(self, arm: Arm) -> dict[str, list[Any]]:
-        return self.sweep if arm.sweep is None else arm.sweep
 
 
 def read_design(source: Path | Mapping[str, Any]) -> Design:

@@ -8,6 +8,7 @@ from typing import Any
 
 from offleash.errors import OffleashError
 from offleash.records.files import write_json
+from offleash.settings import as_json
 from offleash.studies.design import Design, Variant
 from offleash.studies.measures import Outcome
 
@@ -27,10 +28,13 @@ class StudyFolder:
 
     def adopt(self, design: Design, k: int, variants: Sequence[Variant]) -> None:
         """Arms, sweeps and seeds may be added or left out. Once a run has begun, nothing else may change."""
-        fixed = design.model_dump(include={"primary", "budget", "other_skill"}) | {"k": k}
-        now = json.loads(
-            json.dumps({"fixed": fixed, "variants": {v.name: v.options for v in variants}}, default=str)
-        )
+        fixed = {
+            "primary": design.primary,
+            "budget": design.budget,
+            "other_skill": design.other_skill,
+            "k": k,
+        }
+        now = as_json({"fixed": fixed, "variants": {each.name: each.options for each in variants}})
         begun = any((self.path / name).exists() for name in ("runs", "outcomes"))
         before = self._record if begun else {"fixed": {}, "variants": {}}
         changed = [

@@ -10,6 +10,7 @@ from offleash.audits.reading import evaluated_steps
 from offleash.errors import OffleashError
 from offleash.records.files import whole_rows
 from offleash.records.run import RunFolder
+from offleash.records.tally import Tally, tally
 from offleash.reports import sections
 from offleash.reports.browser import select
 from offleash.reports.page import check_page_name, write_page
@@ -43,7 +44,7 @@ def report(run: str | os.PathLike[str], *, html: str | os.PathLike[str] | None =
             sections.verdict(result, without),
             sections.rounds(config, metrics, result),
             sections.learning(metrics, result),
-            sections.pass_at_k(result) if result else None,
+            sections.pass_at_k(result, _exact(folder)) if result else None,
             sections.support(result) if result else None,
             sections.entropy(metrics, result),
             sections.rollouts(
@@ -66,6 +67,17 @@ def _audit_of(run: RunFolder, config: dict[str, Any]) -> tuple[Audit | None, str
         return None, str(error) if config[
             "verifier"
         ] else "Without a verifier, nothing says which answers are correct."
+
+
+def _exact(run: RunFolder) -> dict[int, Tally]:
+    """By step, where every set is of a lab world."""
+    sets = run.evaluations().values()
+    first_rows = (next(whole_rows(files[min(files)]), {}) for files in sets)
+    if not all("solution_probabilities" in row for row in first_rows):
+        return {}
+    return {
+        step: tally(row for files in sets for row in whole_rows(files[step])) for step in evaluated_steps(run)
+    }
 
 
 def _subtitle(config: dict[str, Any], steps: int, result: Audit | None) -> str:

@@ -1,6 +1,5 @@
 """A run's `config.json`: writing it, and naming what has changed when the run is resumed."""
 
-import os
 import shutil
 import uuid
 from collections.abc import Mapping
@@ -13,7 +12,7 @@ from offleash.engine.models import ModelSource
 from offleash.errors import OffleashError
 from offleash.records.files import write_json
 from offleash.records.run import FORMAT_VERSION, RunFolder
-from offleash.settings import Settings, TrainSettings, flag
+from offleash.settings import TrainSettings, as_json, flag
 from offleash.training.loop import Plan
 from offleash.training.progress import Progress
 
@@ -45,7 +44,7 @@ def describe(plan: Plan, planned_steps: int, source: ModelSource) -> dict[str, A
     course = plan.course
     return {
         "format_version": FORMAT_VERSION,
-        "settings": _plain(plan.settings) | {"model": source.name, "lr": plan.lr},
+        "settings": as_json(plan.settings) | {"model": source.name, "lr": plan.lr},
         "planned_steps": planned_steps,
         "stages": [
             {
@@ -80,7 +79,7 @@ def check_folder(run: RunFolder, config: Mapping[str, Any], progress: Progress) 
     earlier = run.config()
     if not _has_begun(run):
         return
-    before, now = _plain(TrainSettings.model_construct()) | earlier["settings"], config["settings"]
+    before, now = as_json(TrainSettings.model_construct()) | earlier["settings"], config["settings"]
     changed = [name for name in now if before[name] != now[name] and name not in (*_FREE, *_PLACES)]
     faults = [
         f"{flag(name)} was {before[name]} and is now {now[name]}"
@@ -145,21 +144,3 @@ def record(run: RunFolder, config: Mapping[str, Any], weights: str, device: str,
 def _has_begun(run: RunFolder) -> bool:
     """Until its first step a run has nothing to lose, and may start again with other settings."""
     return any(run.checkpoints()) or next(run.metrics(), None) is not None
-
-
-def _plain(value: Any) -> Any:
-    """A setting as JSON. A function stands for its name, and other objects for their type's."""
-    if isinstance(value, Settings):
-        return {
-            name: "given rows" if name == "data" and isinstance(each, list) else _plain(each)
-            for name, each in value
-        }
-    if isinstance(value, Mapping):
-        return {str(name): _plain(each) for name, each in value.items()}
-    if isinstance(value, list | tuple):
-        return [_plain(each) for each in value]
-    if isinstance(value, os.PathLike):
-        return os.fspath(value)
-    if value is None or isinstance(value, str | int | float):
-        return value
-    return getattr(getattr(value, "func", value), "__name__", type(value).__name__)

@@ -21,7 +21,7 @@ from offleash.reports.page import check_page_name
 from offleash.reports.progress import TerminalProgress
 from offleash.reports.study_tables import markdown
 from offleash.reports.terminal import percent
-from offleash.settings import HeldOutSettings, TrainSettings
+from offleash.settings import HeldOutSettings, TrainSettings, as_json
 from offleash.studies.design import Design, Variant, read_design
 from offleash.studies.findings import Findings, conclude
 from offleash.studies.folder import StudyFolder
@@ -32,7 +32,7 @@ from offleash.workflows import study_jobs
 from offleash.workflows.engines import locate_model
 
 # What the held-out problems and their grades depend on.
-_EXAM = (*HeldOutSettings.model_fields.keys() - {"eval_every"}, "data", "task", "task_option")
+_EXAM = (*HeldOutSettings.model_fields.keys() - {"eval_every"}, "data", "task", "task_option", "verifier")
 _BYTES_A_PARAMETER, _BYTES_A_PROCESS = 24, 2e9
 
 
@@ -97,11 +97,14 @@ def study(
 def _checked_k(plan: Design, variants: Sequence[Variant], settings: Sequence[TrainSettings]) -> int:
     first = settings[0]
     for variant, each in zip(variants, settings, strict=True):
-        for name in _EXAM:
-            if getattr(each, name) != getattr(first, name):
+        inherited = [
+            name for name in ("temperature", "max_new_tokens") if getattr(each, f"eval_{name}") is None
+        ]
+        for name in (*_EXAM, *inherited):
+            if as_json(getattr(each, name)) != as_json(getattr(first, name)):
                 raise OffleashError(
                     f"{variant.name} and {variants[0].name} differ in {name}, so they would not sit the same "
-                    "evaluation. Set it once, under [settings]."
+                    f"evaluation. Set {'eval_' * (name in inherited)}{name} once, under [settings]."
                 )
     k = plan.k or first.eval_samples
     if k > first.eval_samples and not world_named(first.task):
