@@ -77,6 +77,9 @@ def study(
             min(workers or affordable, len(variants) * len(plan.seeds)),
             return_as="generator_unordered",
             batch_size=1,
+            # Processes are kept between calls, and a notebook may have changed its directory since.
+            initializer=os.chdir,
+            initargs=(Path.cwd(),),
         )
         try:
             _calibrate(plan, variants, folder, processes, progress)
