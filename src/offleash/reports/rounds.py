@@ -45,7 +45,8 @@ def _round(stages: Sequence[Row], metrics: Sequence[Row], audit: Audit | None) -
             cells["pool: rollouts"] = f"{row['pool/size']:,}"
             cells |= {f"dropped: {name}": f"{count:,}" for name, count in _dropped(row).items()}
             cells["kept for fine-tuning"] = f"{row['pool/kept']:,}"
-            losses = [each["loss"] for each in metrics if each["stage"] == row["stage"]]
+            epochs = (each for each in metrics if each["stage"] == row["stage"])
+            losses = [each["loss"] if row["pool/kept"] else None for each in epochs]
             cells["fine-tuning loss, first epoch"] = figure(losses[0])
             cells["fine-tuning loss, last epoch"] = figure(losses[-1])
     cells |= _sampling(STUDENT, [row for row in metrics if row["role"] == STUDENT], stages)
@@ -71,9 +72,7 @@ def _sampling(role: str, metrics: Sequence[Row], stages: Sequence[Row]) -> dict[
     if "novelty" in weights:
         novelty = _mean(row["rewards/novelty/mean"] for row in sampled)
         cells[f"{role}: novelty weight λ"] = figure(weights["novelty"], ".3g")
-        cells[f"{role}: novelty when correct"] = figure(
-            (novelty or 0) / accuracy if accuracy else None
-        )
+        cells[f"{role}: novelty when correct"] = figure((novelty or 0) / accuracy if accuracy else None)
     return cells
 
 

@@ -17,7 +17,7 @@ def label(measure: str) -> str:
 def shown(measure: str, value: Estimate, sign: str = "") -> str:
     """Shares are in percentage points."""
     scale, decimals = (1, _DECIMALS[measure]) if measure in _DECIMALS else (100, 1)
-    mean = f"{scale * value.mean:{sign}.{decimals}f}".replace("-", "−")
+    mean = f"{scale * value.mean:{sign}z.{decimals}f}".replace("-", "−")
     varies = value.interval and value.interval[1] - value.mean > 1e-12
     return (
         f"{mean} ± {scale * (value.interval[1] - value.mean):.{decimals}f}"
