@@ -1,7 +1,6 @@
 """How one side's samples miss, and how varied they are."""
 
 import math
-import statistics
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -10,6 +9,7 @@ from random import Random
 from typing import Any
 
 from offleash.audits.samples import KEPT_SAMPLES, Kept, ProblemSamples, Side
+from offleash.records.tally import known_mean
 from offleash.text.numbers import read_number, tidy
 
 _SAMPLES_FOR_4GRAMS = 16
@@ -65,15 +65,15 @@ def summarise(side: Side, problems: Sequence[ProblemSamples], k: int) -> SideSum
         samples=sum(problem.graded for problem in problems),
         unknown=sum(problem.unknown for problem in problems),
         outcomes={
-            "correct": _mean(problem.correct / problem.graded for problem in problems),
+            "correct": known_mean(problem.correct / problem.graded for problem in problems),
             **{kind: total / len(problems) if known[kind] else None for kind, total in misses.items()},
         },
         token_entropy=sum(problem.entropy_sum for problem in problems) / with_entropy
         if with_entropy
         else None,
-        answer_entropy=_mean(entropies) if k > 1 else None,
-        distinct_answers=_mean(distinct) if k > 1 else None,
-        distinct_4grams=_mean(shares) if k > 1 else None,
+        answer_entropy=known_mean(entropies) if k > 1 else None,
+        distinct_answers=known_mean(distinct) if k > 1 else None,
+        distinct_4grams=known_mean(shares) if k > 1 else None,
         settings=side.settings,
     )
 
@@ -104,8 +104,3 @@ def _distinct_4grams(texts: Iterable[str]) -> float | None:
         seen.update(zip(words, words[1:], words[2:], words[3:], strict=False))
         total += max(0, len(words) - 3)
     return len(seen) / total if total else None
-
-
-def _mean(values: Iterable[float | None]) -> float | None:
-    known = [value for value in values if value is not None]
-    return statistics.fmean(known) if known else None

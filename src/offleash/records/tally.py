@@ -1,6 +1,7 @@
 """What a set of samples comes to: pass@k, and how the misses divide."""
 
 import math
+import statistics
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
@@ -24,6 +25,11 @@ def pass_at_k(samples: int, correct: int, k: int) -> float:
 def chance_within(k: int, rate: float) -> float:
     """That something with this probability happens in k draws."""
     return 1.0 if rate >= 1 else -math.expm1(k * math.log1p(-rate))
+
+
+def known_mean(values: Iterable[float | None]) -> float | None:
+    known = [value for value in values if value is not None]
+    return statistics.fmean(known) if known else None
 
 
 def doubling(limit: int) -> list[int]:

@@ -1,11 +1,11 @@
 """What a run of several rounds did in each, from its metrics and its config."""
 
-import statistics
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from offleash.audits.comparison import Audit
 from offleash.records.rollout import STUDENT
+from offleash.records.tally import known_mean
 from offleash.reports.figures import Figures, figure
 from offleash.reports.terminal import percent
 
@@ -62,15 +62,15 @@ def _sampling(role: str, metrics: Sequence[Row], stages: Sequence[Row]) -> dict[
     sampled = [row for row in metrics if "accuracy" in row]
     if not sampled:
         return {}
-    accuracy = _mean(row["accuracy"] for row in sampled)
+    accuracy = known_mean(row["accuracy"] for row in sampled)
     cells = {
         f"{role}: RL steps": f"{len(sampled):,}",
         f"{role}: accuracy": percent(accuracy),
-        f"{role}: token entropy": figure(_mean(row["entropy"] for row in sampled)),
+        f"{role}: token entropy": figure(known_mean(row["entropy"] for row in sampled)),
     }
     weights = next(stage["rewards"] for stage in stages if stage["name"] == sampled[0]["stage"])
     if "novelty" in weights:
-        novelty = _mean(row["rewards/novelty/mean"] for row in sampled)
+        novelty = known_mean(row["rewards/novelty/mean"] for row in sampled)
         cells[f"{role}: novelty weight λ"] = figure(weights["novelty"], ".3g")
         cells[f"{role}: novelty when correct"] = figure((novelty or 0) / accuracy if accuracy else None)
     return cells
@@ -80,8 +80,3 @@ def _dropped(metrics: Row) -> dict[str, int]:
     return {
         name.removeprefix(_DROPPED): count for name, count in metrics.items() if name.startswith(_DROPPED)
     }
-
-
-def _mean(values: Iterable[float | None]) -> float | None:
-    known = [value for value in values if value is not None]
-    return statistics.fmean(known) if known else None

@@ -8,6 +8,7 @@ import torch
 
 from offleash.engine.learner import Update
 from offleash.records.rollout import OUTCOMES, Group
+from offleash.records.tally import known_mean
 from offleash.training.advantages import varies
 
 Metrics = dict[str, float | None]
@@ -16,30 +17,32 @@ Metrics = dict[str, float | None]
 def rollout_metrics(groups: Sequence[Group]) -> Metrics:
     """Of all that a step drew, since a stage that filters its groups would bias them."""
     rollouts = [rollout for group in groups for rollout in group]
-    metrics: Metrics = {"completions/clipped_ratio": _mean(rollout.truncated for rollout in rollouts)}
+    metrics: Metrics = {"completions/clipped_ratio": known_mean(rollout.truncated for rollout in rollouts)}
     for kind, counted in (
         ("length", rollouts),
         ("terminated_length", [r for r in rollouts if not r.truncated]),
     ):
         lengths = [rollout.length for rollout in counted]
-        metrics[f"completions/mean_{kind}"] = _mean(lengths)
+        metrics[f"completions/mean_{kind}"] = known_mean(lengths)
         metrics[f"completions/min_{kind}"] = min(lengths, default=None)
         metrics[f"completions/max_{kind}"] = max(lengths, default=None)
     if not any(rollout.scores for rollout in rollouts):
         return metrics
     for name in rollouts[0].scores:
         scores = [rollout.scores[name] for rollout in rollouts]
-        metrics |= {f"rewards/{name}/mean": _mean(scores), f"rewards/{name}/std": _std(scores)}
+        metrics |= {f"rewards/{name}/mean": known_mean(scores), f"rewards/{name}/std": _std(scores)}
     rewards = [rollout.reward for rollout in rollouts]
     return {
-        "reward": _mean(rewards),
+        "reward": known_mean(rewards),
         "reward_std": _std(rewards),
-        "accuracy": _mean(rollout.correct for rollout in rollouts),
-        "frac_reward_zero_std": _mean(not varies(rollout.reward for rollout in group) for group in groups),
-        "entropy": _mean(rollout.entropy for rollout in rollouts),
+        "accuracy": known_mean(rollout.correct for rollout in rollouts),
+        "frac_reward_zero_std": known_mean(
+            not varies(rollout.reward for rollout in group) for group in groups
+        ),
+        "entropy": known_mean(rollout.entropy for rollout in rollouts),
         "unscored": rewards.count(None),
         **{
-            f"outcomes/{outcome}": _mean(rollout.outcome == outcome for rollout in rollouts)
+            f"outcomes/{outcome}": known_mean(rollout.outcome == outcome for rollout in rollouts)
             for outcome in OUTCOMES
         },
         **metrics,
@@ -48,8 +51,8 @@ def rollout_metrics(groups: Sequence[Group]) -> Metrics:
 
 def update_metrics(updates: Sequence[Update]) -> Metrics:
     metrics: Metrics = {
-        "loss": _mean(update.loss for update in updates),
-        "grad_norm": _mean(update.grad_norm for update in updates),
+        "loss": known_mean(update.loss for update in updates),
+        "grad_norm": known_mean(update.grad_norm for update in updates),
         "optimiser_steps": sum(update.applied for update in updates),
     }
     for name in dict.fromkeys(name for update in updates for name in update.readings):
@@ -83,11 +86,6 @@ def why_no_signal(groups: Sequence[Group]) -> str | None:
             "wrong": "every answer was wrong. Check a gold with --dry-run, or start with easier problems or sft",
         }[statistics.mode(outcomes)]
     return f"A step had nothing to learn from: {cause}."
-
-
-def _mean(values: Iterable[float | None]) -> float | None:
-    known = [value for value in values if value is not None]
-    return statistics.fmean(known) if known else None
 
 
 def _std(values: Iterable[float | None]) -> float | None:
