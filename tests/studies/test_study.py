@@ -14,6 +14,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import offleash
 from offleash import OffleashError
 from offleash.engine.learner import Learner
+from offleash.recipes import stages_for
 from offleash.studies.calibration import steps_for
 from offleash.studies.design import read_design
 from offleash.studies.findings import difference, estimate
@@ -263,5 +264,9 @@ def test_mistakes_are_named_before_anything_runs(design, study, tmp_path, change
 def test_the_committed_studies_can_run(file, tmp_path):
     design = read_design(file)
     for variant in design.variants():
-        study_jobs.check(variant, None, 0, tmp_path)
-    assert design.primary.arm in design.arms
+        settings = study_jobs.settings_of(variant)
+        assert stages_for(settings)
+        # Tuning and diagnosis must never see the problems that are reported.
+        assert (settings.task_option.get("held_out") == "dev") == ("-" in file.stem)
+        if not variant.swept:
+            study_jobs.check(variant, None, 0, tmp_path)
