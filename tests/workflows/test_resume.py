@@ -10,6 +10,7 @@ import sys
 import pytest
 import tiny
 from resuming import assert_resumes, checkpoint_steps, contents, on_call
+from safetensors.torch import load, save_file
 
 import offleash
 from offleash import OffleashError
@@ -147,6 +148,15 @@ def test_a_damaged_checkpoint_is_named_and_the_one_before_serves(options):
         offleash.train("dapo", **options)
     (run / "checkpoints/step-000008").rename(run / "damaged")
     assert_resumes(options)
+
+
+def test_a_checkpoint_that_lacks_a_weight_is_damaged(options):
+    file = offleash.train("dapo", **options).run / "checkpoints/step-000008/weights.safetensors"
+    weights = load(file.read_bytes())
+    weights.popitem()
+    save_file(weights, file)
+    with pytest.raises(OffleashError, match="step-000008 is damaged"):
+        offleash.train("dapo", **options)
 
 
 def test_a_second_writer_is_refused(options):

@@ -31,7 +31,7 @@ def load_learner(learner: Learner, folder: Path) -> None:
 
 @torch.no_grad()
 def load_weights(learner: Learner, folder: Path) -> None:
-    for name, tensor in read_tensors(folder / _WEIGHTS):
+    for name, tensor in read_tensors(folder / _WEIGHTS, learner.trained):
         learner.trained[name].copy_(tensor)
 
 
@@ -57,11 +57,11 @@ def write_tensors(path: Path, tensors: Mapping[str, Tensor]) -> None:
         save_file({name: tensor.detach().contiguous() for name, tensor in tensors.items()}, path)
 
 
-def read_tensors(path: Path) -> Iterator[tuple[str, Tensor]]:
-    """One at a time, each in memory of its own, so that the file can be deleted."""
+def read_tensors(path: Path, names: Iterable[str] | None = None) -> Iterator[tuple[str, Tensor]]:
+    """Those named, or all. One at a time, each in memory of its own, so that the file can be deleted."""
     try:
         with safe_open(path, "pt") as file:
-            for name in file.offset_keys():
+            for name in file.offset_keys() if names is None else names:
                 yield name, file.get_tensor(name).clone()
     except (OSError, SafetensorError) as error:
         raise OffleashError(
