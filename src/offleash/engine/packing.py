@@ -25,6 +25,10 @@ class Continuation:
     scored: tuple[bool, ...]
     """Which of the ids need a log-probability."""
 
+    @classmethod
+    def whole(cls, prompt: tuple[int, ...], ids: tuple[int, ...]) -> "Continuation":
+        return cls(prompt, ids, (True,) * len(ids))
+
 
 @dataclass(frozen=True)
 class Packed:

@@ -47,7 +47,7 @@ def _disagreement(plain: Policy, config: Any) -> str | None:
     generator = torch.Generator().manual_seed(0)
     words = torch.randint(config.vocab_size, (24,), generator=generator).tolist()
     prompt = tuple(words[:8])
-    replies = [Continuation(prompt, tuple(words[start : start + 8]), (True,) * 8) for start in (8, 16)]
+    replies = [Continuation.whole(prompt, tuple(words[start : start + 8])) for start in (8, 16)]
     batch = pack(replies, plain.device)
     expected = plain(batch, 1.0)
     watcher = _Watcher(batch.layout)

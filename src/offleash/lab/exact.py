@@ -38,9 +38,7 @@ def exact_columns(
         prompt = prompter.render(problem)
         spelled = (prompter.encode_reply(text, prompt) for text in verifier.world.solutions(problem.answer))
         solutions[problem.id] = [
-            Continuation(prompt.ids, ids, (True,) * len(ids))
-            for ids in spelled
-            if len(ids) <= sampling.max_new_tokens
+            Continuation.whole(prompt.ids, ids) for ids in spelled if len(ids) <= sampling.max_new_tokens
         ]
     scorer = Learner(policy, temperature=sampling.temperature, batch_tokens=4096)
     logprobs = scorer.score(each for listed in solutions.values() for each in listed)

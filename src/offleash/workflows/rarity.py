@@ -106,7 +106,7 @@ def _log10_of_solutions(
             and not set(ids[:-1]) & set(prompter.stop_ids)
         ]
         if sequences:
-            scores = scorer.score(Continuation(prompt.ids, ids, (True,) * len(ids)) for ids in sequences)
+            scores = scorer.score(Continuation.whole(prompt.ids, ids) for ids in sequences)
             total = torch.stack([logprobs.sum() for logprobs in scores.values()]).logsumexp(0)
             totals[name] = len(scores), total.item() / math.log(10)
     return totals

@@ -32,9 +32,9 @@ _PILOT_STEPS = [1 << power for power in range(2, 18)]
 _OTHER_SKILL_PROBLEMS = 256
 
 
-def settings_of(variant: Variant, **more: Any) -> TrainSettings:
+def settings_of(variant: Variant) -> TrainSettings:
     with _naming(variant):
-        return resolve(TrainSettings, None, {**variant.options, "dry_run": True, **more})
+        return resolve(TrainSettings, None, {**variant.options, "dry_run": True})
 
 
 def check(variant: Variant, steps: int | None, seed: int, run: Path) -> None:
@@ -84,7 +84,7 @@ def _loss(model: Any, revision: str | None, problems: tuple[Problem, ...], setti
     for problem in problems:
         prompt = prompter.render(problem)
         ids = prompter.encode_reply(problem.demonstration or "", prompt)
-        continuations.append(Continuation(prompt.ids, ids, (True,) * len(ids)))
+        continuations.append(Continuation.whole(prompt.ids, ids))
     return -torch.cat(list(Learner(policy).score(continuations).values())).mean().item()
 
 
