@@ -14,7 +14,7 @@ demo: install
 	$(BIN)/offleash demo
 
 test: install
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
 lint: install
 	$(BIN)/ruff check .

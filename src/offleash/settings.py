@@ -6,8 +6,10 @@ import tomllib
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, TypeVar
+from urllib.parse import urlsplit
 
 from pydantic import (
+    AfterValidator,
     BaseModel,
     BeforeValidator,
     ConfigDict,
@@ -30,6 +32,9 @@ def _about(description: str, default: Any = None, **limits: Any) -> Any:
 
 Several = BeforeValidator(_listed)
 _Name = BeforeValidator(lambda name: name.lower().replace("_", "-") if isinstance(name, str) else name)
+_Precision = BeforeValidator(
+    lambda name: {"fp32": "float32", "bf16": "bfloat16"}.get(str(name).lower(), name)
+)
 
 
 class Settings(BaseModel):
@@ -82,12 +87,81 @@ class ModelSettings(Settings):
     model: Any = _about("A Hugging Face name, a folder with a model, an adapter or a run, or lab:NAME.")
     revision: str | None = _about("A branch, tag or commit of the model.")
     device: str = _about("cpu, cuda, cuda:N or mps.", "auto")
+    precision: Annotated[Literal["float32", "bfloat16"] | None, _Precision] = _about(
+        "float32 or bfloat16, to compute in. Default: bfloat16 on a GPU that has it."
+    )
     cache_gb: float | None = _about("Memory for the sampler's cache. Default: 1 on a CPU, else 8.", gt=0)
     seed: int = _about("Decides every random choice.", 0)
     dry_run: bool = _about("Check everything and show one prompt, without loading weights.", False)
 
 
-class _SamplesAModel(ModelSettings, PromptSettings, ProblemSettings):
+def _address(given: str) -> str:
+    url = given.strip() if "://" in given else f"http://{given.strip()}"
+    try:
+        parts = urlsplit(url)
+        usable = (
+            parts.scheme in ("http", "https") and parts.hostname and parts.port != 0 and url.isprintable()
+        )
+    except ValueError:
+        usable = False
+    if usable and "@" in parts.netloc:
+        raise ValueError("--server would be written down with its password. Put the key in VLLM_API_KEY.")
+    if not usable or parts.query or "," in url or " " in url:
+        raise ValueError(
+            f"--server cannot be {given!r}. Give addresses such as http://HOST:8000, with spaces between."
+        )
+    return url.rstrip("/").removesuffix("/v1")
+
+
+def _vllm_flags(given: dict[str, Any]) -> dict[str, Any]:
+    options = with_underscores({name.lstrip("-"): value for name, value in given.items()})
+    for name in options.keys() & {"model", "host", "port", "uds", "logprobs_mode", "generation_config"}:
+        raise ValueError(f"Offleash sets vLLM's {name} itself. Leave that --vllm-option out.")
+    for name in options.keys() & {"api_key", "hf_token"}:
+        raise ValueError(f"--vllm-option {name} would be written down. Put it in the environment instead.")
+    return options
+
+
+class ServerSettings(Settings):
+    """Sampling with vLLM"""
+
+    vllm: bool = _about("Start vLLM on this machine, and sample with it.", False)
+    vllm_python: str | None = _about("The Python that has vLLM, if it is not this one.")
+    vllm_option: Annotated[dict[str, Any], AfterValidator(_vllm_flags)] = _about(
+        "One of vLLM's own flags, such as tensor_parallel_size=2.", {}
+    )
+    server: Annotated[list[Annotated[str, AfterValidator(_address)]], Several] = _about(
+        "The URLs of vLLM servers that are already running.", []
+    )
+    server_timeout: float = _about("Seconds to wait for one reply, or for vLLM to start.", 3600, gt=0)
+    server_retries: int = _about(
+        "Times to try again, after pauses that double up to a minute.", 8, ge=0, le=1000
+    )
+
+    @property
+    def uses_servers(self) -> bool:
+        return self.vllm or bool(self.server)
+
+    @model_validator(mode="after")
+    def _one_kind(self) -> Self:
+        if self.vllm and self.server:
+            raise ValueError("--vllm starts a server, and --server names running ones. Leave one out.")
+        if not self.vllm and (self.vllm_python or self.vllm_option):
+            raise ValueError("--vllm-python and --vllm-option are for --vllm. Add it, or leave them out.")
+        return self
+
+
+class ScaleSettings(Settings):
+    """Training at scale"""
+
+    sharded: bool = _about("Under torchrun, spread weights and optimiser over the processes (FSDP2).", False)
+    overlap: bool = _about("Let the servers sample the next step while this one trains.", False)
+    importance_cap: float = _about("Caps a token's correction for a server or for bfloat16.", 2.0, ge=1)
+    max_logprob_gap: float = _about("Stop if a server's log-probabilities stray this far.", 0.1, gt=0)
+    server_folder: Path | None = _about("Where the servers find each new policy. Default: in --out.")
+
+
+class _SamplesAModel(ServerSettings, ModelSettings, PromptSettings, ProblemSettings):
     @model_validator(mode="after")
     def _complete(self) -> Self:
         if not (self.model and isinstance(self.model, str | os.PathLike)) and not hasattr(
@@ -194,7 +268,7 @@ class ExpDisSettings(Settings):
     finetune_lr_factor: float = _about("Fine-tuning's learning rate, as a multiple of --lr.", 5.0, ge=0)
 
 
-class TrainSettings(ExpDisSettings, HeldOutSettings, OptimiserSettings, _SamplesAModel):
+class TrainSettings(ExpDisSettings, ScaleSettings, HeldOutSettings, OptimiserSettings, _SamplesAModel):
     """Training"""
 
     recipe: Annotated[str, _Name] = _about("grpo, dr-grpo, dapo, gspo, cispo, sft or expdis.", "grpo")
@@ -213,6 +287,12 @@ class TrainSettings(ExpDisSettings, HeldOutSettings, OptimiserSettings, _Samples
     save_every: int | None = _about("Steps between checkpoints. Default: every five minutes.", ge=1)
     keep_checkpoints: int = _about("How many of the newest to keep. 0 keeps all.", 2, ge=0)
     log_to: Annotated[list[Literal["tensorboard", "wandb"]], Several] = _about("tensorboard or wandb.", [])
+
+    @model_validator(mode="after")
+    def _has_a_server_to_overlap(self) -> Self:
+        if self.overlap and not self.uses_servers:
+            raise ValueError("--overlap needs another process to sample. Add --server or --vllm.")
+        return self
 
 
 SomeSettings = TypeVar("SomeSettings", bound=Settings)

@@ -7,9 +7,10 @@ import tiny
 import torch
 
 from offleash.engine import head, matmul
+from offleash.engine.devices import choose_device
 from offleash.engine.draws import Request, Sampling
 from offleash.engine.learner import Learner
-from offleash.engine.models import checkpoint_activations, choose_device
+from offleash.engine.models import checkpoint_activations
 from offleash.engine.plain_sampler import PlainSampler
 from offleash.engine.policy import FastPolicy
 from offleash.engine.sampler import FastSampler

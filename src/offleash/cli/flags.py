@@ -17,6 +17,8 @@ _GROUPS = (
     settings.PromptSettings,
     settings.OptimiserSettings,
     settings.HeldOutSettings,
+    settings.ServerSettings,
+    settings.ScaleSettings,
     settings.ExpDisSettings,
 )
 _PLACEHOLDERS: dict[Any, str] = {int: "N", float: "X"}

@@ -9,7 +9,8 @@ from typing import Any, NoReturn
 import offleash
 from offleash.cli import show
 from offleash.cli.flags import add_settings
-from offleash.errors import OffleashError, Terminated
+from offleash.errors import TOLD, OffleashError, Terminated
+from offleash.processes import process_rank
 from offleash.settings import EvalSettings, TrainSettings
 
 
@@ -113,15 +114,18 @@ def main(arguments: Sequence[str] | None = None) -> int:
             sys.stderr
         ):  # A user's function may print, and standard output is for the result.
             result = getattr(offleash, function)(**options)
-        (show.as_json if wants_json else show.dry_run if hasattr(result, "prompt") else printer)(result)
-        show.warn(result)
+        if process_rank() == 0:
+            (show.as_json if wants_json else show.dry_run if hasattr(result, "prompt") else printer)(result)
+            show.warn(result)
     except OffleashError as error:
-        show.say(f"offleash: {error}", "red", stderr=True)
+        if TOLD not in getattr(error, "__notes__", ()):
+            show.say(f"offleash: {error}", "red", stderr=True)
         return 2
     except BrokenPipeError:  # As when the output goes to `head`.
         sys.stdout = None
         return 141
     except KeyboardInterrupt as stop:
-        show.say("Stopped. The same command goes on from what was saved.", stderr=True)
+        if process_rank() == 0:
+            show.say("Stopped. The same command goes on from what was saved.", stderr=True)
         return 143 if isinstance(stop, Terminated) else 130
     return 0

@@ -91,6 +91,9 @@ def dry_run(result: "DryRun") -> None:
     say(f"Verifier: {result.verifier or 'none'}")
     if len(result.stages) > 1:
         say(f"Steps: {', '.join(f'{name}: {steps:,}' for name, steps in result.stages.items())}")
+    if memory := result.memory:
+        parts = [f"{name} {size:,.1f}" for name, size in vars(memory).items() if size and name != "peak"]
+        say(f"Memory: about {memory.peak:,.1f} GB a process, by calculation ({', '.join(parts)})")
     say(f"\nThe first prompt, {result.prompt_tokens:,} tokens:", "bold")
     say(result.prompt)
     say(f"Gold: {gold_text(result.answer) or 'none'}", "bold")

@@ -118,8 +118,9 @@ class _Block:
         window = layer.window if layer.window and layer.window < self.keys.shape[1] else None
         causal = self._whole and window is None and layer.softcap is None
         mask = None if causal else self._mask(window, query.dtype)
-        if layer.softcap or query.device.type != "cpu":
-            # Off the CPU, the memory-saving float32 kernel does not take fewer key heads than query heads.
+        flash = query.is_cpu or (query.is_cuda and causal and query.dtype != torch.float32)
+        if layer.softcap or not flash:
+            # The memory-efficient kernel, which takes float32 and masks, needs a key head for each query head.
             key, value = (
                 states.repeat_interleave(query.shape[1] // key.shape[1], dim=1) for states in (key, value)
             )

@@ -93,6 +93,12 @@ class DecodeLayout:
         self._table = torch.zeros(max(taken) + 1, max(taken.values()), dtype=torch.long, device=device)
         self._table[self._entries, self._seats] = self._rows
 
+    def advance(self) -> None:
+        """On to every row's next token."""
+        self._own_width += 1
+        self._own_tokens, self.positions = self._own_tokens + 1, self.positions + 1
+        self._masks.clear()
+
     def attend(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         self._own.write(layer, self._rows, self._own_tokens, key, value, self._own_width)
         own_keys, own_values = self._own.read(layer, len(query), self._own_width)

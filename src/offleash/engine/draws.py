@@ -1,8 +1,12 @@
 """What a sampler is asked for and what it gives, and the choice of one token from logits."""
 
+import math
+from abc import ABC, abstractmethod
 from collections.abc import Collection, Generator, Sequence
+from contextlib import closing
 from dataclasses import dataclass, field
-from typing import Protocol
+from functools import cached_property
+from typing import NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -34,45 +38,89 @@ class Draw:
     request: Request
     ids: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
-    total_entropy: float = 0.0
+    total_entropy: float | None = 0.0
     stop: Stop | None = None
+    steps_behind: int = 0
+    """1 if it was drawn while the step before was training."""
 
-    def __post_init__(self) -> None:
-        self.random = np.random.default_rng(self.request.seed)
+    @cached_property
+    def random(self) -> np.random.Generator:
+        return np.random.default_rng(self.request.seed)
 
 
 class Sampler(Protocol):
     def sample(self, requests: Sequence[Request], sampling: Sampling) -> Generator[Draw, None, None]:
         """A finished draw for each request, in order. Requests with one prompt should be neighbours."""
 
+    def stand_by(self, upcoming: Sequence[Request], sampling: Sampling) -> None:
+        """The learner is about to train. A sampler may free its memory, or start on the next step's requests."""
 
-def extend(draws: Sequence[Draw], logits: Tensor, sampling: Sampling, stop_ids: Collection[int]) -> None:
-    """Add a token to each draw, from its row of logits."""
+
+class LocalSampler(ABC):
+    """One that runs the policy in this process."""
+
+    @abstractmethod
+    def work(self, requests: Sequence[Request], sampling: Sampling) -> Generator[list[Draw], None, None]:
+        """Pauses often, with the draws that have finished since, in order."""
+
+    def sample(self, requests: Sequence[Request], sampling: Sampling) -> Generator[Draw, None, None]:
+        with closing(self.work(requests, sampling)) as work:
+            for finished in work:
+                yield from finished
+
+    def stand_by(self, upcoming: Sequence[Request], sampling: Sampling) -> None:  # noqa: B027
+        """It holds nothing between two calls."""
+
+
+class Choice(NamedTuple):
+    """For each row."""
+
+    token: Tensor
+    logprob: Tensor
+    entropy: Tensor
+
+
+def uniforms_for(draws: Sequence[Draw], tokens: int, device: torch.device) -> Tensor:
+    """[draws, tokens]"""
+    return torch.from_numpy(np.stack([draw.random.random(tokens, np.float32) for draw in draws])).to(device)
+
+
+def choose(logits: Tensor, uniforms: Tensor, sampling: Sampling) -> Choice:
+    """It reads no value back from the device."""
     if sampling.temperature not in (0, 1):
         logits = logits / sampling.temperature
     # The floor keeps 0·ln 0 and denormal numbers, which are slow, out of what follows.
     logprobs = logits.log_softmax(-1).clamp_(min=-70)
     probabilities = logprobs.exp()
     entropies = -(probabilities[:, None] @ logprobs[:, :, None]).flatten()
-    if not entropies.isfinite().all():
-        raise FloatingPointError("the model's logits are not finite")
     if sampling.temperature == 0:
         tokens = logits.argmax(-1, keepdim=True)
     else:
         cumulative = _truncated(probabilities, sampling).cumsum_(-1)
-        uniforms = logits.new_tensor([[draw.random.random(dtype=np.float32)] for draw in draws])
-        tokens = torch.searchsorted(cumulative, uniforms * cumulative[:, -1:], right=True)
-    chosen = logprobs.gather(1, tokens).flatten()
-    for draw, token, logprob, entropy in zip(
-        draws, tokens.flatten().tolist(), chosen.tolist(), entropies.tolist(), strict=True
-    ):
-        draw.ids.append(token)
-        draw.logprobs.append(logprob)
-        draw.total_entropy += entropy
-        if token in stop_ids:
-            draw.stop = "end"
-        elif len(draw.ids) == sampling.max_new_tokens:
-            draw.stop = "length"
+        tokens = torch.searchsorted(cumulative, uniforms[:, None] * cumulative[:, -1:], right=True)
+        tokens.clamp_(max=logits.shape[1] - 1)  # Only logits that are not finite lead past the end.
+    return Choice(tokens.flatten(), logprobs.gather(1, tokens).flatten(), entropies)
+
+
+def extend(
+    draws: Sequence[Draw], choices: Sequence[Choice], sampling: Sampling, stop_ids: Collection[int]
+) -> None:
+    """Add its row of each choice to each draw, up to where it stops."""
+    columns = (torch.stack(column, 1).tolist() for column in zip(*choices, strict=True))
+    for draw, *row in zip(draws, *columns, strict=True):
+        for token, logprob, entropy in zip(*row, strict=True):
+            if not math.isfinite(entropy):
+                raise FloatingPointError("the model's logits are not finite")
+            draw.ids.append(token)
+            draw.logprobs.append(logprob)
+            draw.total_entropy += entropy
+            draw.stop = stop_of(draw.ids, sampling, stop_ids)
+            if draw.stop:
+                break
+
+
+def stop_of(ids: Sequence[int], sampling: Sampling, stop_ids: Collection[int]) -> Stop | None:
+    return "end" if ids[-1] in stop_ids else "length" if len(ids) == sampling.max_new_tokens else None
 
 
 def _truncated(probabilities: Tensor, sampling: Sampling) -> Tensor:

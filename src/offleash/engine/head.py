@@ -9,7 +9,8 @@ from torch import Tensor, nn
 
 from offleash.engine.matmul import add_product_, product
 
-LOGITS_IN_A_SLICE = 2**20
+# A slice fits a processor's cache. A GPU needs larger ones to keep busy.
+LOGITS_IN_A_SLICE, LOGITS_IN_A_GPU_SLICE = 2**20, 2**26
 NARROWEST_SLICE = 512
 # Up to this many logits are kept for the backward pass. More are computed again.
 LOGITS_KEPT = 2**26
@@ -64,7 +65,8 @@ class _TargetLogprobs(torch.autograd.Function):
     ) -> Tensor:
         keep = any(ctx.needs_input_grad) and len(hidden) * len(weight) <= LOGITS_KEPT
         ctx.rule, ctx.temperature, ctx.kept = rule, temperature, {}
-        chosen, total = hidden.new_zeros(len(hidden)), hidden.new_full((len(hidden),), -torch.inf)
+        chosen = hidden.new_zeros(len(hidden), dtype=torch.float32)
+        total = torch.full_like(chosen, -torch.inf)
         for words, places, inside in _slices(targets, len(weight)):
             logits = _logits(ctx, hidden, weight, bias, words)
             chosen += (logits.gather(1, places) * inside)[:, 0]
@@ -77,9 +79,9 @@ class _TargetLogprobs(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         hidden, weight, bias, targets, total = ctx.saved_tensors
-        to_hidden = torch.zeros_like(hidden)
+        to_hidden = torch.zeros_like(hidden, dtype=torch.float32)
         if ctx.needs_input_grad[1] and weight.grad is None:
-            weight.grad = torch.zeros_like(weight)
+            weight.grad = torch.zeros_like(weight, dtype=weight.grad_dtype)
         to_bias = torch.empty_like(bias) if ctx.needs_input_grad[2] else None
         for words, places, inside in _slices(targets, len(weight)):
             logits = ctx.kept.pop(words.start) if ctx.kept else _logits(ctx, hidden, weight, bias, words)
@@ -87,23 +89,25 @@ class _TargetLogprobs(torch.autograd.Function):
             # The derivative of a log-probability is one-hot minus softmax. Denormal numbers slow a processor a
             # hundredfold, so probabilities stop at e^-50, which is far below float32's resolution.
             to_logits = logits.sub_(total[:, None]).clamp_(min=-50).exp_()
-            to_logits.scatter_add_(1, places, -inside.to(logits.dtype)).mul_(factor)
+            to_logits = to_logits.scatter_add_(1, places, -inside.float()).mul_(factor).to(weight.dtype)
             add_product_(to_hidden, to_logits, weight[words].T)
             if ctx.needs_input_grad[1]:
                 add_product_(weight.grad[words], to_logits.T, hidden.T)
             if to_bias is not None:
                 to_bias[words] = to_logits.sum(0)
-        return to_hidden, None, to_bias, None, None, None
+        return to_hidden.to(hidden.dtype), None, to_bias, None, None, None
 
 
 def _logits(ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, words: slice) -> Tensor:
     rule: LogitRule = ctx.rule
-    return rule.apply_(product(hidden, weight[words], None if bias is None else bias[words]), ctx.temperature)
+    logits = product(hidden, weight[words], None if bias is None else bias[words])
+    return rule.apply_(logits.float(), ctx.temperature)
 
 
 def _slices(targets: Tensor, vocabulary: int) -> Iterator[tuple[slice, Tensor, Tensor]]:
     """Each slice of the vocabulary, each target's place in it, and whether the target is in it at all."""
-    width = max(NARROWEST_SLICE, LOGITS_IN_A_SLICE // max(1, len(targets)))
+    logits = LOGITS_IN_A_SLICE if targets.is_cpu else LOGITS_IN_A_GPU_SLICE
+    width = max(NARROWEST_SLICE, logits // max(1, len(targets)))
     for start in range(0, vocabulary, width):
         stop = min(start + width, vocabulary)
         offsets = targets[:, None] - start

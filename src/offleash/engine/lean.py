@@ -59,7 +59,7 @@ def sparse_embedding_gradient(embedding: Any) -> Iterator[None]:
     weight = embedding.weight
     suits = isinstance(embedding, nn.Embedding) and weight.requires_grad and weight.device.type == "cpu"
     if suits and weight.grad is None:
-        weight.grad = torch.zeros_like(weight)
+        weight.grad = torch.zeros_like(weight, dtype=weight.grad_dtype)
     embedding.sparse = suits
     try:
         yield

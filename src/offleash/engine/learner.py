@@ -1,26 +1,26 @@
-"""A learner scores tokens under any context, and takes optimiser steps on terms."""
+"""A learner scores tokens under any context, and takes optimiser steps on terms.
 
-import copy
+Its public methods share the work out over the crew. Each process then runs the method for its own share.
+"""
+
 import math
 from collections import defaultdict
-from collections.abc import Generator, Iterable, Mapping, Sequence
-from contextlib import ExitStack, closing
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Sequence
+from contextlib import closing
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
 
-from offleash.engine import matmul
-from offleash.engine.lean import lean_forwards, sparse_embedding_gradient, swapped
-from offleash.engine.packing import Continuation, filled, micro_batches, pack
+from offleash.engine.packing import Continuation, even_runs
+from offleash.engine.passes import Logprobs, scoring_passes, state_passes
+from offleash.engine.placement import Placement, Replicas
 from offleash.engine.policy import Policy
-from offleash.engine.sharding import Peers, whole
+from offleash.engine.sharding import whole
 from offleash.engine.terms import Scores, Term
+from offleash.records.problem import Problem
 
-Logprobs = Mapping[Continuation, Tensor]
-
-# A process without work must still take part in each pass over sharded weights.
-_FILLER = Continuation((0,), (0,), (True,))
+_NO_PROBLEM = Problem("", "")
 
 
 def continuation_of(term: Term) -> Continuation:
@@ -40,75 +40,133 @@ class Update:
 class Learner:
     def __init__(
         self,
-        policy: Policy,
+        weights: Policy | Placement,
         *,
         temperature: float = 1.0,
         batch_tokens: int = 512,
         max_grad_norm: float = 1.0,
         weight_decay: float = 0.0,
         beta2: float = 0.999,
+        importance_cap: float | None = None,
     ) -> None:
-        self.policy = policy
-        self.trained = {
-            name: weight for name, weight in policy.model.named_parameters() if weight.requires_grad
-        }
+        """`importance_cap` is for a sampler whose probabilities are not exactly the learner's."""
+        self.placement: Placement = Replicas(weights) if isinstance(weights, Policy) else weights
+        self.policy, self.trained, self.crew = (
+            self.placement.policy,
+            self.placement.trained,
+            self.placement.crew,
+        )
         self.optimiser = torch.optim.AdamW(
             [{"params": list(self.trained.values())}],
             betas=(0.9, beta2),
             weight_decay=weight_decay,
             fused=True,
         )
-        self._temperature, self._batch_tokens, self._max_grad_norm = temperature, batch_tokens, max_grad_norm
-        self._peers = Peers(policy)
+        self.version = 0
+        """Rises whenever the weights change."""
+        self.temperature, self._batch_tokens = temperature, batch_tokens
+        self._max_grad_norm, self._importance_cap = max_grad_norm, importance_cap
+        self.crew.enrol(self)
 
     def frozen_copy(self) -> "Learner":
-        """The policy as it is now. Weights that are not trained are shared, so with LoRA this costs little."""
-        shared = {id(weight): weight for weight in self.policy.parameters() if not weight.requires_grad}
-        policy = copy.deepcopy(self.policy, shared).requires_grad_(False)
-        return Learner(policy, temperature=self._temperature, batch_tokens=self._batch_tokens)
+        return self.crew.first(self, Learner._frozen_copy, [()] * self.crew.count)
 
-    @torch.no_grad()
-    def score(self, continuations: Iterable[Continuation]) -> Logprobs:
-        return {key: logprobs for batch in self._passes(continuations) for key, logprobs in batch.items()}
+    def score(
+        self,
+        continuations: Iterable[Continuation],
+        temperature: float | None = None,
+        batch_tokens: int | None = None,
+    ) -> Logprobs:
+        how = temperature or self.temperature, batch_tokens or self._batch_tokens
+        shares = [(share, *how) for share in self._shared_out(continuations)]
+        return {key: value for part in self.crew.each(self, Learner._score, shares) for key, value in part}
 
-    @torch.no_grad()
     def mean_states(self, sequences: Sequence[tuple[int, ...]], layers: Sequence[int]) -> Tensor:
         """Hidden states, averaged over each sequence: [sequences, layers, width]. Layer 0 is the embedding."""
-        with swapped(matmul.for_training(self.policy)):
-            batches = filled(sequences, len, self._batch_tokens)
-            return torch.cat([self.policy.mean_states(batch, layers).cpu() for batch in batches])
+        shares = [(share, layers) for share in even_runs(sequences, len, self.crew.count)]
+        return torch.cat(self.crew.each(self, Learner._mean_states, shares))
 
-    def accumulate(
-        self, terms: Sequence[Term], old: Logprobs | None = None, reference: Logprobs | None = None
-    ) -> Update:
-        """Add the terms' gradient to the weights'. Without `old`, the weights are those that sampled."""
-        denominator = self._peers.sum(math.fsum(term.size for term in terms)) or 1.0
-        work: defaultdict[Continuation, list[Term]] = defaultdict(list)
-        for term in terms:
-            if term.matters:
-                work[continuation_of(term)].append(term)
-        update = Update()
-        with closing(self._passes(work)) as passes:
-            for batch in passes:
-                losses = []
-                for key, logprobs in batch.items():
-                    scores = Scores(
-                        logprobs, (old or {}).get(key, logprobs.detach()), (reference or {}).get(key)
-                    )
-                    losses += [_loss(term, scores, update) for term in work.get(key, ())] or [
-                        0 * logprobs.sum()
-                    ]
-                loss = torch.stack(losses).sum() / denominator
-                (loss * self._peers.count).backward()  # FSDP averages gradients, and these must add up.
-                update.loss += loss.item()
-        update.loss = self._peers.sum(update.loss)
-        return update
+    def needs_old(self, term: Term) -> bool:
+        return term.matters and (term.loss.needs_old or bool(self._importance_cap and term.sampled))
 
     def step(
         self, terms: Sequence[Term], lr: float, old: Logprobs | None = None, reference: Logprobs | None = None
     ) -> Update:
+        work, shares = _by_continuation(terms), []
+        for keys in self._shared_out(work):
+            # A problem's columns may be large or hold anything, and no loss reads them.
+            own = [
+                replace(term, rollout=replace(term.rollout, problem=_NO_PROBLEM))
+                for key in keys
+                for term in work[key]
+            ]
+            known = ({key: each[key] for key in keys if key in each} for each in (old or {}, reference or {}))
+            shares.append((own, lr, *known, _denominator(terms)))
+        update, *others = self.crew.each(self, Learner._step, shares)
+        for other in others:
+            update.loss += other.loss
+            for name, values in other.readings.items():
+                update.readings[name] += values
+        self.version += update.applied
+        return update
+
+    def accumulate(
+        self,
+        terms: Sequence[Term],
+        old: Logprobs | None = None,
+        reference: Logprobs | None = None,
+        denominator: float | None = None,
+    ) -> Update:
+        """Add the terms' gradient to this process's. Without `old`, the weights are those that sampled."""
+        work, denominator = _by_continuation(terms), denominator or _denominator(terms)
+        losses, readings = [], defaultdict(list)
+        with closing(scoring_passes(self.placement, work, self.temperature, self._batch_tokens)) as passes:
+            for batch in passes:
+                parts = []
+                for key, logprobs in batch.items():
+                    scores = Scores.of(logprobs, (old or {}).get(key), (reference or {}).get(key))
+                    for term in work.get(key, ()):
+                        loss, read = term.evaluate(scores, self._importance_cap)
+                        parts.append(loss)
+                        for name, values in read.items():
+                            readings[name].append(values.detach().float())
+                loss = torch.stack(parts or [0 * logprobs.sum()]).sum() / denominator
+                loss.backward()
+                losses.append(loss.detach())
+        update = Update(sum(loss.item() for loss in losses))
+        for name, of_terms in readings.items():
+            update.readings[name].append(torch.cat(of_terms).cpu())
+        return update
+
+    def _shared_out(self, continuations: Iterable[Continuation]) -> list[list[Continuation]]:
+        """Equal numbers of tokens, with as few groups as possible on two processes."""
+        groups = defaultdict(list)
+        for continuation in dict.fromkeys(continuations):
+            groups[continuation.prompt].append(continuation)
+        in_groups = [continuation for group in groups.values() for continuation in group]
+        return even_runs(in_groups, lambda continuation: len(continuation.ids), self.crew.count)
+
+    def _frozen_copy(self) -> "Learner":
+        return Learner(self.placement.frozen(), temperature=self.temperature, batch_tokens=self._batch_tokens)
+
+    @torch.no_grad()
+    def _score(
+        self, continuations: Sequence[Continuation], temperature: float, batch_tokens: int
+    ) -> list[tuple[Continuation, Tensor]]:
+        passes = scoring_passes(self.placement, continuations, temperature, batch_tokens)
+        scored = {key: logprobs for batch in passes for key, logprobs in batch.items()}
+        return [(key, scored[key].to("cpu", copy=True)) for key in continuations]
+
+    @torch.no_grad()
+    def _mean_states(self, sequences: Sequence[tuple[int, ...]], layers: Sequence[int]) -> Tensor:
+        return state_passes(self.placement, sequences, layers, self._batch_tokens)
+
+    def _step(
+        self, terms: Sequence[Term], lr: float, old: Logprobs, reference: Logprobs, denominator: float
+    ) -> Update:
         try:
-            update = self.accumulate(terms, old, reference)
+            update = self.accumulate(terms, old, reference, denominator)
+            self.placement.pool_gradients()
             if any(weight.grad is not None for weight in self.trained.values()):
                 norm = torch.nn.utils.clip_grad_norm_(self.trained.values(), self._max_grad_norm or math.inf)
                 update.grad_norm = whole(norm).item()
@@ -116,41 +174,19 @@ class Learner:
             if update.applied:
                 self.optimiser.param_groups[0]["lr"] = lr
                 self.optimiser.step()
+                self.placement.refresh()
             return update
         finally:
             self.optimiser.zero_grad()
 
-    def _passes(self, continuations: Iterable[Continuation]) -> Generator[Logprobs, None, None]:
-        """Each batch's log-probabilities. The caller runs its backward pass before it asks for the next."""
-        runs = list(micro_batches(dict.fromkeys(continuations), self._batch_tokens))
-        passes = sum(map(len, runs))
-        runs += [[[_FILLER]]] * (self._peers.max(passes) - passes)
-        # FSDP allows one backward pass for each forward pass, so there a split group reads its prompt again.
-        alone = self._peers.count == 1
-        with ExitStack() as stack:
-            stack.enter_context(swapped({**matmul.for_training(self.policy), **lean_forwards(self.policy)}))
-            if alone and runs and torch.is_grad_enabled():
-                stack.enter_context(
-                    sparse_embedding_gradient(self.policy.language_model.get_input_embeddings())
-                )
-            for run in runs:
-                held = self.policy.hold(run[0][0].prompt[:-1]) if alone and len(run) > 1 else None
-                for batch in run:
-                    logprobs = self.policy(pack(batch, self.policy.device, held), self._temperature)
-                    yield dict(
-                        zip(batch, logprobs.split([sum(member.scored) for member in batch]), strict=True)
-                    )
-                if held:
-                    held.backward()
+
+def _by_continuation(terms: Iterable[Term]) -> dict[Continuation, list[Term]]:
+    work = defaultdict(list)
+    for term in terms:
+        if term.matters:
+            work[continuation_of(term)].append(term)
+    return work
 
 
-def _loss(term: Term, scores: Scores, update: Update) -> Tensor:
-    losses, readings = term.loss(scores, scores.current.new_tensor(term.weight))
-    sampled = [logprob for turn in term.rollout.turns for logprob in turn.logprobs or ()]
-    if sampled and term.context is None and term.loss.needs_old:
-        readings["sampling/sampling_logp_difference/mean"] = (
-            scores.old - scores.old.new_tensor(sampled)
-        ).abs()
-    for name, values in readings.items():
-        update.readings[name].append(values.detach().float())
-    return losses.sum()
+def _denominator(terms: Iterable[Term]) -> float:
+    return math.fsum(term.size for term in terms) or 1.0

@@ -13,14 +13,18 @@ from offleash.engine.lean import Forwards
 SMALLEST_WEIGHT = 65_536
 
 
-def _suits_onednn(weight: Tensor) -> bool:
+def lays_out(device: torch.device, dtype: torch.dtype) -> bool:
+    """Whether sampling makes a copy of the weights for oneDNN."""
     return (
-        weight.device.type == "cpu"
-        and weight.dtype == torch.float32
-        and weight.numel() >= SMALLEST_WEIGHT
+        device.type == "cpu"
+        and dtype == torch.float32
         and torch.backends.cpu.get_cpu_capability().startswith("AVX")
         and torch.backends.mkldnn.is_available()
     )
+
+
+def _suits_onednn(weight: Tensor) -> bool:
+    return weight.numel() >= SMALLEST_WEIGHT and lays_out(weight.device, weight.dtype)
 
 
 @cache
@@ -44,6 +48,8 @@ def add_product_(total: Tensor, left: Tensor, right: Tensor) -> None:
     """total += left @ right.T"""
     if mkl_is_slow() and _suits_onednn(right):
         total += _onednn(left, right)
+    elif total.dtype != left.dtype:
+        total += left @ right.T
     else:
         total.addmm_(left, right.T)
 

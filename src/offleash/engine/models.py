@@ -71,16 +71,22 @@ def find_model(model: Any, tokenizer: Any = None, revision: str | None = None) -
     )
 
 
-def load_model(source: ModelSource, device: torch.device) -> Any:
-    """In float32, since smaller types round small updates away. A model in memory is copied, never changed."""
-    if source.loaded is not None:
-        return copy.deepcopy(source.loaded).to(device, torch.float32)
+def base_files(source: ModelSource) -> tuple[str, str | None]:
+    """The hub name or absolute folder of the model without its adapter, and its revision."""
     name, revision = _base_of(source.adapter, source.name, source.revision)
     name = str(source.fetch()) if source.fetch else name
-    name = str(Path(name).resolve()) if Path(name).is_dir() else name  # An adapter records this path.
+    return str(Path(name).resolve()) if Path(name).is_dir() else name, revision
+
+
+def load_model(source: ModelSource, device: torch.device, precision: torch.dtype = torch.float32) -> Any:
+    """Without rounding: in float32, unless the files have the precision. A model in memory is copied."""
+    if source.loaded is not None:
+        return copy.deepcopy(source.loaded).to(device, torch.float32)
+    name, revision = base_files(source)
+    dtype = precision if source.config.dtype == precision else torch.float32
     with _explaining(source.name), quiet_progress_bars():
         loaded: Any = AutoModelForCausalLM.from_pretrained(
-            name, revision=revision, dtype=torch.float32, trust_remote_code=False, output_loading_info=True
+            name, revision=revision, dtype=dtype, trust_remote_code=False, output_loading_info=True
         )
         model, report = loaded
         if missing := sorted(report["missing_keys"]):
@@ -126,19 +132,6 @@ def checkpoint_activations(model: Any) -> None:
             for name in ("dropout", "hidden_dropout"):
                 if isinstance(getattr(module, name, None), float):
                     setattr(module, name, 0.0)
-
-
-def choose_device(name: str) -> torch.device:
-    if name == "auto":
-        name = "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
-    try:
-        device = torch.device(name.lower())
-        torch.zeros(1, device=device).item()
-    except (RuntimeError, AssertionError):
-        raise OffleashError(
-            f"This machine has no device {name!r}. Give --device cpu, or leave it out."
-        ) from None
-    return device
 
 
 @contextmanager

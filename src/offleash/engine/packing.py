@@ -73,6 +73,16 @@ def filled(items: Iterable[_Item], tokens: Callable[[_Item], int], budget: int) 
     return batches
 
 
+def even_runs(items: Sequence[_Item], tokens: Callable[[_Item], int], count: int) -> list[list[_Item]]:
+    """The items in order, cut into `count` runs of about as many tokens. Some may be empty."""
+    runs: list[list[_Item]] = [[] for _ in range(count)]
+    total, before = sum(map(tokens, items)), 0
+    for item in items:
+        runs[(2 * before + tokens(item)) * count // (2 * total)].append(item)
+        before += tokens(item)
+    return runs
+
+
 def pack(
     continuations: Sequence[Continuation], device: torch.device, held: HeldPrompt | None = None
 ) -> Packed:

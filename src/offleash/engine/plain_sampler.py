@@ -7,29 +7,31 @@ import torch
 from torch import Tensor
 from transformers import GenerationConfig, LogitsProcessorList
 
-from offleash.engine.draws import Draw, Request, Sampling, extend
+from offleash.engine.draws import Draw, LocalSampler, Request, Sampling, choose, extend, uniforms_for
 from offleash.engine.policy import Policy
 
 _MOST_ROWS = 16
 
 
-class PlainSampler:
+class PlainSampler(LocalSampler):
     def __init__(self, policy: Policy, stop_ids: Collection[int]) -> None:
         self._policy, self._stop_ids = policy, stop_ids
 
-    def sample(self, requests: Sequence[Request], sampling: Sampling) -> Generator[Draw, None, None]:
+    def work(self, requests: Sequence[Request], sampling: Sampling) -> Generator[list[Draw], None, None]:
         # One prompt at a time needs no padding, which recurrent layers would read.
         for _, alike in groupby(requests, key=lambda request: request.prompt):
             draws = [Draw(request) for request in alike]
             for start in range(0, len(draws), _MOST_ROWS):
                 self._complete(draws[start : start + _MOST_ROWS], sampling)
-            yield from draws
+                yield draws[start : start + _MOST_ROWS]
 
     def _complete(self, draws: Sequence[Draw], sampling: Sampling) -> None:
-        def choose(ids: Tensor, logits: Tensor) -> Tensor:
+        def force(ids: Tensor, logits: Tensor) -> Tensor:
             going = [row for row, draw in enumerate(draws) if not draw.stop]
             if going:
-                extend([draws[row] for row in going], logits[going], sampling, self._stop_ids)
+                growing = [draws[row] for row in going]
+                choice = choose(logits[going], uniforms_for(growing, 1, logits.device)[:, 0], sampling)
+                extend(growing, [choice], sampling, self._stop_ids)
             return torch.full_like(logits, -torch.inf).scatter_(
                 1, ids.new_tensor([draw.ids[-1:] for draw in draws]), 0
             )
@@ -47,7 +49,7 @@ class PlainSampler:
             self._policy.model.generate(
                 input_ids=prompts,
                 attention_mask=torch.ones_like(prompts),
-                logits_processor=LogitsProcessorList([choose]),
+                logits_processor=LogitsProcessorList([force]),
             )
         finally:
             model.generation_config = inherited

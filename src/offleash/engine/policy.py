@@ -21,9 +21,13 @@ class Policy(nn.Module):
         self.model = model.eval()  # Dropout would make the trained policy differ from the sampled one.
 
     @property
+    def has_adapter(self) -> bool:
+        return hasattr(self.model, "get_base_model")
+
+    @property
     def language_model(self) -> Any:
         """The `transformers` model, with any adapter's layers in it."""
-        return self.model.get_base_model() if hasattr(self.model, "get_base_model") else self.model
+        return self.model.get_base_model() if self.has_adapter else self.model
 
     @property
     def device(self) -> torch.device:
@@ -42,7 +46,7 @@ class Policy(nn.Module):
         for continuation in batch.continuations:
             ids = torch.tensor([continuation.prompt + continuation.ids], device=self.device)
             count = len(continuation.ids)
-            logits = self.model(input_ids=ids[:, :-1], use_cache=False).logits[0, -count:]
+            logits = self.model(input_ids=ids[:, :-1], use_cache=False).logits[0, -count:].float()
             logprobs = (logits / temperature).log_softmax(-1).gather(1, ids[0, -count:, None])[:, 0]
             scores.append(logprobs[torch.tensor(continuation.scored, device=self.device)])
         return torch.cat(scores)
@@ -54,7 +58,7 @@ class Policy(nn.Module):
     def _states(self, layers: Sequence[int], **inputs: Any) -> Tensor:
         """[tokens, layers, width]. Given a list, most models keep the states of those layers only."""
         output = self.language_model.base_model(**inputs, use_cache=False, output_hidden_states=list(layers))
-        return torch.stack([output.hidden_states[layer][0] for layer in layers], 1)
+        return torch.stack([output.hidden_states[layer][0] for layer in layers], 1).float()
 
     def hold(self, ids: tuple[int, ...]) -> HeldPrompt | None:
         """Read a prompt for several batches to share, where that can be done."""
@@ -104,4 +108,4 @@ class FastPolicy(Policy):
         return hidden
 
     def logits(self, hidden: Tensor) -> Tensor:
-        return self._rule.apply_(self.language_model.get_output_embeddings()(hidden))
+        return self._rule.apply_(self.language_model.get_output_embeddings()(hidden).float())

@@ -8,24 +8,26 @@ import torch
 from torch import Tensor
 
 from offleash.engine import matmul
-from offleash.engine.attention import Layer, Layout
+from offleash.engine.attention import Layer
 from offleash.engine.cache import DecodeLayout, PrefillLayout, RowState, Shelf
-from offleash.engine.draws import Draw, Request, Sampling, extend
+from offleash.engine.draws import Choice, Draw, LocalSampler, Request, Sampling, choose, extend, uniforms_for
 from offleash.engine.lean import swapped
 from offleash.engine.policy import FastPolicy
 
 _PREFILL_TOKENS = 2048
+# Tokens between two looks at the results. A GPU idles while the host looks; a CPU would only waste rows.
+BURST_ON_A_CPU, BURST_ON_A_GPU = 1, 16
 _Entry = TypeVar("_Entry")
 
 
-class FastSampler:
+class FastSampler(LocalSampler):
     def __init__(self, policy: FastPolicy, stop_ids: Collection[int], cache_bytes: float) -> None:
         self._policy, self._stop_ids = policy, stop_ids
         self._cache_tokens = int(cache_bytes // _bytes_per_token(policy))
         # On a CPU, more rows than this run no faster and only spill out of its caches.
         self._most_rows = 128 if policy.device.type == "cpu" else 1024
 
-    def sample(self, requests: Sequence[Request], sampling: Sampling) -> Generator[Draw, None, None]:
+    def work(self, requests: Sequence[Request], sampling: Sampling) -> Generator[list[Draw], None, None]:
         if not requests:
             return
         rows, prompts, longest = self._capacity(requests, sampling)
@@ -41,8 +43,10 @@ class FastSampler:
                 ):
                     in_order.append(batch.admit(waiting.popleft()))
                 batch.advance(sampling, self._stop_ids, next_prompt=waiting[0].prompt if waiting else None)
+                finished = []
                 while in_order and in_order[0].stop:
-                    yield in_order.popleft()
+                    finished.append(in_order.popleft())
+                yield finished
 
     def _capacity(self, requests: Sequence[Request], sampling: Sampling) -> tuple[int, int, int]:
         """The rows and prompts that the budget has room for at their full length, and the longest prompt."""
@@ -75,18 +79,9 @@ class _Batch:
     def advance(
         self, sampling: Sampling, stop_ids: Collection[int], next_prompt: tuple[int, ...] | None
     ) -> None:
-        """Give every draw a token, and drop what has finished."""
+        """Give every draw a burst of tokens, and drop what has finished."""
         self._read_prompts()
-        # As in packing, a prompt's last token is the first of each row's own.
-        states = [
-            RowState(self.prompts[draw.request.prompt], len(draw.request.prompt) - 1, len(draw.ids))
-            for draw in self.draws
-        ]
-        layout = DecodeLayout(self._prompt_shelf, self._own_shelf, states, self._policy.device)
-        hidden = self._run(
-            [(draw.ids or draw.request.prompt)[-1] for draw in self.draws], layout.positions, layout
-        )
-        extend(self.draws, self._policy.logits(hidden), sampling, stop_ids)
+        extend(self.draws, self._burst(sampling), sampling, stop_ids)
         if any(draw.stop for draw in self.draws):
             self.draws = _compact(
                 self.draws, self._own_shelf, lambda draw: not draw.stop, lambda draw: len(draw.ids)
@@ -94,6 +89,27 @@ class _Batch:
             needed = {next_prompt, *(draw.request.prompt for draw in self.draws)}
             kept = _compact(list(self.prompts), self._prompt_shelf, needed.__contains__, len)
             self.prompts = {prompt: entry for entry, prompt in enumerate(kept)}
+
+    def _burst(self, sampling: Sampling) -> list[Choice]:
+        """Nothing passes between host and device from its first token to its last."""
+        policy, device = self._policy, self._policy.device
+        room = sampling.max_new_tokens - max(len(draw.ids) for draw in self.draws)
+        length = min(room, BURST_ON_A_CPU if device.type == "cpu" else BURST_ON_A_GPU)
+        # As in packing, a prompt's last token is the first of each row's own.
+        states = [
+            RowState(self.prompts[draw.request.prompt], len(draw.request.prompt) - 1, len(draw.ids))
+            for draw in self.draws
+        ]
+        layout = DecodeLayout(self._prompt_shelf, self._own_shelf, states, device)
+        latest = torch.tensor([(draw.ids or draw.request.prompt)[-1] for draw in self.draws], device=device)
+        choices: list[Choice] = []
+        for uniforms in uniforms_for(self.draws, length, device).unbind(1):
+            if choices:
+                latest = choices[-1].token
+                layout.advance()
+            hidden = policy.hidden_states(latest, layout.positions, layout)
+            choices.append(choose(policy.logits(hidden), uniforms, sampling))
+        return choices
 
     def _read_prompts(self) -> None:
         while self._unread:
@@ -104,11 +120,9 @@ class _Batch:
                 ids += prompt[:-1]
                 lengths[self.prompts[prompt]] = len(prompt) - 1
             if ids:
-                layout = PrefillLayout(self._prompt_shelf, lengths, self._policy.device)
-                self._run(ids, layout.positions, layout)
-
-    def _run(self, ids: list[int], positions: Tensor, layout: Layout) -> Tensor:
-        return self._policy.hidden_states(torch.tensor(ids, device=self._policy.device), positions, layout)
+                device = self._policy.device
+                layout = PrefillLayout(self._prompt_shelf, lengths, device)
+                self._policy.hidden_states(torch.tensor(ids, device=device), layout.positions, layout)
 
 
 def _compact(

@@ -1,10 +1,13 @@
 """Deciding whether the fast path serves a model exactly, by running it beside the ordinary forward pass."""
 
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_map_only
 
 from offleash.engine.attention import IMPLEMENTATION, Layer, Layout
 from offleash.engine.packing import Continuation, pack
@@ -22,7 +25,9 @@ def make_policy(model: Any) -> tuple[Policy, str | None]:
     # Of the stock implementations, only the eager one caps attention scores.
     if getattr(config, "attn_logit_softcapping", None):
         language_model.set_attn_implementation(usual := "eager")
-    obstacle = _known_obstacle(language_model, config) or _disagreement(plain, config)
+    rounded = any(weight.dtype == torch.bfloat16 for weight in model.parameters())
+    with _InFloat32() if rounded else nullcontext():
+        obstacle = _known_obstacle(language_model, config) or _disagreement(plain, config)
     if obstacle is None:
         return FastPolicy(model), None
     language_model.set_attn_implementation(usual)
@@ -65,6 +70,17 @@ def _disagreement(plain: Policy, config: Any) -> str | None:
     if not torch.allclose(actual, expected, rtol=0, atol=_TOLERANCE):
         return "a trial of it gave other probabilities than the model's own forward pass"
     return None
+
+
+class _InFloat32(TorchFunctionMode):
+    """bfloat16's rounding would hide a real difference. This widens one weight at a time, as it is used."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        def widen(tensor: Tensor) -> Tensor:
+            return tensor.float() if tensor.dtype == torch.bfloat16 else tensor
+
+        args, kwargs = tree_map_only(Tensor, widen, (args, kwargs or {}))
+        return function(*args, **kwargs)
 
 
 class _Watcher:

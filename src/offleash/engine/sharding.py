@@ -1,47 +1,78 @@
-"""Sharding a policy over processes with FSDP2, and the sums that they must agree on."""
+"""A policy that FSDP2 spreads over the processes, with its gradients and the optimiser's state."""
 
 from typing import Any
 
 import torch
-from torch import Tensor, distributed
+from torch import Tensor
 from transformers.modeling_layers import GradientCheckpointingLayer
 
+from offleash.engine.crew import Crew
+from offleash.engine.placement import with_weights
 from offleash.engine.policy import Policy
 
 
-def shard(policy: Policy) -> None:
-    """Shard over the default process group. Call it before making the learner."""
-    from torch.distributed.device_mesh import init_device_mesh
-    from torch.distributed.fsdp import fully_shard
+class Shards:
+    split = True
 
-    mesh = init_device_mesh(policy.device.type, (distributed.get_world_size(),))
-    for layer in [module for module in policy.modules() if isinstance(module, GradientCheckpointingLayer)]:
-        fully_shard(layer, mesh=mesh)
-    fully_shard(policy, mesh=mesh)
+    def __init__(self, policy: Policy, crew: Crew, precision: torch.dtype, device: torch.device) -> None:
+        """The policy comes on the CPU, and moves to the device a layer at a time, so it never has to fit there."""
+        from torch.distributed.device_mesh import init_device_mesh
+        from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard, register_fsdp_forward_method
 
+        self.policy, self.crew, self.precision, self._device = policy, crew, precision, device
+        self.template = with_weights(
+            policy, {name: weight.to("meta") for name, weight in policy.model.named_parameters()}
+        )
+        mesh = init_device_mesh(device.type, (crew.count,))
+        types = MixedPrecisionPolicy(precision, torch.float32, cast_forward_inputs=False)
+        layers = [module for module in policy.modules() if isinstance(module, GradientCheckpointingLayer)]
+        for module in (*reversed(layers), policy):
+            for weight in module.parameters():
+                if not _is_shard(weight):
+                    dtype = torch.float32 if weight.requires_grad else precision
+                    weight.data = weight.data.to(weight.device if weight.is_meta else device, dtype)
+            sharded = fully_shard(module, mesh=mesh, mp_policy=types, reshard_after_forward=True)
+            sharded.set_gradient_divide_factor(1.0)  # The step has its own denominator.
+            sharded.set_force_sum_reduction_for_comms(True)
+        register_fsdp_forward_method(policy, "mean_states")
+        self.trained: dict[str, Tensor] = {
+            name: weight for name, weight in policy.model.named_parameters() if weight.requires_grad
+        }
 
-class Peers:
-    """The processes that share a policy. For one that is not sharded, this process alone."""
+    def pool_gradients(self) -> None:
+        """FSDP has done it."""
 
-    def __init__(self, policy: Policy) -> None:
-        self.count = distributed.get_world_size() if hasattr(policy, "unshard") else 1
-        self._device = policy.device
+    def refresh(self) -> None:
+        """FSDP rounds the weights whenever it gathers them."""
 
-    def sum(self, value: float) -> float:
-        return self._reduce(value, "SUM")
+    def frozen(self) -> "Shards":
+        twin = Shards(with_weights(self.template, {}), self.crew, self.precision, self._device)
+        copies = {
+            id(weight): weight.detach().to(self.precision, copy=weight.requires_grad)
+            for weight in self.policy.parameters()
+        }
+        named = self.policy.named_parameters(remove_duplicate=False)
+        twin.policy.load_state_dict(
+            {name: copies[id(weight)] for name, weight in named}, strict=False, assign=True
+        )
+        return twin
 
-    def max(self, value: int) -> int:
-        return int(self._reduce(value, "MAX"))
+    def own_part(self, whole: Tensor, like: Any) -> Tensor:
+        from torch.distributed.tensor import distribute_tensor
 
-    def _reduce(self, value: float, operation: str) -> float:
-        if self.count == 1:
-            return value
-        shared = torch.tensor(value, dtype=torch.float64, device=self._device)
-        distributed.all_reduce(shared, getattr(distributed.ReduceOp, operation))
-        return shared.item()
+        return distribute_tensor(whole, like.device_mesh, like.placements, src_data_rank=None)
+
+    def whole_policy(self) -> Policy:
+        named = self.policy.model.named_parameters()
+        weights = {name: whole(weight.detach().to(self.precision)) for name, weight in named}
+        return with_weights(self.template, weights).to(self._device)
 
 
 def whole(tensor: Any) -> Tensor:
     """All of a tensor that may be sharded."""
-    gathered: Tensor = tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
+    gathered: Tensor = tensor.full_tensor() if _is_shard(tensor) else tensor
     return gathered
+
+
+def _is_shard(tensor: Tensor) -> bool:
+    return hasattr(tensor, "full_tensor")

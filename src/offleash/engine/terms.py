@@ -25,6 +25,11 @@ class Scores:
     """Under the weights that this batch of rollouts started from."""
     reference: Tensor | None = None
 
+    @classmethod
+    def of(cls, current: Tensor, old: Tensor | None, reference: Tensor | None) -> "Scores":
+        old = current.detach() if old is None else old.to(current.device)
+        return cls(current, old, None if reference is None else reference.to(current.device))
+
     @property
     def log_ratio(self) -> Tensor:
         return _bounded(self.current - self.old)
@@ -57,6 +62,24 @@ class Term:
     @property
     def matters(self) -> bool:
         return any(self.weight) if isinstance(self.weight, tuple) else self.weight != 0
+
+    @property
+    def sampled(self) -> list[float]:
+        """The sampler's log-probabilities, where the term stands for a draw from the policy being trained."""
+        drawn = self.context is None and self.rollout.copy_of is None
+        return [logprob for turn in self.rollout.turns if drawn for logprob in turn.logprobs or ()]
+
+    def evaluate(self, scores: Scores, importance_cap: float | None) -> tuple[Tensor, Readings]:
+        """Its loss. With a cap, each token's is multiplied by min(π_old/π_sampler, cap)."""
+        losses, readings = self.loss(scores, scores.current.new_tensor(self.weight))
+        if (importance_cap or self.loss.needs_old) and (sampled := self.sampled):
+            gap = scores.old - scores.old.new_tensor(sampled)
+            readings["sampling/sampling_logp_difference/mean"] = gap.abs()
+            if importance_cap:
+                ratio = _bounded(gap).exp().clamp(max=importance_cap)
+                readings["sampling/importance_sampling_ratio/mean"] = ratio
+                losses = losses * ratio
+        return losses.sum(), readings
 
 
 @dataclass(frozen=True)

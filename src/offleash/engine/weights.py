@@ -1,7 +1,7 @@
 """A learner's weights on disk: safetensors by parameter name, and no pickles."""
 
 import hashlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -9,30 +9,34 @@ from typing import Any
 import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
-from torch import Tensor
+from torch import Tensor, distributed
 from torch.optim import Optimizer
 
 from offleash.engine.learner import Learner
-from offleash.engine.policy import Policy
+from offleash.engine.models import quiet_progress_bars
+from offleash.engine.placement import with_weights
+from offleash.engine.sharding import whole
 from offleash.errors import OffleashError
 
 _WEIGHTS, _OPTIMISER = "weights.safetensors", "optimiser.safetensors"
 
 
 def save_learner(learner: Learner, folder: Path) -> None:
-    write_tensors(folder / _WEIGHTS, learner.trained)
-    write_tensors(folder / _OPTIMISER, moments_of(learner.optimiser, learner.trained))
+    """Whole tensors, so that any number of processes can load them."""
+    write_tensors(folder / _WEIGHTS, _gathered(learner, _weights, torch.float32))
+    write_tensors(folder / _OPTIMISER, _gathered(learner, _moments, torch.float32))
 
 
 def load_learner(learner: Learner, folder: Path) -> None:
     load_weights(learner, folder)
-    load_moments(learner.optimiser, learner.trained, read_tensors(folder / _OPTIMISER))
+    _hand_out(learner, read_tensors(folder / _OPTIMISER))
 
 
-@torch.no_grad()
 def load_weights(learner: Learner, folder: Path) -> None:
-    for name, tensor in read_tensors(folder / _WEIGHTS, learner.trained):
-        learner.trained[name].copy_(tensor)
+    """The optimiser starts afresh."""
+    _hand_out(learner, read_tensors(folder / _WEIGHTS, learner.trained))
+    learner.crew.all(learner, _start_afresh)
+    learner.version += 1
 
 
 def moments_of(optimiser: Optimizer, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -70,11 +74,19 @@ def read_tensors(path: Path, names: Iterable[str] | None = None) -> Iterator[tup
         ) from None
 
 
-def save_model(policy: Policy, tokenizer: Any, folder: Path) -> None:
+def save_model(learner: Learner, folder: Path, tokenizer: Any) -> None:
     """A folder that `transformers`, or `peft` for an adapter, loads by itself."""
-    with _as_disk_error():
-        policy.model.save_pretrained(folder)
+    with _as_disk_error(), quiet_progress_bars():
+        _whole_model(learner, torch.float32).save_pretrained(folder)
         tokenizer.save_pretrained(folder)
+
+
+def save_for_sampling(learner: Learner, folder: Path) -> None:
+    """The weights alone, as the model computes with them."""
+    # Left to itself, peft would ask the hub each time whether the vocabulary has changed.
+    options = {"save_embedding_layers": False} if learner.policy.has_adapter else {}
+    with _as_disk_error(), quiet_progress_bars():
+        _whole_model(learner, learner.placement.precision).save_pretrained(folder, **options)
 
 
 def fingerprint(model: Any) -> str:
@@ -82,8 +94,63 @@ def fingerprint(model: Any) -> str:
     digest = hashlib.sha256()
     for weight in model.parameters():
         values = weight.detach().flatten()
-        digest.update(values[:: len(values) // 4096 | 1].cpu().numpy().tobytes())
+        digest.update(values[:: len(values) // 4096 | 1].float().cpu().numpy().tobytes())
     return digest.hexdigest()[:16]
+
+
+_Choice = Callable[[Learner], Mapping[str, Tensor]]
+
+
+def _whole_model(learner: Learner, dtype: torch.dtype) -> Any:
+    return with_weights(learner.placement.template, _gathered(learner, _weights, dtype)).model
+
+
+def _weights(learner: Learner) -> Mapping[str, Tensor]:
+    return learner.trained
+
+
+def _moments(learner: Learner) -> Mapping[str, Tensor]:
+    return moments_of(learner.optimiser, learner.trained)
+
+
+def _gathered(learner: Learner, choice: _Choice, dtype: torch.dtype) -> dict[str, Tensor]:
+    """Unless the weights are split this needs no other process, so it also works after one has died."""
+    if learner.placement.split:
+        return learner.crew.all(learner, _gather, choice, dtype)[0]
+    return _gather(learner, choice, dtype)
+
+
+def _gather(learner: Learner, choice: _Choice, dtype: torch.dtype) -> dict[str, Tensor]:
+    wholes = ((name, whole(tensor.detach().to(dtype))) for name, tensor in choice(learner).items())
+    return {name: tensor.cpu() for name, tensor in wholes if learner.crew.rank == 0}
+
+
+def _hand_out(learner: Learner, tensors: Iterable[tuple[str, Tensor]]) -> None:
+    """Only the first process reads, so the others need not see the run's folder."""
+    for key, tensor in tensors:
+        shapes = [(key, tensor.to("meta"))] * (learner.crew.count - 1)
+        learner.crew.each(learner, _take, [(key, tensor), *shapes])
+
+
+@torch.no_grad()
+def _take(learner: Learner, key: str, tensor: Tensor) -> None:
+    device, (name, _, kind) = learner.policy.device, key.partition(":")
+    tensor = torch.empty_like(tensor, device=device) if tensor.is_meta else tensor.to(device)
+    if learner.crew.count > 1:
+        distributed.broadcast(tensor, 0)
+    weight = learner.trained[name]
+    if kind == "step":
+        learner.optimiser.state[weight][kind] = tensor
+        return
+    if kind:
+        learner.optimiser.state[weight][kind] = torch.empty_like(weight)
+    target = learner.optimiser.state[weight][kind] if kind else weight
+    target.copy_(learner.placement.own_part(tensor, weight))
+
+
+def _start_afresh(learner: Learner) -> None:
+    learner.optimiser.state.clear()
+    learner.placement.refresh()
 
 
 @contextmanager

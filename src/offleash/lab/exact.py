@@ -7,7 +7,6 @@ from typing import Any
 from offleash.engine.draws import Sampling
 from offleash.engine.learner import Learner
 from offleash.engine.packing import Continuation
-from offleash.engine.policy import Policy
 from offleash.engine.prompts import Prompter
 from offleash.lab.models import vocabulary
 from offleash.records.problem import Problem
@@ -16,7 +15,7 @@ from offleash.tasks.worlds.base import WorldVerifier
 
 
 def exact_columns(
-    policy: Policy,
+    learner: Learner,
     prompter: Prompter,
     verifier: Verifier | None,
     sampling: Sampling,
@@ -40,8 +39,8 @@ def exact_columns(
         solutions[problem.id] = [
             Continuation.whole(prompt.ids, ids) for ids in spelled if len(ids) <= sampling.max_new_tokens
         ]
-    scorer = Learner(policy, temperature=sampling.temperature, batch_tokens=4096)
-    logprobs = scorer.score(each for listed in solutions.values() for each in listed)
+    every = (each for listed in solutions.values() for each in listed)
+    logprobs = learner.score(every, sampling.temperature, batch_tokens=4096)
     chances = {
         name: [math.exp(math.fsum(logprobs[each].tolist())) for each in listed]
         for name, listed in solutions.items()

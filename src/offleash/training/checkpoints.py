@@ -80,7 +80,6 @@ class Checkpoints:
 
     def start_from(self, step: int) -> None:
         """That step's weights take the place of the present ones, and the optimiser starts afresh."""
-        self._learner.optimiser.state.clear()
         load_weights(self._learner, self._folder(step))
 
     def _folder(self, step: int) -> Path:

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from offleash.engine.draws import Sampler
+from offleash.engine.draws import Request, Sampler
 from offleash.records.files import whole_rows
 from offleash.records.problem import Problem
 from offleash.records.rollout import Group, Rollout
@@ -70,8 +70,7 @@ class Collection:
         return [problems[_shuffled(len(problems), self._seed, epoch)[index]] for epoch, index in places]
 
     def sample(self, problems: Sequence[Problem]) -> list[Group]:
-        size = self._course.samples
-        orders = [Order(self._key(index), problem, range(size)) for index, problem in enumerate(problems)]
+        size, orders = self._course.samples, self._orders(problems)
         rollouts: list[Rollout] = []
         self._progress.working("sampling", 0, size * len(orders))
         stream = self._course.roll_out(self._sampler, orders, self._seed, role=self._role, **self._labels)
@@ -85,6 +84,11 @@ class Collection:
         )
         self.groups += groups
         return groups
+
+    def requests_if_drawing(self, count: int) -> list[Request]:
+        """What the step will ask of the sampler, if it samples its next `count` problems."""
+        problems = [problem for _ in range(count // self._prompts) for problem in self.next_problems()]
+        return self._course.requests(self._orders(problems), self._seed)
 
     def demonstrations(self, problems: Sequence[Problem]) -> list[Group]:
         return self._as_demonstrations(
@@ -117,6 +121,10 @@ class Collection:
         ]
         self.groups += groups
         return groups
+
+    def _orders(self, problems: Sequence[Problem]) -> list[Order]:
+        samples = range(self._course.samples)
+        return [Order(self._key(index), problem, samples) for index, problem in enumerate(problems)]
 
     def _key(self, index: int) -> str:
         return f"{self._step}-{len(self.groups) + index}"

@@ -1,12 +1,12 @@
 """A course: problems, how they are put to a model, and how its completions are judged."""
 
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
 from typing import Any
 
 from offleash.engine.draws import Request, Sampler, Sampling
-from offleash.engine.prompts import Prompter
+from offleash.engine.prompts import Prompter, Rendered
 from offleash.records.problem import Problem
 from offleash.records.rollout import Rollout, Turn
 from offleash.records.seeds import derive_seed, digest
@@ -32,6 +32,8 @@ class Course:
     sampling: Sampling
     samples: int
     """For each problem."""
+    longest: int
+    """The most tokens that a prompt and its reply can have."""
 
     @property
     def digest(self) -> str:
@@ -48,22 +50,16 @@ class Course:
             return self
         return replace(self, problems=tuple(sorted(self.problems, key=lambda each: each.id)[index::count]))
 
+    def requests(self, orders: Sequence[Order], seed: int) -> list[Request]:
+        return [request for *_, request in self._wanted(orders, seed)]
+
     def roll_out(
-        self, sampler: Sampler, orders: Sequence[Order], seed: int, **labels: Any
+        self, sampler: Sampler, orders: Sequence[Order], seed: int, policy_version: int = 0, **labels: Any
     ) -> Generator[Rollout, None, None]:
         """The rollouts in order, not yet judged."""
-        prompts = [self.prompter.render(order.problem) for order in orders]
-        wanted = [
-            (order, prompt, sample)
-            for order, prompt in zip(orders, prompts, strict=True)
-            for sample in order.samples
-        ]
-        requests = [
-            Request(prompt.ids, derive_seed(seed, order.key, order.problem.id, sample))
-            for order, prompt, sample in wanted
-        ]
-        with closing(sampler.sample(requests, self.sampling)) as draws:
-            for (order, prompt, sample), draw in zip(wanted, draws, strict=True):
+        wanted = list(self._wanted(orders, seed))
+        with closing(sampler.sample([request for *_, request in wanted], self.sampling)) as draws:
+            for (order, prompt, sample, _), draw in zip(wanted, draws, strict=True):
                 assert draw.stop
                 yield Rollout(
                     key=f"{order.key}-{sample}",
@@ -74,7 +70,8 @@ class Course:
                     text=self.prompter.decode(draw.ids),
                     stop=draw.stop,
                     in_reasoning=prompt.in_reasoning,
-                    entropy=draw.total_entropy / len(draw.ids),
+                    entropy=None if draw.total_entropy is None else draw.total_entropy / len(draw.ids),
+                    policy_version=policy_version - draw.steps_behind,
                     **labels,
                 )
 
@@ -93,3 +90,10 @@ class Course:
             prompt.in_reasoning,
             **labels,
         )
+
+    def _wanted(self, orders: Sequence[Order], seed: int) -> Iterator[tuple[Order, Rendered, int, Request]]:
+        for order in orders:
+            prompt = self.prompter.render(order.problem)
+            for sample in order.samples:
+                stream = derive_seed(seed, order.key, order.problem.id, sample)
+                yield order, prompt, sample, Request(prompt.ids, stream)

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from offleash.engine.draws import Sampler
-from offleash.engine.policy import Policy
+from offleash.engine.learner import Learner
 from offleash.lab.exact import exact_columns
 from offleash.records.columns import plain_name
 from offleash.records.files import append_rows, drop_torn_line, sync, whole_rows
@@ -37,7 +37,7 @@ def stamp_of(course: Course, **more: Any) -> dict[str, Any]:
 def fill_samples(
     path: Path,
     course: Course,
-    policy: Policy,
+    learner: Learner | None,
     sampler: Sampler,
     progress: Progress,
     *,
@@ -55,7 +55,11 @@ def fill_samples(
     total = len(course.problems) * course.samples
     made = total - sum(len(order.samples) for order in orders)
     problems = [order.problem for order in orders]
-    exact = exact_columns(policy, course.prompter, course.judge.verifier, course.sampling, problems)
+    exact = (
+        exact_columns(learner, course.prompter, course.judge.verifier, course.sampling, problems)
+        if learner
+        else {}
+    )
     pending: list[Rollout] = []
     written_at = time.monotonic()
     progress.working(f"evaluating {course.name}", made, total)
@@ -78,7 +82,13 @@ def fill_samples(
 
 
 def evaluate_step(
-    run: RunFolder, step: int, course: Course, policy: Policy, sampler: Sampler, progress: Progress, seed: int
+    run: RunFolder,
+    step: int,
+    course: Course,
+    learner: Learner,
+    sampler: Sampler,
+    progress: Progress,
+    seed: int,
 ) -> Tally:
     """A run's evaluation, which gets its name once it is whole."""
     path = run.eval_file(course.name, step)
@@ -87,7 +97,7 @@ def evaluate_step(
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_suffix(".partial")
     result = fill_samples(
-        partial, course, policy, sampler, progress, seed=seed, stamp=stamp_of(course, step=step)
+        partial, course, learner, sampler, progress, seed=seed, stamp=stamp_of(course, step=step)
     )
     partial.replace(path)
     return result

@@ -1,11 +1,11 @@
 """Ctrl-C and SIGTERM stop a run at once, unless that would leave its weights halfway through a step."""
 
 import signal
-import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 
 from offleash.errors import Terminated
+from offleash.processes import handling_stops
 
 
 class Interrupts:
@@ -14,16 +14,8 @@ class Interrupts:
         self._holding = False
         self._held: KeyboardInterrupt | None = None
 
-    @contextmanager
-    def listening(self) -> Iterator[None]:
-        on_main_thread = threading.current_thread() is threading.main_thread()
-        numbers = (signal.SIGINT, signal.SIGTERM) if on_main_thread else ()
-        previous = {number: signal.signal(number, self._handle) for number in numbers}
-        try:
-            yield
-        finally:
-            for number, handler in previous.items():
-                signal.signal(number, handler)
+    def listening(self) -> AbstractContextManager[None]:
+        return handling_stops(self._handle)
 
     @contextmanager
     def held(self) -> Iterator[None]:

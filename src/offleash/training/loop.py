@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from offleash.engine.draws import Sampler
+from offleash.engine.draws import Request, Sampler
 from offleash.engine.learner import Learner
 from offleash.engine.terms import Term
 from offleash.records.files import append_rows
@@ -16,7 +16,7 @@ from offleash.records.run import RunFolder
 from offleash.records.seeds import derive_seed
 from offleash.rewards.base import RewardMaker
 from offleash.settings import TrainSettings
-from offleash.training.checkpoints import Checkpoints
+from offleash.training.checkpoints import Checkpoints, Position
 from offleash.training.collection import Collection
 from offleash.training.course import Course
 from offleash.training.evaluation import evaluate_step
@@ -105,9 +105,10 @@ class Loop:
         span, stage, course = self._span, self._span.stage, self._course
         for function in (*course.judge.functions, *stage.functions):
             vars(function.trainer_state).update(global_step=before.step, max_steps=settings.steps)
-        collection = Collection(settings, span, before, course, self._sampler, self._run, self._progress)
+        collection = self._collection(before)
         groups = stage.collect(collection)
         terms = stage.objective(groups)
+        self._sampler.stand_by(self._upcoming(before, collection), course.sampling)
         collected = time.perf_counter()
 
         with self._interrupts.held():
@@ -151,6 +152,19 @@ class Loop:
             )
         return metrics
 
+    def _collection(self, before: Position) -> Collection:
+        return Collection(
+            self._settings, self._span, before, self._course, self._sampler, self._run, self._progress
+        )
+
+    def _upcoming(self, before: Position, collection: Collection) -> list[Request]:
+        """What to sample while this step trains: as many problems as it drew itself."""
+        after = collection.position()
+        sampled = after.generated_tokens > before.generated_tokens
+        if not (self._settings.overlap and sampled and after.step < self._span.last):
+            return []
+        return self._collection(after).requests_if_drawing(after.cursor - before.cursor)
+
     def _evaluate_if_due(self, track: Track) -> None:
         step, every = self._position.step, self._settings.eval_every
         asked_for = every and step % every == 0 and self._span.stage.role == STUDENT
@@ -159,7 +173,7 @@ class Loop:
                 # Each evaluation draws afresh: an audit takes its two sides for independent.
                 seed = derive_seed(self._settings.seed, "eval", exam.name, step)
                 tally = evaluate_step(
-                    self._run, step, exam, self._learner.policy, self._sampler, self._progress, seed
+                    self._run, step, exam, self._learner, self._sampler, self._progress, seed
                 )
                 self._progress.evaluated(exam.name, step, tally)
                 values = {f"pass@{k}": value for k, value in tally.pass_at_k.items()} | tally.outcomes

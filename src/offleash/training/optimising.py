@@ -30,7 +30,7 @@ def optimise(
 ) -> list[Update]:
     # The first update starts from the weights that sampled, so it needs no pass of its own to know them.
     old = learner.score(
-        continuation_of(term) for part in parts[1:] for term in part if term.matters and term.loss.needs_old
+        continuation_of(term) for part in parts[1:] for term in part if learner.needs_old(term)
     )
     anchored = [
         continuation_of(term) for part in parts for term in part if term.matters and term.loss.needs_reference

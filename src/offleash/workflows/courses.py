@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from offleash.engine.draws import Sampling
+from offleash.engine.memory import Memory
 from offleash.engine.models import ModelSource
 from offleash.engine.prompts import Prompter
 from offleash.errors import OffleashError
@@ -37,9 +38,12 @@ class DryRun:
     demonstration: str | None = None
     stages: dict[str, int] = field(default_factory=dict)
     """The steps of each."""
+    memory: Memory | None = None
 
 
-def dry_run(source: ModelSource, courses: Sequence[Course], spans: Sequence[Span] = ()) -> DryRun:
+def dry_run(
+    source: ModelSource, courses: Sequence[Course], memory: Memory | None, spans: Sequence[Span] = ()
+) -> DryRun:
     first = courses[0]
     problem, verifier = first.problems[0], first.judge.verifier
     prompt = first.prompter.render(problem)
@@ -54,6 +58,7 @@ def dry_run(source: ModelSource, courses: Sequence[Course], spans: Sequence[Span
         problem.answer,
         shown,
         {span.stage.name: span.steps for span in spans},
+        memory,
     )
 
 
@@ -101,22 +106,18 @@ def make_course(
     imitates: bool = False,
 ) -> Course:
     prompter = Prompter(source, settings, problems.instruction)
-    fitting = []
+    fitting, longest = [], 0
     for index, problem in enumerate(problems.problems):
         progress.working(f"checking {name}", index, len(problems.problems))
-        if _fits(
-            problem,
-            prompter,
-            source,
-            settings.max_prompt_tokens,
-            None if imitates else sampling.max_new_tokens,
-        ):
+        new_tokens = None if imitates else sampling.max_new_tokens
+        if tokens := _tokens_if_it_fits(problem, prompter, source, settings.max_prompt_tokens, new_tokens):
             fitting.append(problem)
+            longest = max(longest, tokens)
     if not fitting:
         raise OffleashError(f"Every prompt of {problems.name} is over --max-prompt-tokens. Raise it.")
     if skipped := len(problems.problems) - len(fitting):
         progress.note(f"Problems of {name} over --max-prompt-tokens, and skipped: {skipped:,}.")
-    course = Course(name, tuple(fitting), prompter, judge, sampling, samples)
+    course = Course(name, tuple(fitting), prompter, judge, sampling, samples, longest)
     if judge.functions:
         try_functions(course)
     return course
@@ -132,12 +133,12 @@ def first(problems: ProblemSet, limit: int | None) -> ProblemSet:
     return replace(problems, problems=problems.problems[:limit])
 
 
-def _fits(
+def _tokens_if_it_fits(
     problem: Problem, prompter: Prompter, source: ModelSource, most: int | None, new_tokens: int | None
-) -> bool:
+) -> int | None:
     prompt = prompter.render(problem)
     if most is not None and len(prompt.ids) > most:
-        return False
+        return None
     reply = new_tokens or len(prompter.encode_reply(problem.demonstration or "", prompt))
     if source.context and len(prompt.ids) + reply > source.context:
         room = source.context - reply
@@ -147,7 +148,7 @@ def _fits(
             f"{problem.origin}: a prompt of {len(prompt.ids):,} tokens and a reply of {reply:,} "
             f"do not fit the {source.context:,} that {source.name} reads. {remedy}."
         )
-    return True
+    return len(prompt.ids) + reply
 
 
 def try_functions(course: Course) -> None:

@@ -1,22 +1,69 @@
-"""Finding a model and putting it to work, on the fast path if it can be."""
+"""Finding a model and putting it to work on every process, on the fast path if it can be."""
 
-from collections.abc import Collection, Iterator
-from contextlib import contextmanager
-from typing import Any
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from functools import partial
+from operator import attrgetter
+from typing import Any, TypeVar
 
 import torch
 
-from offleash.engine.draws import Sampler
-from offleash.engine.models import ModelSource, find_model
+from offleash.engine.crew import Crew, in_crew
+from offleash.engine.crew_sampler import CrewSampler
+from offleash.engine.devices import choose_device, usual_precision
+from offleash.engine.draws import LocalSampler, Sampler
+from offleash.engine.learner import Learner
+from offleash.engine.models import (
+    ModelSource,
+    checkpoint_activations,
+    find_model,
+    load_model,
+    make_trainable,
+)
+from offleash.engine.placement import Placement, Replicas
 from offleash.engine.plain_sampler import PlainSampler
 from offleash.engine.policy import FastPolicy, Policy
 from offleash.engine.sampler import FastSampler
 from offleash.engine.selfcheck import make_policy
+from offleash.engine.sharding import Shards
+from offleash.engine.weights import fingerprint
 from offleash.errors import OffleashError
 from offleash.lab.models import lab_source
-from offleash.settings import ModelSettings
+from offleash.reports.progress import TerminalProgress
+from offleash.settings import (
+    EvalSettings,
+    ModelSettings,
+    OptimiserSettings,
+    ScaleSettings,
+    ServerSettings,
+    SomeSettings,
+    TrainSettings,
+)
 from offleash.tasks.worlds import world_named
 from offleash.training.progress import Progress
+
+_Result = TypeVar("_Result")
+
+# The other settings may hold functions and data, which only the first process needs.
+_OF_THE_ENGINE = {
+    "temperature",
+    *(
+        name
+        for group in (ModelSettings, OptimiserSettings, ScaleSettings, ServerSettings)
+        for name in group.model_fields
+    ),
+}
+
+
+@dataclass(frozen=True)
+class Engine:
+    learner: Learner
+    sampler: Sampler
+    """Samples with the learner's own weights."""
+    weights: str
+    """The fingerprint of those that it started from."""
+    obstacle: str | None
+    """Why it takes the plain path."""
 
 
 def locate_model(model: Any, tokenizer: Any, revision: str | None, progress: Progress) -> ModelSource:
@@ -25,25 +72,106 @@ def locate_model(model: Any, tokenizer: Any, revision: str | None, progress: Pro
     return find_model(model, tokenizer, revision)
 
 
+def on_this_machine(settings: SomeSettings) -> tuple[SomeSettings, torch.device]:
+    """The settings with their precision decided, and the device."""
+    assert isinstance(settings, ModelSettings)
+    device = choose_device(settings.device)
+    return settings.model_copy(update={"precision": settings.precision or usual_precision(device)}), device
+
+
+def cache_bytes(settings: ModelSettings, device: torch.device) -> float:
+    return (settings.cache_gb or (1 if device.type == "cpu" else 8)) * 2**30
+
+
+def batch_tokens(settings: TrainSettings, device: torch.device) -> int:
+    return settings.batch_tokens or (512 if device.type == "cpu" else 8192)
+
+
 def start_engine(
-    model: Any, stop_ids: Collection[int], settings: ModelSettings, progress: Progress
-) -> tuple[Policy, Sampler]:
-    policy, obstacle = make_policy(model)
-    if isinstance(policy, FastPolicy):
-        gigabytes = settings.cache_gb or (1 if policy.device.type == "cpu" else 8)
-        return policy, FastSampler(policy, stop_ids, gigabytes * 2**30)
-    progress.note(f"This model takes the plain path, which is exact but slower, because {obstacle}.")
-    return policy, PlainSampler(policy, stop_ids)
+    crew: Crew,
+    source: ModelSource,
+    stop_ids: Collection[int],
+    settings: TrainSettings | EvalSettings,
+    progress: Progress,
+) -> Engine:
+    progress.working("loading the model", 0, 0)
+    values = {name: value for name, value in settings if name in _OF_THE_ENGINE}
+    values["revision"] = source.revision or settings.revision
+    sent = type(settings).model_construct(**values)
+    others = [(None, source.tokenizer, stop_ids, sent)] * (crew.count - 1)
+    engine = crew.first(crew, _start, [(source, None, stop_ids, settings), *others])
+    for rank, weights in enumerate(crew.all(engine, attrgetter("weights"))):
+        if weights != engine.weights:
+            raise OffleashError(
+                f"Process {rank} found other weights under {source.name}. Give every machine the same files."
+            )
+    if engine.obstacle:
+        progress.note(
+            f"This model takes the plain path, which is exact but slower, because {engine.obstacle}."
+        )
+    return engine
 
 
-@contextmanager
-def explaining_engine_errors() -> Iterator[None]:
+def _start(
+    crew: Crew,
+    source: ModelSource | None,
+    tokenizer: Any,
+    stop_ids: Collection[int],
+    settings: TrainSettings | EvalSettings,
+) -> Engine:
+    source = source or locate_model(
+        settings.model, tokenizer, settings.revision, TerminalProgress(quiet=True)
+    )
+    device, precision = choose_device(settings.device), getattr(torch, str(settings.precision))
+    sharded = isinstance(settings, TrainSettings) and settings.sharded and crew.count > 1
+    model = load_model(source, torch.device("cpu") if sharded else device, precision)
+    weights = fingerprint(model)
+    if isinstance(settings, TrainSettings):
+        model = make_trainable(model, source, settings.lora_rank, settings.lora_alpha, settings.seed)
+        policy, obstacle = make_policy(model)
+        if settings.activation_checkpointing:
+            checkpoint_activations(policy.language_model)
+        placement = Shards(policy, crew, precision, device) if sharded else Replicas(policy, crew, precision)
+        learner = _trainer(placement, settings, device)
+    else:
+        policy, obstacle = make_policy(model.requires_grad_(False))
+        learner = Learner(Replicas(policy, crew, precision))
+    sampler_of = partial(_local_sampler, stop_ids=stop_ids, room=cache_bytes(settings, device))
+    sampler = CrewSampler(learner.placement, sampler_of) if crew.count > 1 else sampler_of(policy)
+    engine = Engine(learner, sampler, weights, obstacle)
+    crew.enrol(engine)
+    return engine
+
+
+def _trainer(placement: Placement, settings: TrainSettings, device: torch.device) -> Learner:
+    samples_exactly = placement.precision == torch.float32 and not settings.uses_servers
+    return Learner(
+        placement,
+        temperature=settings.temperature,
+        batch_tokens=batch_tokens(settings, device),
+        max_grad_norm=settings.max_grad_norm,
+        weight_decay=settings.weight_decay,
+        beta2=settings.adam_beta2,
+        importance_cap=None if samples_exactly else settings.importance_cap,
+    )
+
+
+def _local_sampler(policy: Policy, stop_ids: Collection[int], room: float) -> LocalSampler:
+    return (
+        FastSampler(policy, stop_ids, room)
+        if isinstance(policy, FastPolicy)
+        else PlainSampler(policy, stop_ids)
+    )
+
+
+def run_once(program: Callable[[Crew], _Result]) -> _Result:
+    """On the first of torchrun's processes, or on this one alone."""
     try:
-        yield
+        return in_crew(program)
     except torch.OutOfMemoryError as error:
         raise OffleashError(
-            "The device ran out of memory. Lower --cache-gb or --batch-tokens, "
-            "or train with --activation-checkpointing or --lora-rank."
+            "The device ran out of memory. Lower --cache-gb or --batch-tokens, or train with "
+            "--activation-checkpointing, --lora-rank or --sharded. --dry-run estimates what each needs."
         ) from error
     except FloatingPointError as error:
         raise OffleashError(f"Sampling stopped, as {error}. If training led to this, lower --lr.") from error

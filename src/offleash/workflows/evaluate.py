@@ -8,9 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from offleash.engine.draws import Sampling
-from offleash.engine.models import choose_device, load_model
-from offleash.engine.weights import fingerprint
+from offleash.engine.crew import Crew
+from offleash.engine.draws import Sampler, Sampling
 from offleash.errors import OffleashError
 from offleash.records.files import explaining_disk_errors, locked, whole_rows
 from offleash.records.seeds import derive_seed, digest
@@ -22,6 +21,7 @@ from offleash.reports.progress import TerminalProgress
 from offleash.settings import EvalSettings, flag, resolve
 from offleash.training.course import Course
 from offleash.training.evaluation import fill_samples, stamp_of
+from offleash.workflows import serving
 from offleash.workflows.courses import (
     DryRun,
     dry_run,
@@ -31,7 +31,8 @@ from offleash.workflows.courses import (
     read_problems,
     with_verifier,
 )
-from offleash.workflows.engines import explaining_engine_errors, locate_model, start_engine
+from offleash.workflows.engines import locate_model, on_this_machine, run_once, start_engine
+from offleash.workflows.footprint import evaluation_memory
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,7 +52,10 @@ def evaluate(
     The options are the flags of `offleash eval`, with underscores. `model` may also be a loaded model,
     `data` a list of dicts or a `Dataset`, and `verifier` a function.
     """
-    settings = resolve(EvalSettings, config, options)
+    return run_once(lambda crew: _evaluate(crew, resolve(EvalSettings, config, options), tokenizer, quiet))
+
+
+def _evaluate(crew: Crew, settings: EvalSettings, tokenizer: Any, quiet: bool) -> EvalResult | DryRun:
     out = (settings.out or Path("samples.jsonl")).expanduser()
     if out.suffix.lower() != ".jsonl":
         raise OffleashError(
@@ -59,7 +63,7 @@ def evaluate(
         )
     if settings.html:
         check_page_name(settings.html)
-    device = choose_device(settings.device)
+    settings, device = on_this_machine(settings)
     with ExitStack() as stack:
         progress = stack.enter_context(TerminalProgress(quiet))
         problems, verifier = with_verifier(read_problems(settings, "test"), settings, stack, optional=True)
@@ -81,24 +85,29 @@ def evaluate(
             settings.samples,
             progress,
         )
+        serving.check_serving(settings, source)
         if settings.dry_run:
-            return dry_run(source, [course])
+            return dry_run(source, [course], evaluation_memory(settings, course, source, device))
 
         stack.enter_context(explaining_disk_errors(out))
-        stack.enter_context(explaining_engine_errors())
         out.parent.mkdir(parents=True, exist_ok=True)
         stack.enter_context(locked(out.with_name(f".{out.name}.lock"), out))
         stamp = stamp_of(course, seed=settings.seed)
         _check_continues(out, stamp, course, {problem.id for problem in problems.problems})
-        progress.working("loading the model", 0, 0)
-        model = load_model(source, device)
-        stamp |= {"weights": fingerprint(model)}
-        _check_continues(out, stamp, course, None)
-        policy, sampler = start_engine(model, course.prompter.stop_ids, settings, progress)
+        sampler: Sampler
+        if settings.uses_servers:
+            learner, stamp["weights"] = None, serving.served_fingerprint(source)
+            _check_continues(out, stamp, course, None)
+            log = out.with_suffix(".vllm.log")
+            sampler = serving.evaluation_sampler(settings, source, course, device, log, progress, stack)
+        else:
+            engine = start_engine(crew, source, course.prompter.stop_ids, settings, progress)
+            learner, sampler, stamp["weights"] = engine.learner, engine.sampler, engine.weights
+            _check_continues(out, stamp, course, None)
         # Two models draw independently even at one seed, as an audit of them assumes.
         seed = derive_seed(settings.seed, stamp["weights"])
         result = fill_samples(
-            out, course, policy, sampler, progress, seed=seed, stamp={"model": source.name, **stamp}
+            out, course, learner, sampler, progress, seed=seed, stamp={"model": source.name, **stamp}
         )
     if settings.html:
         parts = [
@@ -128,7 +137,7 @@ def _check_continues(out: Path, stamp: Mapping[str, Any], course: Course, ids: s
         row = None
     if not isinstance(row, dict) or "weights" not in row:
         raise OffleashError(f"{out} exists, and eval did not write it. Give another --out.")
-    unnamed = {"weights": "another --model", "prompt_style": "other prompt settings"}
+    unnamed = {"weights": "another --model or sampler", "prompt_style": "other prompt settings"}
     faults = [
         unnamed.get(name) or f"{flag(name)} {row.get(name)}" for name in stamp if row.get(name) != stamp[name]
     ]

@@ -15,8 +15,9 @@ from offleash.audits.comparison import Change, Rarity
 from offleash.audits.pairing import Pair
 from offleash.audits.reading import Note
 from offleash.audits.samples import ProblemSamples, Side
+from offleash.engine.devices import choose_device
 from offleash.engine.learner import Learner
-from offleash.engine.models import choose_device, load_model
+from offleash.engine.models import load_model
 from offleash.engine.packing import Continuation
 from offleash.engine.prompts import Prompter
 from offleash.engine.selfcheck import make_policy

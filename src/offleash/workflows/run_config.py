@@ -10,6 +10,7 @@ import torch
 
 from offleash.engine.models import ModelSource
 from offleash.errors import OffleashError
+from offleash.processes import process_count
 from offleash.records.files import write_json
 from offleash.records.run import FORMAT_VERSION, RunFolder
 from offleash.settings import TrainSettings, as_json, flag
@@ -17,7 +18,9 @@ from offleash.training.loop import Plan
 from offleash.training.progress import Progress
 
 # These regroup sums without changing them, so they change the weights by rounding only.
-_ROUNDING_ONLY = ("device", "cache_gb", "batch_tokens")
+_ROUNDING_ONLY = ("device", "precision", "cache_gb", "batch_tokens", "sharded")
+# These change which tokens a seed draws, and not the method.
+_SAMPLER = ("vllm", "vllm_option", "server", "overlap")
 _FREE = (
     "out",
     "steps",
@@ -27,6 +30,11 @@ _FREE = (
     "log_to",
     "activation_checkpointing",
     "dry_run",
+    "vllm_python",
+    "server_timeout",
+    "server_retries",
+    "server_folder",
+    "max_logprob_gap",
 )
 # These may move, since their content is compared instead.
 _PLACES = ("model", "revision", "data", "eval_data")
@@ -65,6 +73,7 @@ def describe(plan: Plan, planned_steps: int, source: ModelSource) -> dict[str, A
             }
             for each in (course, *plan.exams)
         },
+        "processes": process_count(),
         "threads": torch.get_num_threads(),
         "versions": {package: version(package) for package in ("offleash", "torch", "transformers")},
     }
@@ -76,15 +85,17 @@ def check_folder(run: RunFolder, config: Mapping[str, Any], progress: Progress) 
         if run.path.is_file() or any(not entry.name.startswith(".") for entry in run.path.glob("*")):
             raise OffleashError(f"{run.path} is not empty, and is not a run. Give --out a new folder.")
         return
-    earlier = run.config()
+    # A run from before there was a choice had one process, float32 and the other settings' defaults.
+    earlier = {"processes": 1, **run.config()}
     if not _has_begun(run):
         return
-    before, now = as_json(TrainSettings.model_construct()) | earlier["settings"], config["settings"]
+    before = as_json(TrainSettings.model_construct(precision="float32")) | earlier["settings"]
+    now = config["settings"]
     changed = [name for name in now if before[name] != now[name] and name not in (*_FREE, *_PLACES)]
     faults = [
         f"{flag(name)} was {before[name]} and is now {now[name]}"
         for name in changed
-        if name not in _ROUNDING_ONLY
+        if name not in (*_ROUNDING_ONLY, *_SAMPLER)
     ]
     if not faults:
         names = {**earlier["data"], **config["data"]}
@@ -109,12 +120,11 @@ def check_folder(run: RunFolder, config: Mapping[str, Any], progress: Progress) 
                 "or another --out."
             )
         progress.note(f"The steps after {planned} go to the last stage, {config['stages'][-1]['name']}.")
-    if rounding := [
-        *map(flag, changed),
-        *(key for key in ("threads", "versions") if earlier[key] != config[key]),
-    ]:
+    machine = (key for key in ("processes", "threads", "versions") if earlier[key] != config[key])
+    if changes := [*map(flag, changed), *machine]:
+        cause = "in its random draws" if set(changed) & set(_SAMPLER) else "by rounding"
         progress.note(
-            f"Changed since the run began: {', '.join(rounding)}. It will differ by rounding from an unbroken one."
+            f"Changed since the run began: {', '.join(changes)}. It will differ {cause} from an unbroken one."
         )
 
 

@@ -12,8 +12,9 @@ import torch
 from joblib import Parallel, cpu_count, delayed
 from transformers import AutoModelForCausalLM
 
-from offleash.engine.models import choose_device
+from offleash.engine.devices import choose_device
 from offleash.errors import OffleashError
+from offleash.processes import process_count
 from offleash.records.files import explaining_disk_errors, locked, replacing, write_json
 from offleash.records.tally import doubling
 from offleash.reports import study_page
@@ -52,6 +53,8 @@ def study(
     quiet: bool = False,
 ) -> StudyResult:
     """Run a study's arms over its seeds, or go on with the study in `out`. `design` is a TOML file, or its table."""
+    if process_count() > 1:
+        raise OffleashError("A study starts its own processes. Run it without torchrun.")
     source = design if isinstance(design, Mapping) else Path(design).expanduser()
     plan, path = read_design(source), Path(out).expanduser()
     page = path / "report.html" if html is None else Path(html).expanduser()
@@ -143,7 +146,7 @@ def _prepare_models(settings: Sequence[TrainSettings], progress: TerminalProgres
             source.fetch()
         with torch.device("meta"):
             parameters = max(parameters, AutoModelForCausalLM.from_config(source.config).num_parameters())
-    if any(choose_device(each.device).type != "cpu" for each in settings):
+    if any(each.uses_servers or choose_device(each.device).type != "cpu" for each in settings):
         return 1
     memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     return max(1, min(cpu_count(), int(0.8 * memory / (_BYTES_A_PARAMETER * parameters + _BYTES_A_PROCESS))))

@@ -8,8 +8,9 @@ from typing import Any
 
 import torch
 
+from offleash.engine.devices import choose_device
 from offleash.engine.learner import Learner
-from offleash.engine.models import choose_device, load_model
+from offleash.engine.models import load_model
 from offleash.engine.packing import Continuation
 from offleash.engine.prompts import Prompter
 from offleash.engine.selfcheck import make_policy

@@ -8,25 +8,18 @@ from pathlib import Path
 from typing import Any
 
 from offleash.audits.comparison import Audit
-from offleash.engine.learner import Learner
-from offleash.engine.models import (
-    checkpoint_activations,
-    choose_device,
-    load_model,
-    make_trainable,
-    quiet_progress_bars,
-)
-from offleash.engine.policy import FastPolicy
-from offleash.engine.weights import fingerprint, save_model
+from offleash.engine.crew import Crew
+from offleash.engine.weights import save_model
 from offleash.records.files import explaining_disk_errors, locked, replacing_folder, whole_rows
 from offleash.records.run import RunFolder
 from offleash.records.tally import Tally, tally
 from offleash.reports.progress import TerminalProgress
 from offleash.settings import TrainSettings, resolve
 from offleash.training.loop import Callback, Loop
-from offleash.workflows import run_config
+from offleash.workflows import run_config, serving
 from offleash.workflows.courses import DryRun, dry_run
-from offleash.workflows.engines import explaining_engine_errors, start_engine
+from offleash.workflows.engines import on_this_machine, run_once, start_engine
+from offleash.workflows.footprint import training_memory
 from offleash.workflows.planning import make_plan
 from offleash.workflows.report import report
 
@@ -60,8 +53,17 @@ def train(
     `data` a list of dicts or a `Dataset`, and `verifier` and `reward` functions. Each callback gets each
     step's metrics.
     """
-    settings = resolve(TrainSettings, config, {**options, "recipe": recipe})
-    device = choose_device(settings.device)
+    return run_once(
+        lambda crew: _train(
+            crew, resolve(TrainSettings, config, {**options, "recipe": recipe}), tokenizer, callbacks, quiet
+        )
+    )
+
+
+def _train(
+    crew: Crew, settings: TrainSettings, tokenizer: Any, callbacks: Sequence[Callback], quiet: bool
+) -> TrainResult | DryRun:
+    settings, device = on_this_machine(settings)
     with ExitStack() as stack:
         progress = stack.enter_context(TerminalProgress(quiet))
         run = RunFolder((settings.out or Path()).expanduser())
@@ -70,32 +72,28 @@ def train(
         described = run_config.describe(plan, planned_steps, source)
         if settings.out:
             run_config.check_folder(run, described, progress)
+        serving.check_serving(settings, source)
         if settings.dry_run:
-            return dry_run(source, (plan.course, *plan.exams), plan.timeline.spans)
+            memory = training_memory(plan, source, device)
+            return dry_run(source, (plan.course, *plan.exams), memory, plan.timeline.spans)
 
+        sampled = serving.sampled_courses(plan)
+        fleet = (
+            serving.running_servers(settings, sampled, progress, stack)
+            if settings.server and sampled
+            else None
+        )
         stack.enter_context(explaining_disk_errors(run.path))
-        stack.enter_context(explaining_engine_errors())
         run.path.mkdir(parents=True, exist_ok=True)
         stack.enter_context(locked(run.path / ".lock", run.path))
-        progress.working("loading the model", 0, 0)
-        model = load_model(source, device)
-        weights = fingerprint(model)
-        model = make_trainable(model, source, settings.lora_rank, settings.lora_alpha, settings.seed)
-        policy, sampler = start_engine(model, plan.course.prompter.stop_ids, settings, progress)
-        if settings.activation_checkpointing:
-            checkpoint_activations(policy.language_model)
-        run_config.record(run, described, weights, str(device), isinstance(policy, FastPolicy))
-        learner = Learner(
-            policy,
-            temperature=settings.temperature,
-            batch_tokens=settings.batch_tokens or (512 if device.type == "cpu" else 8192),
-            max_grad_norm=settings.max_grad_norm,
-            weight_decay=settings.weight_decay,
-            beta2=settings.adam_beta2,
-        )
-        Loop(plan, run, learner, sampler, progress).run(callbacks)
-        with replacing_folder(run.model_folder) as folder, quiet_progress_bars():
-            save_model(policy, source.tokenizer, folder)
+        engine = start_engine(crew, source, plan.course.prompter.stop_ids, settings, progress)
+        run_config.record(run, described, engine.weights, str(device), fast=engine.obstacle is None)
+        sampler = engine.sampler
+        if settings.uses_servers and sampled:
+            sampler = serving.training_sampler(plan, run, source, engine.learner, fleet, progress, stack)
+        Loop(plan, run, engine.learner, sampler, progress).run(callbacks)
+        with replacing_folder(run.model_folder) as folder:
+            save_model(engine.learner, folder, source.tokenizer)
         progress.working("writing the report", 0, 0)
         page = report(run.path)
 

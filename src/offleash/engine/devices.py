@@ -1,0 +1,41 @@
+"""Which device a process computes on, and in which precision."""
+
+import torch
+
+from offleash.errors import OffleashError
+from offleash.processes import process_count, processes_here, rank_here
+
+
+def choose_device(name: str) -> torch.device:
+    """Under torchrun, each process takes the GPU of its own number."""
+    name, alone = name.lower(), process_count() == 1
+    if name == "auto":
+        has_mps = alone and torch.backends.mps.is_available()
+        name = "cuda" if torch.cuda.is_available() else "mps" if has_mps else "cpu"
+    if not alone and name != "cpu":
+        if name != "cuda":
+            raise OffleashError(f"Several processes cannot share {name}. Give --device cuda or cpu.")
+        if processes_here() > (gpus := torch.cuda.device_count()):
+            raise OffleashError(
+                f"This machine has {processes_here()} processes and {gpus} GPUs. Lower --nproc-per-node."
+            )
+        torch.cuda.set_device(rank_here())
+        name = f"cuda:{rank_here()}"
+    try:
+        device = torch.device(name)
+        torch.zeros(1, device=device).item()
+    except (RuntimeError, AssertionError):
+        raise OffleashError(
+            f"This machine has no device {name!r}. Give --device cpu, or leave it out."
+        ) from None
+    return device
+
+
+def usual_precision(device: torch.device) -> str:
+    has_bfloat16 = device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
+    return "bfloat16" if has_bfloat16 else "float32"
+
+
+def release_cached_memory(_: object = None) -> None:
+    """torch keeps what it has freed, which a server on the same GPU cannot use."""
+    torch.cuda.empty_cache()

@@ -1,0 +1,111 @@
+"""What a run will hold in its device's memory, calculated from the model's configuration."""
+
+import copy
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import AutoModelForCausalLM
+from transformers.pytorch_utils import Conv1D
+
+GB = 2**30
+
+
+@dataclass(frozen=True)
+class Shape:
+    parameters: int
+    outside_layers: int
+    """Those of the embedding and the head."""
+    linear_sides: int
+    """Inputs plus outputs, over the layers that LoRA adapts: an adapter's parameters for each unit of rank."""
+    layers: int
+    kept_by_a_layer: int
+    """Numbers for each token, from the forward pass to the backward pass."""
+    width: int
+    cached_by_a_token: int
+
+    @classmethod
+    def of(cls, config: Any) -> "Shape":
+        with torch.device("meta"):
+            model = AutoModelForCausalLM.from_config(copy.deepcopy(config))
+        text, head = config.get_text_config(), model.get_output_embeddings()
+        width, layers = text.hidden_size, text.num_hidden_layers
+        heads = getattr(text, "num_attention_heads", 1)
+        head_width = getattr(text, "head_dim", None) or width // heads
+        queries, keys = heads * head_width, (getattr(text, "num_key_value_heads", None) or heads) * head_width
+        inner = getattr(text, "intermediate_size", None) or 4 * width
+        normed = (queries + keys) * any(name.endswith("q_norm") for name, _ in model.named_modules())
+        linears = [
+            each for each in model.modules() if isinstance(each, nn.Linear | Conv1D) and each is not head
+        ]
+        return cls(
+            sum(weight.numel() for weight in model.parameters()),
+            sum(weight.numel() for weight in {model.get_input_embeddings().weight, head.weight}),
+            sum(sum(layer.weight.shape) for layer in linears),
+            layers,
+            4 * width + 3 * queries + 2 * keys + normed + 2 * inner,
+            width,
+            2 * layers * keys,
+        )
+
+
+@dataclass(frozen=True)
+class Memory:
+    """In GB, on each process."""
+
+    weights: float
+    optimiser: float
+    """AdamW's state, and in bfloat16 the trained weights' float32 originals."""
+    reference: float
+    update: float
+    """Gradients and activations, which are freed before sampling."""
+    sampling: float
+    """The cache, and a copy of the weights if the sampler needs one. It is freed before the update."""
+    peak: float
+
+    @property
+    def resident(self) -> float:
+        return self.weights + self.optimiser + self.reference
+
+
+@dataclass(frozen=True)
+class Training:
+    lora_rank: int = 0
+    shards: int = 1
+    has_reference: bool = False
+    tokens: int = 0
+    """In the largest pass."""
+    checkpoints_activations: bool = False
+
+
+def estimate(
+    shape: Shape, precision: torch.dtype, training: Training | None, sampling_bytes: float
+) -> Memory:
+    size = precision.itemsize
+    weights, optimiser, reference, update = float(size * shape.parameters), 0.0, 0.0, 0.0
+    if training:
+        trained = training.lora_rank * shape.linear_sides or shape.parameters
+        frozen = shape.parameters if training.lora_rank else 0
+        # FSDP keeps float32 alone, and rounds a layer's weights as it gathers them.
+        working = 4 if training.shards > 1 else size
+        weights = (size * frozen + working * trained) / training.shards
+        optimiser = (8 if working == 4 else 12) * trained / training.shards
+        reference = training.has_reference * size * trained / training.shards
+        update = 4 * trained / training.shards + size * training.tokens * _kept_by_a_token(shape, training)
+        if training.shards > 1:
+            # The embedding, the head and two layers are whole at once, and so are their gradients.
+            update += _gathered(shape) * (size if training.lora_rank else 2 * size + 4)
+    peak = weights + optimiser + reference + max(update, sampling_bytes)
+    return Memory(*(each / GB for each in (weights, optimiser, reference, update, sampling_bytes, peak)))
+
+
+def _kept_by_a_token(shape: Shape, training: Training) -> int:
+    """The layer that the backward pass is in counts twice, for its gradients."""
+    if training.checkpoints_activations:
+        return shape.layers * shape.width + 2 * shape.kept_by_a_layer
+    return (shape.layers + 1) * shape.kept_by_a_layer
+
+
+def _gathered(shape: Shape) -> float:
+    return shape.outside_layers + 2 * (shape.parameters - shape.outside_layers) / shape.layers

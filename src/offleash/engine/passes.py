@@ -1,0 +1,63 @@
+"""One process's passes over its share of the tokens."""
+
+from collections.abc import Generator, Iterable, Mapping, Sequence
+from contextlib import ExitStack
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+
+from offleash.engine import matmul
+from offleash.engine.lean import lean_forwards, sparse_embedding_gradient, swapped
+from offleash.engine.packing import Continuation, filled, micro_batches, pack
+from offleash.engine.placement import Placement
+from offleash.engine.policy import FastPolicy
+
+Logprobs = Mapping[Continuation, Tensor]
+_Batch = TypeVar("_Batch")
+
+_FILLER = Continuation((0,), (0,), (True,))
+
+
+def scoring_passes(
+    placement: Placement, continuations: Iterable[Continuation], temperature: float, budget: int
+) -> Generator[Logprobs, None, None]:
+    """Each batch's log-probabilities. The caller runs its backward pass before it asks for the next."""
+    policy = placement.policy
+    runs = list(micro_batches(continuations, _affordable(placement, budget)))
+    if placement.split:
+        # FSDP allows one backward pass for each forward pass, so a split group reads its prompt again.
+        runs = [[batch] for batch in _in_step(placement, [each for run in runs for each in run], [_FILLER])]
+    with ExitStack() as stack:
+        stack.enter_context(swapped({**matmul.for_training(policy), **lean_forwards(policy)}))
+        if runs and torch.is_grad_enabled() and not placement.split:
+            stack.enter_context(sparse_embedding_gradient(policy.language_model.get_input_embeddings()))
+        for run in runs:
+            held = policy.hold(run[0][0].prompt[:-1]) if len(run) > 1 else None
+            for batch in run:
+                logprobs = policy(pack(batch, policy.device, held), temperature)
+                yield dict(zip(batch, logprobs.split([sum(member.scored) for member in batch]), strict=True))
+            if held:
+                held.backward()
+
+
+def state_passes(
+    placement: Placement, sequences: Sequence[tuple[int, ...]], layers: Sequence[int], budget: int
+) -> Tensor:
+    policy = placement.policy
+    batches = filled(sequences, len, _affordable(placement, budget))
+    if placement.split:
+        batches = _in_step(placement, batches, [_FILLER.ids])
+    with swapped(matmul.for_training(policy)):
+        states = [policy.mean_states(batch, layers).cpu() for batch in batches]
+    return torch.cat([torch.zeros(0, len(layers), policy.width), *states])[: len(sequences)]
+
+
+def _affordable(placement: Placement, budget: int) -> int:
+    """The plain path runs the model once a sequence, and sharded runs must be counted."""
+    return 0 if placement.split and not isinstance(placement.policy, FastPolicy) else budget
+
+
+def _in_step(placement: Placement, batches: list[_Batch], filler: _Batch) -> list[_Batch]:
+    """A process with less work must still take part in each pass over sharded weights."""
+    return batches + [filler] * (placement.crew.most(len(batches)) - len(batches))

@@ -1,0 +1,38 @@
+"""A program that runs a command, and stops all that it started once standard input closes.
+
+The system closes that pipe when the parent dies, however it dies, so a server never outlives its run.
+"""
+
+import os
+import signal
+import subprocess
+import sys
+from contextlib import suppress
+from threading import Thread
+
+_SECONDS_TO_STOP = 10
+
+
+def main() -> int:
+    child = subprocess.Popen(sys.argv[1:], stdin=subprocess.DEVNULL, start_new_session=True)
+
+    def send(number: int) -> None:
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(child.pid, number)
+
+    def stop_when_orphaned() -> None:
+        os.read(0, 1)
+        send(signal.SIGTERM)
+        with suppress(subprocess.TimeoutExpired):
+            child.wait(_SECONDS_TO_STOP)
+        send(signal.SIGKILL)
+
+    signal.signal(signal.SIGTERM, lambda number, frame: send(number))
+    Thread(target=stop_when_orphaned, daemon=True).start()
+    status = child.wait()
+    send(signal.SIGKILL)  # Its workers, which hold the GPU.
+    return status
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,121 @@
+"""Starting vLLM on loopback, and always stopping it again."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, Self
+
+import httpx
+
+from offleash.errors import OffleashError
+from offleash.servers import guardian
+
+_ENTRY = "vllm.entrypoints.launchers.api_server.entry"
+_HOST = "127.0.0.1"
+_LORA_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)
+_LINES_SHOWN = 8
+
+# With these, vLLM would take itself for a part of the training job.
+_OF_TORCHRUN = ("RANK", "WORLD_SIZE", "LOCAL_", "GROUP_", "ROLE_", "MASTER_", "TORCHELASTIC_")
+_ENVIRONMENT = {
+    "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "True",
+    "VLLM_SERVER_DEV_MODE": "1",
+    "VLLM_HOST_IP": _HOST,
+    "VLLM_NO_USAGE_STATS": "1",
+}
+
+
+def check_installed(python: str) -> None:
+    program = "import importlib.util, sys; sys.exit(importlib.util.find_spec('vllm') is None)"
+    try:
+        missing = subprocess.run([python, "-c", program], capture_output=True).returncode
+    except OSError as error:
+        raise OffleashError(f"Cannot run {python}: {error.strerror}. Check --vllm-python.") from None
+    if missing:
+        raise OffleashError(
+            f"{python} has no vLLM. Install it, or name the Python of another environment with --vllm-python."
+        )
+
+
+def lora_options(rank: int) -> dict[str, Any]:
+    if rank > _LORA_RANKS[-1]:
+        raise OffleashError(f"vLLM takes adapters up to rank {_LORA_RANKS[-1]}. Lower --lora-rank.")
+    room = next(each for each in _LORA_RANKS if each >= rank)
+    return {"enable_lora": True, "max_lora_rank": room} if rank else {}
+
+
+class Launched:
+    """A server's process. `options` are vLLM's own flags, with underscores."""
+
+    def __init__(
+        self, python: str, options: Mapping[str, Any], environment: Mapping[str, str], log: Path
+    ) -> None:
+        with socket.create_server((_HOST, 0)) as free:
+            port = free.getsockname()[1]
+        self.url, self._log = f"http://{_HOST}:{port}", log
+        required = {
+            "host": _HOST,
+            "port": port,
+            "logprobs_mode": "processed_logprobs",
+            "generation_config": "vllm",
+        }
+        flags = _flags({"skip_tokenizer_init": True, "uvicorn_log_level": "warning", **options, **required})
+        inherited = {name: value for name, value in os.environ.items() if not name.startswith(_OF_TORCHRUN)}
+        with log.open("wb") as output:
+            # In a session of its own, so that Ctrl-C leaves it running while the step is finished.
+            self._process = subprocess.Popen(
+                [sys.executable, "-I", guardian.__file__, python, "-m", _ENTRY, *flags],
+                stdin=subprocess.PIPE,
+                stdout=output,
+                stderr=output,
+                env={**inherited, **environment, **_ENVIRONMENT},
+                start_new_session=True,
+            )
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._process.communicate()
+
+    def wait_until_ready(self, timeout: float) -> None:
+        deadline = time.monotonic() + timeout
+        with httpx.Client(trust_env=False) as http:
+            while time.monotonic() < deadline:
+                self.check_alive()
+                try:
+                    if http.get(f"{self.url}/health").is_success:
+                        return
+                except httpx.TransportError:
+                    pass
+                time.sleep(0.2)
+        raise OffleashError(
+            f"vLLM was not ready in {timeout:g} s. See {self._log}, or raise --server-timeout."
+        )
+
+    def check_alive(self) -> None:
+        if self._process.poll() is not None:
+            lines = self._log.read_text(errors="replace").splitlines()
+            # The cause is usually in the engine's traceback, well above the last one.
+            errors = [line for line in lines if "Error: " in line or "error: " in line]
+            shown = "".join(f"\n  {line[:400]}" for line in (errors or lines)[-_LINES_SHOWN:])
+            raise OffleashError(
+                f"vLLM has stopped. From {self._log}:{shown}\n"
+                "Put that right, with --vllm-option if need be, and repeat the command."
+            )
+
+
+def _flags(options: Mapping[str, Any]) -> Sequence[str]:
+    flags = []
+    for name, value in options.items():
+        name = name.replace("_", "-")
+        if isinstance(value, bool):
+            flags.append(f"--{name}" if value else f"--no-{name}")
+        elif value is not None:
+            flags.append(f"--{name}={value if isinstance(value, str) else json.dumps(value)}")
+    return flags

@@ -1,0 +1,93 @@
+"""Sampling from servers: from a model that stays as it is, or from one that is being trained."""
+
+import math
+from collections import deque
+from collections.abc import Generator, Sequence
+from concurrent.futures import Future, wait
+from itertools import islice
+
+from offleash.engine.devices import release_cached_memory
+from offleash.engine.draws import Draw, Request, Sampling
+from offleash.servers.client import Version
+from offleash.servers.fleet import Fleet
+from offleash.servers.handover import Handover
+
+# Draws are given in order, so behind a long one the servers need this many batches of other work.
+_BATCHES_AHEAD = 16
+
+
+class ServerSampler:
+    def __init__(self, fleet: Fleet, version: Version) -> None:
+        self._fleet, self._version = fleet, version
+        self._true_temperatures = {1.0}
+        """At which the log-probabilities are known to be those that the tokens were drawn with."""
+
+    def sample(self, requests: Sequence[Request], sampling: Sampling) -> Generator[Draw, None, None]:
+        if requests:
+            self._prepare(requests, sampling)
+        futures = (self._submit(request, sampling) for request in requests)
+        pending = deque(islice(futures, _BATCHES_AHEAD * self._fleet.capacity))
+        whole = sampling.top_p == 1 and not sampling.top_k and sampling.temperature in self._true_temperatures
+        try:
+            while pending:
+                draw = pending[0].result()
+                pending.popleft()
+                pending.extend(islice(futures, 1))
+                # A server gives no entropies. A drawn token's surprisal has the entropy as its mean.
+                draw.total_entropy = -math.fsum(draw.logprobs) if whole else None
+                yield draw
+        finally:
+            for future in pending:
+                future.cancel()
+
+    def stand_by(self, upcoming: Sequence[Request], sampling: Sampling) -> None:
+        """Nothing is trained."""
+
+    def _prepare(self, requests: Sequence[Request], sampling: Sampling) -> None:
+        self._fleet.hold(self._version)
+
+    def _submit(self, request: Request, sampling: Sampling) -> Future[Draw]:
+        return self._fleet.submit(request, sampling)
+
+
+class TrainingSampler(ServerSampler):
+    """Before it samples, the servers get the learner's weights."""
+
+    def __init__(self, fleet: Fleet, handover: Handover, *, shares_device: bool) -> None:
+        super().__init__(fleet, Version(""))
+        self._handover, self._shares_device, self._awake = handover, shares_device, True
+        self._true_temperatures.add(handover.learner.temperature)
+        self._ahead: dict[tuple[Request, Sampling], Future[Draw]] = {}
+
+    def sample(self, requests: Sequence[Request], sampling: Sampling) -> Generator[Draw, None, None]:
+        early = {request for request in requests if (request, sampling) in self._ahead}
+        for draw in super().sample(requests, sampling):
+            draw.steps_behind = int(draw.request in early)
+            yield draw
+
+    def stand_by(self, upcoming: Sequence[Request], sampling: Sampling) -> None:
+        for unused in self._ahead.values():
+            unused.cancel()
+        self._ahead = {}
+        if upcoming:
+            self._prepare(upcoming, sampling)
+            self._ahead = {(each, sampling): self._fleet.submit(each, sampling) for each in upcoming}
+        elif self._shares_device:
+            self._set_awake(False)
+
+    def _prepare(self, requests: Sequence[Request], sampling: Sampling) -> None:
+        if all((request, sampling) in self._ahead for request in requests):
+            return
+        wait(self._ahead.values())  # A server holds one version at a time.
+        self._set_awake(True)
+        self._handover.update(requests, sampling)
+
+    def _submit(self, request: Request, sampling: Sampling) -> Future[Draw]:
+        return self._ahead.pop((request, sampling), None) or self._fleet.submit(request, sampling)
+
+    def _set_awake(self, awake: bool) -> None:
+        if awake != self._awake:
+            crew = self._handover.learner.crew
+            crew.all(crew, release_cached_memory)
+            self._fleet.on_each(lambda server: server.set_awake(awake))
+            self._awake = awake

@@ -1,0 +1,190 @@
+"""From settings to a sampler on vLLM: servers that are already running, or ones started for the command."""
+
+import os
+import shutil
+import sys
+from collections.abc import Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from offleash.engine.devices import release_cached_memory
+from offleash.engine.learner import Learner
+from offleash.engine.memory import GB
+from offleash.engine.models import ModelSource, base_files
+from offleash.errors import OffleashError
+from offleash.processes import processes_here
+from offleash.records.run import RunFolder
+from offleash.records.seeds import digest
+from offleash.servers.client import Server, Version
+from offleash.servers.fleet import Fleet, open_fleet
+from offleash.servers.handover import Handover, fresh_prefix
+from offleash.servers.launch import Launched, check_installed, lora_options
+from offleash.servers.sampler import ServerSampler, TrainingSampler
+from offleash.settings import EvalSettings, TrainSettings
+from offleash.training.course import Course
+from offleash.training.loop import Plan
+from offleash.training.progress import Progress
+from offleash.workflows.footprint import training_memory
+
+# For the trainer's CUDA context, its allocator's gaps, and scoring while the server is awake.
+_SPARE_SHARE_OF_A_GPU = 0.12
+
+
+def check_serving(settings: TrainSettings | EvalSettings, source: ModelSource) -> None:
+    needs_files = settings.vllm or (settings.server and isinstance(settings, EvalSettings))
+    if needs_files and source.loaded is not None:
+        raise OffleashError("vLLM reads a model from files. Save this one, and give its folder as `model`.")
+    if settings.vllm:
+        check_installed(settings.vllm_python or sys.executable)
+        lora_options(_lora_rank(settings, source))
+
+
+def running_servers(
+    settings: TrainSettings | EvalSettings, courses: Sequence[Course], progress: Progress, stack: ExitStack
+) -> Fleet:
+    patience = settings.server_timeout, settings.server_retries
+    return _fleet([Server(url, *patience, progress.note) for url in settings.server], courses, stack)
+
+
+def _started_servers(
+    settings: TrainSettings | EvalSettings,
+    source: ModelSource,
+    courses: Sequence[Course],
+    device: torch.device,
+    taken_gb: float | None,
+    log: Path,
+    progress: Progress,
+    stack: ExitStack,
+) -> Fleet:
+    """One for each of this machine's GPUs in the job. `taken_gb` is what a trainer will hold beside it."""
+    model, revision = base_files(source)
+    options: dict[str, Any] = {
+        "model": model,
+        "revision": revision,
+        "dtype": settings.precision,
+        "max_model_len": _context(courses),
+        **lora_options(_lora_rank(settings, source)),
+        **memory_options(settings.cache_gb, device, taken_gb),
+        **settings.vllm_option,
+    }
+    progress.working("starting vLLM", 0, 0)
+    python, launched = settings.vllm_python or sys.executable, []
+    for index, environment in enumerate(gpu_groups(device, int(options.get("tensor_parallel_size", 1)))):
+        own_log = log.with_stem(f"{log.stem}-{index}") if index else log
+        launched.append(stack.enter_context(Launched(python, options, environment, own_log)))
+    for each in launched:
+        each.wait_until_ready(settings.server_timeout)
+    patience = settings.server_timeout, settings.server_retries
+    return _fleet(
+        [Server(each.url, *patience, progress.note, each.check_alive) for each in launched], courses, stack
+    )
+
+
+def sampled_courses(plan: Plan) -> list[Course]:
+    samples = not all(span.stage.imitates for span in plan.timeline.spans)
+    return [*([plan.course] if samples else []), *plan.exams]
+
+
+def training_sampler(
+    plan: Plan,
+    run: RunFolder,
+    source: ModelSource,
+    learner: Learner,
+    fleet: Fleet | None,
+    progress: Progress,
+    stack: ExitStack,
+) -> TrainingSampler:
+    """Without a fleet, it starts one."""
+    settings = plan.settings
+    if fleet is None:
+        learner.crew.all(learner.crew, release_cached_memory)
+        device = learner.policy.device
+        memory = training_memory(plan, source, device)
+        taken = memory.resident + settings.overlap * memory.update if memory else _taken_so_far(device)
+        fleet = _started_servers(
+            settings, source, sampled_courses(plan), device, taken, run.path / "vllm.log", progress, stack
+        )
+    folder = ((settings.server_folder or run.path).expanduser() / f".handover-{run.config()['id']}").resolve()
+    shutil.rmtree(folder, ignore_errors=True)  # What a killed run has left.
+    stack.callback(shutil.rmtree, folder, ignore_errors=True)
+    handover = Handover(learner, fleet, folder, settings.max_logprob_gap)
+    return TrainingSampler(fleet, handover, shares_device=settings.vllm and not settings.overlap)
+
+
+def evaluation_sampler(
+    settings: EvalSettings,
+    source: ModelSource,
+    course: Course,
+    device: torch.device,
+    log: Path,
+    progress: Progress,
+    stack: ExitStack,
+) -> ServerSampler:
+    """An adapter is loaded onto the servers. A whole model must be the one that they serve."""
+    if settings.vllm:
+        fleet = _started_servers(settings, source, [course], device, None, log, progress, stack)
+    else:
+        fleet = running_servers(settings, [course], progress, stack)
+    model = base_files(source)[0]
+    for server in fleet.servers:
+        names = {server.card["id"], server.card["root"]}
+        if not {model, source.name} & {*names, *(os.path.realpath(name) for name in names)}:
+            raise OffleashError(
+                f"The server {server.url} serves {server.card['root']}, not {model}. Serve that model, or give "
+                f"--vllm. If they are the same, start the server with --served-model-name {model}."
+            )
+    adapter = str(Path(source.name).resolve()) if Path(source.name).is_dir() else source.name
+    return ServerSampler(fleet, Version(f"{fresh_prefix()}-0", adapter if source.adapter else None))
+
+
+def served_fingerprint(source: ModelSource) -> str:
+    """Tells one model from another without reading its weights, which may not be on this machine."""
+    folders = map(Path, (base_files(source)[0], source.name))
+    files = sorted({file for folder in folders for file in folder.glob("*.safetensors")})
+    changes = [(file.stat().st_size, file.stat().st_mtime_ns) for file in files]
+    return f"served-{digest(changes or (source.name, source.revision))}"
+
+
+def _fleet(servers: Sequence[Server], courses: Sequence[Course], stack: ExitStack) -> Fleet:
+    return stack.enter_context(open_fleet(servers, courses[0].prompter.stop_ids, _context(courses)))
+
+
+def _context(courses: Sequence[Course]) -> int:
+    return max(course.longest for course in courses)
+
+
+def _lora_rank(settings: TrainSettings | EvalSettings, source: ModelSource) -> int:
+    return int(getattr(source.adapter, "r", getattr(settings, "lora_rank", 0)))
+
+
+def _taken_so_far(device: torch.device) -> float:
+    """With AdamW's state to come, at its largest beside the weights."""
+    return 3 * torch.cuda.memory_allocated(device) / GB if device.type == "cuda" else 0
+
+
+def memory_options(cache_gb: float | None, device: torch.device, taken_gb: float | None) -> dict[str, Any]:
+    if device.type != "cuda":
+        return {"kv_cache_memory_bytes": int((cache_gb or 1) * GB), "enforce_eager": True}
+    options: dict[str, Any] = {"kv_cache_memory_bytes": cache_gb and int(cache_gb * GB)}
+    if taken_gb is not None:
+        total = torch.cuda.get_device_properties(device).total_memory / GB
+        if (share := 1 - taken_gb / total - _SPARE_SHARE_OF_A_GPU) < 0.05:
+            raise OffleashError(
+                f"Training will hold {taken_gb:.0f} of the GPU's {total:.0f} GB, which leaves vLLM no room. "
+                "Give --lora-rank or --sharded, or a --server on another GPU."
+            )
+        options |= {"enable_sleep_mode": True, "gpu_memory_utilization": round(share, 2)}
+    return options
+
+
+def gpu_groups(device: torch.device, size: int) -> list[dict[str, str]]:
+    """Each server's environment."""
+    if device.type != "cuda":
+        return [{}]
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES") or ",".join(map(str, range(torch.cuda.device_count())))
+    gpus = visible.split(",")[device.index or 0 :][: max(processes_here(), size)]
+    starts = range(0, max(1, len(gpus) - size + 1), size)
+    return [{"CUDA_VISIBLE_DEVICES": ",".join(gpus[start : start + size])} for start in starts]

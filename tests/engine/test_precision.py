@@ -1,0 +1,160 @@
+"""What a GPU run relies on, as far as a CPU can show it: bfloat16, the correction, and sampling in bursts."""
+
+import random
+
+import pytest
+import tiny
+import torch
+from safetensors.torch import load_file
+from torch.overrides import TorchFunctionMode
+
+import offleash
+from offleash.engine import sampler as fast
+from offleash.engine.draws import Request, Sampling
+from offleash.engine.learner import Learner, continuation_of
+from offleash.engine.placement import Replicas
+from offleash.engine.selfcheck import make_policy
+from offleash.engine.terms import Clipped, LogLikelihood, Term
+from offleash.records.rollout import Turn
+
+NEEDS_CUDA = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
+DEVICES = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=NEEDS_CUDA)])
+
+
+def some_terms():
+    generator = random.Random(0)
+    prompt = tiny.words(6, generator)
+    rollouts = [tiny.rollout(str(index), prompt, tiny.words(4 + 9 * index, generator)) for index in range(4)]
+    return [Term(rollout, LogLikelihood(), generator.gauss(), rollout.length) for rollout in rollouts]
+
+
+def in_bfloat16(architecture="llama", device="cpu", **options):
+    return Learner(Replicas(tiny.policy(architecture).to(device), precision=torch.bfloat16), **options)
+
+
+@DEVICES
+@pytest.mark.parametrize("architecture", ["llama", "qwen3", "gemma2", "phi", "gpt2", "bloom"])
+def test_the_gradient_is_float32s_but_for_rounding(architecture, device):
+    ours, exact = in_bfloat16(architecture, device, batch_tokens=30), Learner(tiny.policy(architecture))
+    for learner in (ours, exact):
+        learner.accumulate(some_terms())
+    assert {(each.dtype, each.grad.dtype) for each in ours.policy.parameters()} == {
+        (torch.bfloat16, torch.float32)
+    }
+    rounded, truth = (
+        torch.cat([w.grad.flatten().cpu() for w in each.policy.parameters()]) for each in (ours, exact)
+    )
+    assert 0 < (rounded - truth).norm() < 0.05 * truth.norm()
+
+
+@DEVICES
+def test_updates_too_small_for_bfloat16_add_up(device):
+    """The norms' weights are 1, and bfloat16's next numbers are 0.004 and 0.008 away."""
+    learner = in_bfloat16(device=device)
+    original, working = learner.trained["model.norm.weight"], learner.policy.model.model.norm.weight
+    learner.step(some_terms(), 5e-4)
+    assert (original != 1).all() and (working == 1).all()
+    for _ in range(11):
+        learner.step(some_terms(), 5e-4)
+    assert (working != 1).any() and torch.equal(working, original.bfloat16())
+
+
+def test_the_check_of_the_fast_path_is_as_strict_in_bfloat16():
+    odd = tiny.model().bfloat16()
+    odd.lm_head.register_forward_hook(lambda module, inputs, logits: logits * 1.003)
+    assert "other probabilities" in make_policy(odd)[1]
+    assert [make_policy(tiny.model(name).bfloat16())[1] for name in tiny.FAST] == [None] * len(tiny.FAST)
+
+
+@DEVICES
+@pytest.mark.parametrize("lora_rank", [0, 2])
+def test_a_run_computes_in_bfloat16_and_keeps_float32(options, tmp_path, device, lora_rank):
+    tiny.model().bfloat16().save_pretrained(tmp_path / "stored")
+    tiny.tokenizer().save_pretrained(tmp_path / "stored")
+    options |= {"model": tmp_path / "stored", "device": device, "lora_rank": lora_rank, "precision": "BF16"}
+    types = set()
+    with torch.nn.modules.module.register_module_forward_hook(
+        lambda module, *_: types.update(
+            weight.dtype for weight in module.parameters(False) if weight.grad is not None
+        )
+    ):
+        result = offleash.train("grpo", **options, batch_tokens=8)
+    assert types == {torch.bfloat16} and result.metrics[0]["kl"] < 1e-4
+    assert all(row["sampling/sampling_logp_difference/mean"] < 0.05 for row in result.metrics)
+    assert all(
+        row["sampling/importance_sampling_ratio/mean"] == pytest.approx(1, abs=0.02) for row in result.metrics
+    )
+    [weights] = map(load_file, result.model.glob("*.safetensors"))
+    assert all(
+        w.dtype == torch.float32 and not torch.equal(w, w.bfloat16().float()) for w in weights.values()
+    )
+    assert len(offleash.train("grpo", **options | {"steps": 4, "precision": "float32"}).metrics) == 4
+
+
+@pytest.mark.parametrize("loss", [LogLikelihood(), Clipped(0.2, 0.2)])
+def test_the_correction_is_the_capped_ratio_of_each_token(loss):
+    model, learner = tiny.model(), Learner(tiny.policy(), importance_cap=2.0)
+    prompt, ids, gaps = (7, 8), (9, 10, 11, 12), torch.tensor([0.0, -1.0, 0.5, 200.0])
+    logprobs = tiny.ordinary_logprobs(model, prompt, ids)
+    turns = (Turn(ids, logprobs=tuple((logprobs - gaps).tolist())),)
+    drawn, copied = (tiny.rollout(prompt=prompt, turns=turns, copy_of=key) for key in (None, "1-0-0"))
+    terms = [Term(drawn, loss, 3.0, 4), Term(copied, loss, 1.0, 4)]
+    learner.accumulate(terms, learner.score(map(continuation_of, terms)))
+    ratios = torch.tensor([1, 0.367879, 1.648721, 2])
+    (-((3 * ratios + 1) * logprobs).sum() / 8).backward()
+    torch.testing.assert_close(
+        tiny.gradients(learner.policy.model), tiny.gradients(model), atol=1e-5, rtol=1e-3
+    )
+
+
+def requests():
+    generator = random.Random(1)
+    prompts = [tiny.words(length, generator) for length in (1, 9, 3)]
+    return [Request(prompt, generator.randrange(10**9)) for prompt in prompts for _ in range(4)]
+
+
+@pytest.mark.parametrize("architecture", ["llama", "gemma2"])
+def test_bursts_draw_the_same_tokens(architecture, monkeypatch):
+    sampler, sampling = fast.FastSampler(tiny.policy(architecture), range(4), 80_000), Sampling(37, 0.8, 0.95)
+    single = list(sampler.sample(requests(), sampling))
+    monkeypatch.setattr(fast, "BURST_ON_A_CPU", fast.BURST_ON_A_GPU)
+    for ours, theirs in zip(sampler.sample(requests(), sampling), single, strict=True):
+        assert (ours.ids, ours.stop) == (theirs.ids, theirs.stop)
+        assert ours.logprobs == pytest.approx(theirs.logprobs, abs=1e-4)
+    assert {draw.stop for draw in single} == {"end", "length"}
+
+
+class Crossings(TorchFunctionMode):
+    """Counts the calls that would make the host wait for a GPU."""
+
+    count = 0
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        reads = ("item", "tolist", "numpy", "__bool__", "__int__", "__float__", "__index__", "nonzero")
+        self.count += function.__name__ in (*reads, "tensor", "new_tensor", "as_tensor")
+        return function(*args, **kwargs or {})
+
+
+@pytest.mark.parametrize("architecture", tiny.FAST)
+def test_host_and_device_meet_once_a_burst_and_not_once_a_token(architecture, monkeypatch):
+    monkeypatch.setattr(fast, "BURST_ON_A_CPU", 16)
+    sampler, counts = fast.FastSampler(tiny.policy(architecture), (), 1e8), []
+    for tokens in (1, 16, 17):
+        with Crossings() as crossings:
+            list(sampler.sample(requests(), Sampling(tokens, 0.8, 0.9, 20)))
+        counts.append(crossings.count)
+    assert counts[0] == counts[1] < counts[2]
+
+
+@NEEDS_CUDA
+def test_cuda_agrees_that_it_is_not_synchronised_once_a_token():
+    sampler, counts = fast.FastSampler(tiny.policy().cuda(), (), 1e8), []
+    for tokens in (1, 1, 16):
+        torch.cuda.set_sync_debug_mode("warn")
+        try:
+            with pytest.warns(UserWarning) as synchronisations:
+                list(sampler.sample(requests(), Sampling(tokens)))
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+        counts.append(len(synchronisations))
+    assert counts[1] == counts[2]
