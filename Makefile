@@ -1,4 +1,6 @@
 PYTHON ?= python3
+DEVICE ?= cpu
+SIZE ?= 135M
 BIN := .venv/bin
 
 .PHONY: install demo test lint benchmark
@@ -29,4 +31,4 @@ lint: install
 	touch $@
 
 benchmark: install .venv-trl/installed
-	$(BIN)/python benchmarks/step.py --trl-python .venv-trl/bin/python
+	$(BIN)/python benchmarks/step.py --trl-python .venv-trl/bin/python --device $(DEVICE) --size $(SIZE)

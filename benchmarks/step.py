@@ -1,6 +1,7 @@
 """One GRPO step in Offleash and in TRL's GRPOTrainer, side by side: `make benchmark`.
 
-Both train the same float32 model on 4 prompts of 80 tokens × 8 samples × 128 new tokens, without a KL term.
+Both train the same float32 weights on 4 prompts of 80 tokens × 8 samples × 128 new tokens, without a KL term.
+On CUDA both compute in bfloat16, and memory is the GPU's.
 The model's stop token is swapped for one that it does not write, and rewards alternate within each group,
 so both sample and train on exactly the same number of tokens. Each arm runs in a process of its own, and
 its first step, which allocates the optimiser's state, is not timed.
@@ -18,7 +19,7 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+MODELS = {size: f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M", "1.7B")}
 PROMPTS, PROMPT_TOKENS, GROUP, NEW_TOKENS = 4, 80, 8, 128
 UNWRITTEN_TOKEN = "<empty_output>"
 
@@ -35,13 +36,13 @@ def alternating(completion_ids: list[list[int]], **_: Any) -> list[float]:
     return [float(index % 2) for index in range(len(completion_ids))]
 
 
-def prepare(folder: Path) -> None:
+def prepare(folder: Path, size: str) -> None:
     import torch
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
-    tokenizer = AutoTokenizer.from_pretrained(MODEL, eos_token=UNWRITTEN_TOKEN)
+    tokenizer = AutoTokenizer.from_pretrained(MODELS[size], eos_token=UNWRITTEN_TOKEN)
     tokenizer.chat_template = None
-    model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
+    model = AutoModelForCausalLM.from_pretrained(MODELS[size], dtype=torch.float32)
     model.config.eos_token_id = model.generation_config.eos_token_id = tokenizer.eos_token_id
     model.save_pretrained(folder / "model")
     tokenizer.save_pretrained(folder / "model")
@@ -53,7 +54,7 @@ def prepare(folder: Path) -> None:
     (folder / "prompts.json").write_text(json.dumps([{"prompt": prompt} for prompt in prompts]))
 
 
-def run_offleash(folder: Path, steps: int, step_ends: list[float], **options: Any) -> None:
+def run_offleash(folder: Path, device: str, steps: int, step_ends: list[float], **options: Any) -> None:
     import offleash
 
     offleash.train(
@@ -61,7 +62,8 @@ def run_offleash(folder: Path, steps: int, step_ends: list[float], **options: An
         model=folder / "model",
         data=folder / "prompts.json",
         out=tempfile.mkdtemp(dir=folder),
-        device="cpu",
+        device=device,
+        precision="bfloat16" if device == "cuda" else "float32",
         reward=alternating,
         raw_prompts=True,
         no_eval=True,
@@ -76,7 +78,7 @@ def run_offleash(folder: Path, steps: int, step_ends: list[float], **options: An
     )
 
 
-def run_trl(folder: Path, steps: int, step_ends: list[float], rows: int, **options: Any) -> None:
+def run_trl(folder: Path, device: str, steps: int, step_ends: list[float], rows: int, **options: Any) -> None:
     from datasets import Dataset
     from transformers import TrainerCallback
     from trl import GRPOConfig, GRPOTrainer
@@ -87,8 +89,8 @@ def run_trl(folder: Path, steps: int, step_ends: list[float], rows: int, **optio
 
     config = GRPOConfig(
         output_dir=tempfile.mkdtemp(dir=folder),
-        use_cpu=True,
-        bf16=False,
+        use_cpu=device == "cpu",
+        bf16=device == "cuda",
         model_init_kwargs={"dtype": "float32"},
         per_device_train_batch_size=rows,
         gradient_accumulation_steps=PROMPTS * GROUP // rows,
@@ -108,7 +110,11 @@ def run_trl(folder: Path, steps: int, step_ends: list[float], rows: int, **optio
 
 
 def stop_after(steps: int, step_ends: list[float]) -> Any:
+    import torch
+
     def on_step(_: object) -> None:
+        if torch.accelerator.is_available():
+            torch.accelerator.synchronize()
         step_ends.append(time.perf_counter())
         if len(step_ends) == steps:
             raise SystemExit
@@ -116,26 +122,30 @@ def stop_after(steps: int, step_ends: list[float]) -> Any:
     return on_step
 
 
-def run_arm(arm: str, folder: Path, steps: int) -> None:
+def run_arm(arm: str, folder: Path, device: str, steps: int) -> None:
+    import torch
+
     step_ends: list[float] = []
     try:
         if arm in OUR_ARMS:
-            run_offleash(folder, steps, step_ends, **OUR_ARMS[arm])
+            run_offleash(folder, device, steps, step_ends, **OUR_ARMS[arm])
         else:
-            run_trl(folder, steps, step_ends, **TRL_ARMS[arm])
+            run_trl(folder, device, steps, step_ends, **TRL_ARMS[arm])
     except SystemExit:
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+        if device == "cuda":
+            peak = torch.cuda.max_memory_allocated()
         seconds = [end - start for start, end in pairwise(step_ends)]
         (folder / f"{arm}.json").write_text(json.dumps({"seconds": seconds, "gigabytes": peak / 1e9}))
 
 
-def compare(arms: list[str], trl_python: str, steps: int) -> None:
+def compare(arms: list[str], trl_python: str, device: str, size: str, steps: int) -> None:
     results = {}
     with tempfile.TemporaryDirectory() as folder:
         for arm in ("prepare", *arms):
             python = trl_python if arm in TRL_ARMS else sys.executable
             command = [python, __file__, "--run", arm, "--folder", folder, "--steps", str(steps)]
-            if subprocess.run(command, stdout=sys.stderr).returncode:
+            if subprocess.run([*command, "--device", device, "--size", size], stdout=sys.stderr).returncode:
                 print(f"{arm} failed")
             elif arm != "prepare":
                 results[arm] = json.loads((Path(folder) / f"{arm}.json").read_text())
@@ -160,12 +170,14 @@ if __name__ == "__main__":
     parser.add_argument(
         "--steps", type=int, default=2, help="Steps for each arm, the untimed first included."
     )
+    parser.add_argument("--device", default="cpu", choices=("cpu", "cuda"))
+    parser.add_argument("--size", default="135M", choices=MODELS, help="Of SmolLM2.")
     parser.add_argument("--run", help=argparse.SUPPRESS)
     parser.add_argument("--folder", type=Path, help=argparse.SUPPRESS)
     given = parser.parse_args()
     if given.run == "prepare":
-        prepare(given.folder)
+        prepare(given.folder, given.size)
     elif given.run:
-        run_arm(given.run, given.folder, given.steps)
+        run_arm(given.run, given.folder, given.device, given.steps)
     else:
-        compare([*OUR_ARMS, *given.arms], given.trl_python, given.steps)
+        compare([*OUR_ARMS, *given.arms], given.trl_python, given.device, given.size, given.steps)

@@ -131,7 +131,7 @@ def test_it_takes_what_the_trainer_leaves_of_a_gpu(monkeypatch):
     monkeypatch.setattr(
         torch.cuda, "get_device_properties", lambda _: SimpleNamespace(total_memory=80 * 2**30)
     )
-    options = serving.memory_options(None, torch.device("cuda"), 20)
+    options = serving.device_options(None, torch.device("cuda"), 20)
     assert options["enable_sleep_mode"] and 0.6 < options["gpu_memory_utilization"] < 0.75
     with pytest.raises(OffleashError, match="leaves vLLM no room"):
-        serving.memory_options(None, torch.device("cuda"), 70)
+        serving.device_options(None, torch.device("cuda"), 70)

@@ -67,7 +67,7 @@ def _started_servers(
         "dtype": settings.precision,
         "max_model_len": _context(courses),
         **lora_options(_lora_rank(settings, source)),
-        **memory_options(settings.cache_gb, device, taken_gb),
+        **device_options(settings.cache_gb, device, taken_gb),
         **settings.vllm_option,
     }
     progress.working("starting vLLM", 0, 0)
@@ -165,9 +165,11 @@ def _taken_so_far(device: torch.device) -> float:
     return 3 * torch.cuda.memory_allocated(device) / GB if device.type == "cuda" else 0
 
 
-def memory_options(cache_gb: float | None, device: torch.device, taken_gb: float | None) -> dict[str, Any]:
+def device_options(cache_gb: float | None, device: torch.device, taken_gb: float | None) -> dict[str, Any]:
     if device.type != "cuda":
-        return {"kv_cache_memory_bytes": int((cache_gb or 1) * GB), "enforce_eager": True}
+        # On a CPU, vLLM 0.32 crashes when it reads the prompt of a seeded request in several chunks.
+        cache = int((cache_gb or 1) * GB)
+        return {"kv_cache_memory_bytes": cache, "enforce_eager": True, "enable_chunked_prefill": False}
     options: dict[str, Any] = {"kv_cache_memory_bytes": cache_gb and int(cache_gb * GB)}
     if taken_gb is not None:
         total = torch.cuda.get_device_properties(device).total_memory / GB
