@@ -129,6 +129,12 @@ def test_a_server_that_keeps_its_old_weights_stops_the_run(options, server, serv
     assert contents(offleash.train("grpo", **options).run) == undisturbed(options, serve)
 
 
+def test_a_little_staleness_is_pointed_out(options, server, capsys):
+    ignore = answering("/collective_rpc", (200, {"results": [None]}))
+    offleash.train("grpo", **options | {"lr": 1e-4}, callbacks=from_step(2, server, ignore))
+    assert capsys.readouterr().err.count("some of its weights may be stale") == 1
+
+
 def test_the_wrong_mode_is_named_even_where_the_gap_is_small(options, serve):
     options["server"] = serve(mode="raw_logprobs").url
     with pytest.raises(OffleashError, match=r"without the temperature.*--logprobs-mode processed_logprobs"):

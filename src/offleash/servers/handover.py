@@ -2,7 +2,7 @@
 
 import shutil
 import uuid
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import torch
@@ -17,6 +17,7 @@ from offleash.servers.client import OURS, Version
 from offleash.servers.fleet import Fleet
 
 _PROBES, _PROBE_TOKENS = 4, 32
+_ROUNDING, _SUSPECT_GROWTH = 1e-3, 50
 
 
 def fresh_prefix() -> str:
@@ -25,9 +26,13 @@ def fresh_prefix() -> str:
 
 
 class Handover:
-    def __init__(self, learner: Learner, fleet: Fleet, folder: Path, largest_gap: float) -> None:
+    def __init__(
+        self, learner: Learner, fleet: Fleet, folder: Path, largest_gap: float, note: Callable[[str], None]
+    ) -> None:
         self.learner, self._fleet, self._folder, self._largest_gap = learner, fleet, folder, largest_gap
         self._prefix, self._version = fresh_prefix(), Version("")
+        self._note = note
+        self._first_gaps: dict[str, float] = {}
 
     def update(self, requests: Sequence[Request], sampling: Sampling) -> None:
         """A new version is tried on the prompts of these requests."""
@@ -57,7 +62,7 @@ class Handover:
         for server, futures in asked.items():
             draws = [future.result() for future in futures]
             gap = self._gap(draws, sampling.temperature)
-            if sampling.temperature != 1 and self._gap(draws, 1) < gap / 2 and gap > 1e-3:
+            if sampling.temperature != 1 and self._gap(draws, 1) < gap / 2 and gap > _ROUNDING:
                 raise OffleashError(
                     f"The server {server.url} gives log-probabilities without the temperature. "
                     "Start it with --logprobs-mode processed_logprobs, and repeat the command."
@@ -68,6 +73,11 @@ class Handover:
                     f"are {gap:.2g} from the trainer's on average. Restart it on the same model, without "
                     "quantisation and with --logprobs-mode processed_logprobs, and repeat the command. "
                     "If rounding explains the gap, raise --max-logprob-gap."
+                )
+            if gap > max(_ROUNDING, _SUSPECT_GROWTH * self._first_gaps.setdefault(server.url, gap)):
+                self._note(
+                    f"The server {server.url} agrees with the trainer far less than it did at first, so some of its "
+                    "weights may be stale. The loss corrects for that, and the run stops at --max-logprob-gap."
                 )
 
     def _gap(self, draws: Sequence[Draw], temperature: float) -> float:

@@ -110,7 +110,7 @@ def training_sampler(
     folder = ((settings.server_folder or run.path).expanduser() / f".handover-{run.config()['id']}").resolve()
     shutil.rmtree(folder, ignore_errors=True)  # What a killed run has left.
     stack.callback(shutil.rmtree, folder, ignore_errors=True)
-    handover = Handover(learner, fleet, folder, settings.max_logprob_gap)
+    handover = Handover(learner, fleet, folder, settings.max_logprob_gap, progress.note)
     return TrainingSampler(fleet, handover, shares_device=settings.vllm and not settings.overlap)
 
 
