@@ -71,6 +71,18 @@ def browser():
     return chromium.opened
 
 
+@pytest.fixture(scope="session")
+def sandbox():
+    from offleash import OffleashError
+    from offleash.tasks.sandbox.cell import Sandbox
+
+    try:
+        Sandbox().check()
+    except OffleashError as error:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(str(error))
+    return Sandbox()
+
+
 @pytest.fixture
 def cli(capsys):
     """Run a command in this process. Gives its exit status, standard output and standard error."""

@@ -127,3 +127,23 @@ def write_rows(path, values):
 def has_digit(completions, **_):
     """A verifier that a random model passes about half of the time."""
     return [float(any(character.isdigit() for character in text)) for text in completions]
+
+
+class Echo:
+    """An environment of three turns, which a random model wins about half of the time."""
+
+    def reset(self, seed):
+        self.replies = []
+        return f"#{seed}"
+
+    def step(self, reply):
+        self.replies.append(reply)
+        return f"{len(reply)}!" if len(self.replies) < 3 else None
+
+    def score(self):
+        return has_digit(["".join(self.replies)])[0]
+
+
+def needs_of(recipe, model_folder):
+    """The options without which a recipe does not run, or has nothing to learn."""
+    return {"teacher": str(model_folder), "privileged": "answer"} if recipe == "opd" else {}

@@ -24,6 +24,10 @@ LAYOUTS = {"data-parallel": {}, "sharded": {"sharded": True}}
 VARIANTS = {
     **{recipe: (recipe, {}) for recipe in RECIPES},
     "lora": ("grpo", {"lora_rank": 2, "minibatches": 2, "activation_checkpointing": True}),
+    "episodes": (
+        "jolt-plus",
+        {"env": f"{tiny.__file__}:Echo", "max_new_tokens": 40, "cosine_every": 2, "steps": 2},
+    ),
     "novelty": ("dapo", {"reward": "novelty:knn", "prompts_per_step": 1, "group_size": 3}),
 }
 
@@ -61,7 +65,9 @@ def two(usual, lab_model, tmp_path_factory):
     with StandIn(usual["model"]) as server:
         for layout, flags in LAYOUTS.items():
             for variant, (recipe, options) in VARIANTS.items():
-                train(f"{variant} {layout}", recipe, **options, **flags)
+                train(
+                    f"{variant} {layout}", recipe, **options, **flags, **tiny.needs_of(recipe, usual["model"])
+                )
             train(f"begun {layout}", "grpo", steps=2, **flags)
             offleash.train("grpo", **usual | {"steps": 2, "out": folder / f"ended {layout}"})
             train(f"ended {layout}", "grpo", **flags)
@@ -87,7 +93,7 @@ def assert_alike(run, other):
     for ours, theirs in zip(
         tiny.rows(run / "metrics.jsonl"), tiny.rows(other / "metrics.jsonl"), strict=True
     ):
-        for name in ("loss", "grad_norm", "reward", "kl", "optimiser_steps"):
+        for name in ("loss", "grad_norm", "reward", "kl", "optimiser_steps", "teacher/cosine"):
             assert ours.get(name, 0) == pytest.approx(theirs.get(name, 0), rel=2e-3, abs=2e-5), name
     [ours], [theirs] = (map(load_file, each.glob("model/*.safetensors")) for each in (run, other))
     assert ours.keys() == theirs.keys()
@@ -112,7 +118,9 @@ def test_two_processes_take_the_update_of_one_on_the_same_rollouts(two, case):
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_every_recipe_trains_on_two_as_on_one(two, usual, variant, tmp_path):
     recipe, options = VARIANTS[variant]
-    alone = offleash.train(recipe, **usual | options, out=tmp_path / "run")
+    alone = offleash.train(
+        recipe, **usual | options, **tiny.needs_of(recipe, usual["model"]), out=tmp_path / "run"
+    )
     assert any(row["optimiser_steps"] for row in alone.metrics)
     for layout in LAYOUTS:
         assert two[1][0][1][f"{variant} {layout}"] == "TrainResult"

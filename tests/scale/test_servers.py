@@ -78,7 +78,12 @@ def test_every_server_samples_each_new_policy_and_inherits_no_setting(options, s
 def test_every_recipe_runs_on_a_server(options, recipe, overlap):
     rows = [{"prompt": f"{n}+1", "answer": "1", "completion": "1"} for n in range(20)]
     stages = {"steps": 8, "rounds": 1, "explorers": 2} if recipe == "expdis" else {"steps": 2}
-    result = offleash.train(recipe, **options | stages | {"data": rows}, overlap=overlap)
+    result = offleash.train(
+        recipe,
+        **options | stages | {"data": rows},
+        **tiny.needs_of(recipe, options["model"]),
+        overlap=overlap,
+    )
     assert any(row["optimiser_steps"] for row in result.metrics)
     for before, row in zip([{}, *result.metrics], result.metrics, strict=False):
         # A stage's first step has other weights than the step before it, and must never be drawn ahead.

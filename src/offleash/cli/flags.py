@@ -15,11 +15,13 @@ _GROUPS = (
     settings.ModelSettings,
     settings.ProblemSettings,
     settings.PromptSettings,
+    settings.EnvironmentSettings,
     settings.OptimiserSettings,
     settings.HeldOutSettings,
     settings.ServerSettings,
     settings.ScaleSettings,
     settings.ExpDisSettings,
+    settings.TeacherSettings,
 )
 _PLACEHOLDERS: dict[Any, str] = {int: "N", float: "X"}
 

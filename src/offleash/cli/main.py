@@ -94,7 +94,8 @@ def build_parser() -> argparse.ArgumentParser:
 
 def _add_grading(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "--verifier", help="math, countdown, exact, gym:NAME or FILE.py:FUNCTION. Default: by the golds."
+        "--verifier",
+        help="math, countdown, exact, code, gym:NAME or FILE.py:FUNCTION. Default: by the golds.",
     )
     parser.add_argument(
         "--verifier-threshold",

@@ -97,5 +97,8 @@ def dry_run(result: "DryRun") -> None:
     say(f"\nThe first prompt, {result.prompt_tokens:,} tokens:", "bold")
     say(result.prompt)
     say(f"Gold: {gold_text(result.answer) or 'none'}", "bold")
+    if result.teacher_prompt:
+        say("\nThe teacher's:", "bold")
+        say(result.teacher_prompt)
     if result.demonstration:
         say(f"Demonstration: {result.demonstration}")

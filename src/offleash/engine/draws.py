@@ -29,6 +29,11 @@ class Sampling:
 class Request:
     prompt: tuple[int, ...]
     seed: int
+    room: int | None = None
+    """What an episode has left of the length limit, after its first turn."""
+
+    def limit(self, sampling: Sampling) -> int:
+        return self.room or sampling.max_new_tokens
 
 
 @dataclass
@@ -114,13 +119,13 @@ def extend(
             draw.ids.append(token)
             draw.logprobs.append(logprob)
             draw.total_entropy += entropy
-            draw.stop = stop_of(draw.ids, sampling, stop_ids)
+            draw.stop = stop_of(draw.ids, draw.request.limit(sampling), stop_ids)
             if draw.stop:
                 break
 
 
-def stop_of(ids: Sequence[int], sampling: Sampling, stop_ids: Collection[int]) -> Stop | None:
-    return "end" if ids[-1] in stop_ids else "length" if len(ids) == sampling.max_new_tokens else None
+def stop_of(ids: Sequence[int], limit: int, stop_ids: Collection[int]) -> Stop | None:
+    return "end" if ids[-1] in stop_ids else "length" if len(ids) == limit else None
 
 
 def _truncated(probabilities: Tensor, sampling: Sampling) -> Tensor:

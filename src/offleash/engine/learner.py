@@ -86,20 +86,20 @@ class Learner:
         shares = [(share, layers) for share in even_runs(sequences, len, self.crew.count)]
         return torch.cat(self.crew.each(self, Learner._mean_states, shares))
 
+    @property
+    def trusts_sampler(self) -> bool:
+        """Whether a rollout's own log-probabilities are this learner's."""
+        return self._importance_cap is None
+
     def needs_old(self, term: Term) -> bool:
         return term.matters and (term.loss.needs_old or bool(self._importance_cap and term.sampled))
 
     def step(
         self, terms: Sequence[Term], lr: float, old: Logprobs | None = None, reference: Logprobs | None = None
     ) -> Update:
-        work, shares = _by_continuation(terms), []
-        for keys in self._shared_out(work):
-            # A problem's columns may be large or hold anything, and no loss reads them.
-            own = [
-                replace(term, rollout=replace(term.rollout, problem=_NO_PROBLEM))
-                for key in keys
-                for term in work[key]
-            ]
+        shares = []
+        for own in self._own_terms(terms):
+            keys = _by_continuation(own) if old or reference else ()
             known = ({key: each[key] for key in keys if key in each} for each in (old or {}, reference or {}))
             shares.append((own, lr, *known, _denominator(terms)))
         update, *others = self.crew.each(self, Learner._step, shares)
@@ -109,6 +109,11 @@ class Learner:
                 update.readings[name] += values
         self.version += update.applied
         return update
+
+    def cosine(self, terms: Sequence[Term], others: Sequence[Term]) -> float | None:
+        """Between the gradients of two sets of terms. None where either is 0."""
+        shares = zip(self._own_terms(terms), self._own_terms(others), strict=True)
+        return self.crew.first(self, Learner._cosine, list(shares))
 
     def accumulate(
         self,
@@ -146,6 +151,20 @@ class Learner:
         in_groups = [continuation for group in groups.values() for continuation in group]
         return even_runs(in_groups, lambda continuation: len(continuation.ids), self.crew.count)
 
+    def _own_terms(self, terms: Sequence[Term]) -> list[Sequence[Term]]:
+        if self.crew.count == 1:
+            return [terms]
+        work = _by_continuation(terms)
+        # A problem's columns may be large or hold anything, and no loss reads them.
+        return [
+            [
+                replace(term, rollout=replace(term.rollout, problem=_NO_PROBLEM))
+                for key in keys
+                for term in work[key]
+            ]
+            for keys in self._shared_out(work)
+        ]
+
     def _frozen_copy(self) -> "Learner":
         return Learner(self.placement.frozen(), temperature=self.temperature, batch_tokens=self._batch_tokens)
 
@@ -160,6 +179,23 @@ class Learner:
     @torch.no_grad()
     def _mean_states(self, sequences: Sequence[tuple[int, ...]], layers: Sequence[int]) -> Tensor:
         return state_passes(self.placement, sequences, layers, self._batch_tokens)
+
+    def _cosine(self, terms: Sequence[Term], others: Sequence[Term]) -> float | None:
+        first, second = map(self._gradient, (terms, others))
+
+        def dot(left: dict[str, Tensor], right: dict[str, Tensor]) -> float:
+            return math.fsum(whole((left[name] * right[name]).sum()).item() for name in left if name in right)
+
+        scale = math.sqrt(dot(first, first) * dot(second, second))
+        return dot(first, second) / scale if 0 < scale < math.inf else None
+
+    def _gradient(self, terms: Sequence[Term]) -> dict[str, Tensor]:
+        try:
+            self.accumulate(terms, denominator=1.0)
+            self.placement.pool_gradients()
+            return {name: weight.grad for name, weight in self.trained.items() if weight.grad is not None}
+        finally:
+            self.optimiser.zero_grad()
 
     def _step(
         self, terms: Sequence[Term], lr: float, old: Logprobs, reference: Logprobs, denominator: float

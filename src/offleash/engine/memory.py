@@ -58,6 +58,7 @@ class Memory:
     optimiser: float
     """AdamW's state, and in bfloat16 the trained weights' float32 originals."""
     reference: float
+    """A KL's, and a separate teacher."""
     update: float
     """Gradients and activations, which are freed before sampling."""
     sampling: float
@@ -77,6 +78,8 @@ class Training:
     tokens: int = 0
     """In the largest pass."""
     checkpoints_activations: bool = False
+    beside: Any = None
+    """The configuration of a separate teacher."""
 
 
 def estimate(
@@ -92,6 +95,7 @@ def estimate(
         weights = (size * frozen + working * trained) / training.shards
         optimiser = (8 if working == 4 else 12) * trained / training.shards
         reference = training.has_reference * size * trained / training.shards
+        reference += size * Shape.of(training.beside).parameters / training.shards if training.beside else 0
         update = 4 * trained / training.shards + size * training.tokens * _kept_by_a_token(shape, training)
         if training.shards > 1:
             # The embedding, the head and two layers are whole at once, and so are their gradients.

@@ -39,7 +39,7 @@ class PlainSampler(LocalSampler):
         model = self._policy.language_model
         inherited = model.generation_config
         model.generation_config = GenerationConfig(
-            max_new_tokens=sampling.max_new_tokens,
+            max_new_tokens=max(draw.request.limit(sampling) for draw in draws),
             do_sample=False,
             eos_token_id=sorted(self._stop_ids) or None,
             pad_token_id=min(self._stop_ids, default=0),

@@ -7,11 +7,13 @@ from typing import Any
 
 from jinja2 import TemplateError
 
+from offleash.engine.dialogue import Dialogue
 from offleash.engine.models import ModelSource
 from offleash.errors import OffleashError
 from offleash.records.problem import Message, Problem
 from offleash.settings import PromptSettings
 from offleash.text.reasoning import opens_reasoning
+from offleash.text.tool_calls import Schema
 
 _HALF_A_CHARACTER = re.compile("[\ud800-\udfff]")
 
@@ -28,7 +30,11 @@ class Rendered:
 
 class Prompter:
     def __init__(
-        self, source: ModelSource, settings: PromptSettings, usual_instruction: str | None = None
+        self,
+        source: ModelSource,
+        settings: PromptSettings,
+        usual_instruction: str | None = None,
+        tools: Sequence[Schema] = (),
     ) -> None:
         self._tokenizer, self._settings = source.tokenizer, settings
         self._instruction = usual_instruction if settings.instruction is None else settings.instruction
@@ -39,6 +45,9 @@ class Prompter:
                     f"No chat template in use has a switch {option!r}. Leave that --template-option out."
                 )
         self.stop_ids = tuple(dict.fromkeys([*self._end_of_turn(), *source.end_ids]))
+        self.dialogue = Dialogue(
+            self._tokenizer, bool(self._template), settings.template_option, self.stop_ids, tools
+        )
 
     def speaks_only(self, words: Sequence[str]) -> bool:
         """Whether its tokens are exactly these."""
@@ -52,15 +61,16 @@ class Prompter:
         )
         return style | ({"instruction": self._instruction} if self._instruction else {})
 
-    def render(self, problem: Problem) -> Rendered:
-        last = problem.messages[-1]
+    def render(self, problem: Problem, opening: str | None = None, privileged: str | None = None) -> Rendered:
+        """An episode's first observation follows the question, and a teacher's context the instruction."""
+        last, messages = problem.messages[-1], self._messages(problem, opening, privileged)
         if any(_HALF_A_CHARACTER.search(message["content"]) for message in problem.messages):
             raise OffleashError(f"{problem.origin}: the prompt holds half of a \\u escape pair. Remove it.")
         # A question that opens the reply's reasoning block is already a whole prompt.
         if self._template and not (last["role"] == "user" and opens_reasoning(last["content"])):
-            text = self._chat(self._messages(problem), problem.origin)
+            text = self._chat(messages, problem.origin)
             return Rendered(text, self._encode(text))
-        text = "\n\n".join(message["content"] for message in self._messages(problem))
+        text = "\n\n".join(message["content"] for message in messages)
         if not self._settings.raw_prompts and last["role"] == "user" and not opens_reasoning(text):
             text = text.rstrip("\n") + "\n"
         start = self._tokenizer.bos_token_id
@@ -87,7 +97,7 @@ class Prompter:
     def _encode(self, text: str) -> tuple[int, ...]:
         return tuple(self._tokenizer.encode(text, add_special_tokens=False, verbose=False))
 
-    def _messages(self, problem: Problem) -> list[Message]:
+    def _messages(self, problem: Problem, opening: str | None, privileged: str | None) -> list[Message]:
         messages = [dict(message) for message in problem.messages]
         if (system := self._settings.system_prompt) is not None:
             messages = [
@@ -95,11 +105,12 @@ class Prompter:
                 *(m for m in messages if m["role"] != "system"),
             ]
         questions = [message for message in messages if message["role"] == "user"]
-        if self._instruction and questions:
+        if not questions and (opening or privileged):
+            raise OffleashError(f"{problem.origin} has no user message for the context to go with. Add one.")
+        if questions:
             question = questions[-1]["content"]
-            parts = (
-                (self._instruction, question) if opens_reasoning(question) else (question, self._instruction)
-            )
+            added = list(filter(None, (opening, self.dialogue.tool_manual, self._instruction, privileged)))
+            parts = (*added, question) if opens_reasoning(question) else (question, *added)
             questions[-1]["content"] = "\n\n".join(parts)
         return messages
 
@@ -111,7 +122,7 @@ class Prompter:
                 tokenize=False,
                 add_generation_prompt=not prefilled,
                 continue_final_message=prefilled,
-                **self._settings.template_option,
+                **self.dialogue.template_options,
             )
         except (TemplateError, ValueError) as error:
             raise OffleashError(

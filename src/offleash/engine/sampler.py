@@ -93,7 +93,7 @@ class _Batch:
     def _burst(self, sampling: Sampling) -> list[Choice]:
         """Nothing passes between host and device from its first token to its last."""
         policy, device = self._policy, self._policy.device
-        room = sampling.max_new_tokens - max(len(draw.ids) for draw in self.draws)
+        room = min(draw.request.limit(sampling) - len(draw.ids) for draw in self.draws)
         length = min(room, BURST_ON_A_CPU if device.type == "cpu" else BURST_ON_A_GPU)
         # As in packing, a prompt's last token is the first of each row's own.
         states = [

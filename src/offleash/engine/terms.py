@@ -66,8 +66,7 @@ class Term:
     @property
     def sampled(self) -> list[float]:
         """The sampler's log-probabilities, where the term stands for a draw from the policy being trained."""
-        drawn = self.context is None and self.rollout.copy_of is None
-        return [logprob for turn in self.rollout.turns if drawn for logprob in turn.logprobs or ()]
+        return self.rollout.logprobs if self.context is None and self.rollout.copy_of is None else []
 
     def evaluate(self, scores: Scores, importance_cap: float | None) -> tuple[Tensor, Readings]:
         """Its loss. With a cap, each token's is multiplied by min(π_old/π_sampler, cap)."""

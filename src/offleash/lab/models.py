@@ -24,7 +24,8 @@ Working = Callable[[str, int, int], None]
 _END, _REPLY, _UNKNOWN = "<end>", "<reply>", "<unknown>"
 _TEMPLATE = (
     "{% for message in messages %}"
-    "{% if message.role == 'assistant' %}<reply>{{ message.content }}<end>"
+    "{% if message.role == 'assistant' %}<reply>{{ message.content }}"
+    "{% for call in message.tool_calls %}{{ call.function | tojson }}{% endfor %}<end>"
     "{% else %}{{ message.content }} {% endif %}"
     "{% endfor %}{% if add_generation_prompt %}<reply>{% endif %}"
 )
@@ -49,7 +50,7 @@ def cached_model(world: World, note: Note, working: Working) -> Path:
         folder = Path(cached_assets_path("offleash", "lab", "models")) / name
         with FileLock(folder.with_suffix(".lock")):
             if not folder.is_dir():
-                note(f"Pretraining the model of {world.name}. That takes about two minutes, once.")
+                note(f"Pretraining the model of {world.name}. That takes up to two minutes, once.")
                 model = _pretrain(world, working)
                 with replacing_folder(folder) as draft, quiet_progress_bars():
                     model.save_pretrained(draft)

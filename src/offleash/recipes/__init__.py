@@ -5,12 +5,14 @@ from collections.abc import Callable
 from offleash.errors import OffleashError
 from offleash.recipes.cispo import cispo
 from offleash.recipes.dapo import dapo
+from offleash.recipes.distillation import opd, opsd
 from offleash.recipes.dr_grpo import dr_grpo
 from offleash.recipes.expdis import expdis
 from offleash.recipes.grpo import grpo
 from offleash.recipes.gspo import gspo
+from offleash.recipes.jolt import jolt, jolt_plus
 from offleash.recipes.sft import sft
-from offleash.settings import ExpDisSettings, Settings, TrainSettings, flag
+from offleash.settings import ExpDisSettings, TeacherSettings, TrainSettings, flag
 from offleash.training.stage import Stage
 
 RECIPES: dict[str, Callable[[TrainSettings], list[Stage]]] = {
@@ -21,15 +23,29 @@ RECIPES: dict[str, Callable[[TrainSettings], list[Stage]]] = {
     "cispo": cispo,
     "sft": sft,
     "expdis": expdis,
+    "opd": opd,
+    "opsd": opsd,
+    "jolt": jolt,
+    "jolt-plus": jolt_plus,
 }
-_OWN_SETTINGS: dict[str, type[Settings]] = {"expdis": ExpDisSettings}
+# The recipes that take each of the settings that not all do.
+_TAKEN_BY = {
+    **dict.fromkeys(ExpDisSettings.model_fields, ("expdis",)),
+    **dict.fromkeys(TeacherSettings.model_fields, ("opd", "opsd", "jolt", "jolt-plus")),
+    "teacher": ("opd",),
+    "teacher_kl": ("jolt", "jolt-plus"),
+}
 
 
 def stages_for(settings: TrainSettings) -> list[Stage]:
     if settings.recipe not in RECIPES:
         raise OffleashError(f"There is no recipe {settings.recipe!r}. Choose from {', '.join(RECIPES)}.")
-    for owner, own in _OWN_SETTINGS.items():
-        for name, field in own.model_fields.items():
-            if owner != settings.recipe and getattr(settings, name) != field.default:
-                raise OffleashError(f"{flag(name)} is for {owner}, not {settings.recipe}. Leave it out.")
+    for name, takers in _TAKEN_BY.items():
+        if (
+            settings.recipe not in takers
+            and getattr(settings, name) != TrainSettings.model_fields[name].default
+        ):
+            raise OffleashError(
+                f"{flag(name)} is for {', '.join(takers)}, not {settings.recipe}. Leave it out."
+            )
     return RECIPES[settings.recipe](settings)

@@ -13,7 +13,9 @@ def sft(settings: TrainSettings) -> list[Stage]:
     def collect(step: Step) -> list[Group]:
         return step.demonstrations(step.next_problems())
 
-    return [anchored(Stage("sft", imitate, collect, usual_lr=2e-5, imitates=True), settings.kl)]
+    return [
+        anchored(Stage("sft", imitate, collect, usual_lr=2e-5, imitates=True, rewarded=False), settings.kl)
+    ]
 
 
 def imitate(groups: Sequence[Group]) -> list[Term]:

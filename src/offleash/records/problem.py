@@ -31,6 +31,8 @@ class Problem:
     """The source's whole row, under its own column names."""
     origin: str = ""
     """Where a user finds the row, such as "train.jsonl, line 12"."""
+    lead_up: tuple[str, ...] = ()
+    """The replies before the demonstration, where it takes several turns."""
 
     @property
     def messages(self) -> list[Message]:

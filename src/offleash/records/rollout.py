@@ -4,12 +4,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from offleash.records.problem import Problem
+from offleash.records.problem import Message, Problem
 
 Stop = Literal["end", "length"]
 Outcome = Literal["correct", "truncated", "unanswered", "wrong", "unknown"]
 OUTCOMES: tuple[Outcome, ...] = ("correct", "wrong", "unanswered", "truncated", "unknown")
-STUDENT = "student"
+STUDENT, TEACHER = "student", "teacher"
 
 
 def outcome_of(correct: bool | None, truncated: bool, answered: bool) -> Outcome:
@@ -19,6 +19,18 @@ def outcome_of(correct: bool | None, truncated: bool, answered: bool) -> Outcome
     if correct:
         return "correct"
     return "truncated" if truncated else "wrong" if answered else "unanswered"
+
+
+@dataclass(frozen=True)
+class Verdict:
+    correct: bool | None
+    """None where the verifier itself failed, which is not a wrong answer."""
+    extracted: str | None = None
+    """The answer that the completion gives, or None where it gives none."""
+    score: float | None = None
+    """A reward of the verifier's own. Without one, the recipe says what right and wrong earn."""
+    feedback: str | None = None
+    """What went wrong, in words that a model may be shown."""
 
 
 @dataclass(frozen=True)
@@ -38,7 +50,7 @@ class Rollout:
     prompt_ids: tuple[int, ...]
     turns: tuple[Turn, ...]
     text: str
-    """Decoded from the ids. Nothing is ever encoded from it again."""
+    """The policy's last turn, decoded from the ids. Nothing that is trained on is encoded from it again."""
     stop: Stop
     in_reasoning: bool = False
     entropy: float | None = None
@@ -55,6 +67,21 @@ class Rollout:
     reward: float | None = None
     """None where nothing could score it, which keeps it out of baseline and loss."""
 
+    # Of an episode in an environment.
+    opening: str | None = None
+    """The first observation, which the prompt holds."""
+    history: tuple[Message, ...] = ()
+    """The replies and observations before `text`."""
+    verdict: Verdict | None = None
+    """The episode's own."""
+    feedback: str | None = None
+
+    # Of a method with a teacher.
+    privileged: str | None = None
+    """What a teacher's prompt holds beyond the student's."""
+    guidance: tuple[float, ...] | None = None
+    """For each of its own tokens, the teacher's log-probability minus the student's."""
+
     @property
     def ids(self) -> tuple[int, ...]:
         return tuple(token for turn in self.turns for token in turn.ids)
@@ -67,6 +94,17 @@ class Rollout:
     def length(self) -> int:
         """The number of the policy's own tokens, the stop token included."""
         return sum(len(turn.ids) for turn in self.turns if turn.by_policy)
+
+    @property
+    def logprobs(self) -> list[float]:
+        return [logprob for turn in self.turns for logprob in turn.logprobs or ()]
+
+    @property
+    def replies(self) -> list[str]:
+        return [
+            *(message["content"] for message in self.history if message["role"] == "assistant"),
+            self.text,
+        ]
 
     @property
     def truncated(self) -> bool:
@@ -90,6 +128,7 @@ class Rollout:
             "in_reasoning": self.in_reasoning,
             "tokens": self.length,
             "entropy": self.entropy,
+            **self._present("opening", "history", "feedback"),
         }
 
     def log_row(self) -> dict[str, Any]:
@@ -105,7 +144,11 @@ class Rollout:
             "reward": self.reward,
             "prompt_ids": self.prompt_ids,
             "turns": [vars(turn) for turn in self.turns],
+            **self._present("privileged"),
         }
+
+    def _present(self, *names: str) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in names if getattr(self, name)}
 
     @classmethod
     def from_log_row(cls, row: Mapping[str, Any], problem: Problem) -> "Rollout":
@@ -119,8 +162,9 @@ class Rollout:
             "turns": tuple(turns),
             "text": row["completion"],
             "stop": "length" if row["truncated"] else "end",
+            "history": tuple(row.get("history", ())),
         }
-        return cls(**{name: row[name] for name in cls.__dataclass_fields__ if name not in changed}, **changed)
+        return cls(**{name: row[name] for name in cls.__dataclass_fields__ if name in row} | changed)
 
 
 Group = tuple[Rollout, ...]

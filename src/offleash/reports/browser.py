@@ -10,11 +10,12 @@ from typing import Any
 
 from offleash.audits.samples import shortened
 from offleash.records.problem import prompt_text
+from offleash.records.rollout import TEACHER
 from offleash.text.answers import gold_text
 
 BUDGET_BYTES = 3_000_000
 """For the training rollouts, and as much again for the evaluations."""
-_IN_A_GROUP = 16
+_IN_A_GROUP, _MOST_MESSAGES = 16, 40
 _LONGEST_TEXT = 4000
 
 Rows = Iterable[Mapping[str, Any]]
@@ -59,17 +60,32 @@ def _groups(sources: Iterable[tuple[str, Rows]]) -> Iterator[tuple[str, int, Ite
             yield source, step, group
 
 
+def _episode(row: Mapping[str, Any]) -> dict[str, Any]:
+    """What came before the last reply, as pairs of whether the model wrote it and the text, and any feedback."""
+    if not ("played_in" in row or "turns" in row):  # Elsewhere these would be columns of the user's.
+        return {}
+    messages = [{"role": "user", "content": row.get("opening")}, *row.get("history", ())]
+    each = max(200, _LONGEST_TEXT // len(messages))
+    before = [
+        [one["role"] == "assistant", shortened(one["content"], each)] for one in messages if one["content"]
+    ]
+    extras = {"before": before[-_MOST_MESSAGES:], "feedback": shortened(row.get("feedback") or "", 600)}
+    return {name: value for name, value in extras.items() if value}
+
+
 def _encoded(source: str, step: int, rows: list[Mapping[str, Any]]) -> str:
     group = {
         "source": source,
         "step": step,
-        "stage": rows[0].get("stage"),
+        "stage": "teacher" if rows[0].get("role") == TEACHER else rows[0].get("stage"),
+        "told": shortened(rows[0].get("privileged") or "", _LONGEST_TEXT) if "role" in rows[0] else "",
         "id": rows[0]["id"],
         "prompt": shortened(prompt_text(rows[0]["prompt"]), _LONGEST_TEXT),
         "gold": gold_text(rows[0]["answer"])[:200],
         "rollouts": [
             {
                 "text": shortened(row["completion"], _LONGEST_TEXT),
+                **_episode(row),
                 **{name: row.get(name) for name in ("outcome", "reward", "tokens")},
             }
             for row in rows

@@ -68,6 +68,12 @@ class TerminalProgress:
             ]
         else:
             parts.append(f"loss {_figure(metrics['loss'], '.3f')}")
+        if "teacher/accuracy" in metrics:
+            parts.append(f"teacher {_figure(metrics['teacher/accuracy'], '4.0%')}")
+        if "kl/student_to_teacher" in metrics:
+            parts.append(f"KL {_figure(metrics['kl/student_to_teacher'], '.3f')}")
+        if "teacher/cosine" in metrics:
+            parts.append(f"cosine {_figure(metrics['teacher/cosine'], '+.2f')}")
         parts += [
             f"grad {_figure(metrics['grad_norm'], '5.2f')}",
             f"length {_figure(metrics['completions/mean_length'], '3.0f')}",

@@ -2,6 +2,7 @@
 
 import json
 import math
+import statistics
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import groupby
 from typing import Any
@@ -63,6 +64,41 @@ def learning(metrics: Metrics, audit: Audit | None) -> Section | None:
         if any(charts)
         else None
     )
+
+
+def teacher(metrics: Metrics) -> Section | None:
+    def lines(*named: tuple[str, str]) -> list[Series]:
+        styles = ("trained", "truncated")
+        return [
+            Series(label, style, _points(metrics, name))
+            for (label, name), style in zip(named, styles, strict=False)
+        ]
+
+    if not _points(metrics, "kl/student_to_teacher"):
+        return None
+    divergences = lines(
+        ("on the student's tokens", "kl/student_to_teacher"), ("the teacher's", "kl/teacher_to_student")
+    )
+    charts = [
+        line_chart(
+            "Accuracy in training",
+            lines(("student", "accuracy"), ("teacher", "teacher/accuracy")),
+            shares=True,
+        ),
+        line_chart("KL between the roles, nats a token", divergences),
+        line_chart("Cosine of distillation with the reward's gradient", lines(("", "teacher/cosine"))),
+    ]
+    cosines = [cosine for _, cosine in _points(metrics, "teacher/cosine")]
+    alignment = (
+        {
+            "mean": statistics.fmean(cosines),
+            "steps": len(cosines),
+            "positive": sum(each > 0 for each in cosines),
+        }
+        if cosines
+        else None
+    )
+    return Section("teacher", "The teacher", {"charts": list(filter(None, charts)), "alignment": alignment})
 
 
 def rounds(config: Mapping[str, Any], metrics: Metrics, audit: Audit | None) -> Section | None:

@@ -44,4 +44,12 @@ class RewardMaker(Protocol):
 
 
 def attempt_of(rollout: Rollout) -> Attempt:
-    return Attempt(rollout.problem, rollout.text, rollout.ids, rollout.in_reasoning, rollout.truncated)
+    return Attempt(
+        rollout.problem,
+        rollout.text,
+        rollout.ids,
+        rollout.in_reasoning,
+        rollout.truncated,
+        rollout.history,
+        rollout.verdict,
+    )

@@ -50,14 +50,18 @@ class Judge:
     def close(self) -> None:
         if self.verifier:
             self.verifier.close()
-        for function in self.functions:
-            function.close()
 
     def _verified(self, rollout: Rollout, verdict: Verdict, name: str) -> Rollout:
         score = verdict.score
         if score is None and verdict.correct is not None:
             score = 1.0 if verdict.correct else self.wrong
-        return replace(rollout, correct=verdict.correct, extracted=verdict.extracted, scores={name: score})
+        return replace(
+            rollout,
+            correct=verdict.correct,
+            extracted=verdict.extracted,
+            feedback=verdict.feedback,
+            scores={name: score},
+        )
 
     def _totalled(self, group: Group) -> Group:
         """A reward that scores none of a group does not apply to that problem. Any other gap leaves no total."""

@@ -39,7 +39,7 @@ class Fleet:
                 ids, logprobs = await server.complete(_fields(request, sampling, self._stop_ids))
             finally:
                 self._busy[server] -= 1
-        if (stop := stop_of(ids, sampling, self._stop_ids)) is None:
+        if (stop := stop_of(ids, request.limit(sampling), self._stop_ids)) is None:
             raise OffleashError(
                 f"The server {server.url} ended a completion after {len(ids):,} tokens, by a limit or a stop token "
                 "of its own. Start it with --generation-config vllm."
@@ -71,7 +71,7 @@ def _fields(request: Request, sampling: Sampling, stop_ids: Collection[int]) -> 
         "prompt": request.prompt,
         "seed": request.seed,
         "n": 1,
-        "max_tokens": sampling.max_new_tokens,
+        "max_tokens": request.limit(sampling),
         "min_tokens": 0,
         "temperature": sampling.temperature,
         "top_p": sampling.top_p,

@@ -46,14 +46,13 @@ class Handover:
         if name != before:
             if before:
                 shutil.rmtree(self._folder / before)
-            self._probe(
-                requests, Sampling(min(_PROBE_TOKENS, sampling.max_new_tokens), self.learner.temperature)
-            )
+            self._probe(requests, Sampling(sampling.max_new_tokens, self.learner.temperature))
 
     def _probe(self, requests: Sequence[Request], sampling: Sampling) -> None:
+        chosen = (requests[index * len(requests) // _PROBES] for index in range(_PROBES))
         probes = [
-            Request(requests[index * len(requests) // _PROBES].prompt, derive_seed(requests[0].seed, index))
-            for index in range(_PROBES)
+            Request(each.prompt, derive_seed(each.seed, index), min(_PROBE_TOKENS, each.limit(sampling)))
+            for index, each in enumerate(chosen)
         ]
         asked = {
             server: [self._fleet.submit(probe, sampling, server) for probe in probes]

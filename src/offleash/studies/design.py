@@ -66,6 +66,9 @@ class Budget(Settings):
     def amount(self) -> float:
         return float(getattr(self, self.unit))
 
+    def steps_of(self, variant: "Variant") -> int | None:
+        return self.steps and max(1, round(self.steps * variant.share))
+
 
 class Primary(Settings):
     arm: str
@@ -86,6 +89,8 @@ class Variant:
     arm: str
     swept: dict[str, Any]
     options: dict[str, Any]
+    share: float = 1.0
+    """Of the budget."""
 
     @property
     def name(self) -> str:
@@ -130,7 +135,11 @@ class Design(Settings):
             own = {"recipe": name, **self.settings, **(arm.model_extra or {})}
             for point in [{}, *(self.sweep if arm.sweep is None else arm.sweep)]:
                 swept = {key: as_json(value) for key, value in point.items() if own.get(key) != value}
-                variant = Variant(name, swept, own | point)
+                options = own | point
+                share = options.pop("budget_share", 1.0)
+                if isinstance(share, bool) or not isinstance(share, int | float) or not 0 < share <= 100:
+                    raise ValueError(f"budget_share cannot be {share!r}. Give a number such as 0.5")
+                variant = Variant(name, swept, options, share)
                 variants.setdefault(variant.name, variant)
         return list(variants.values())
 

@@ -107,9 +107,9 @@ def conclude(
     differences = {name.lower(): arms[primary.arm].differences[name.lower()] for name in primary.measure}
     unit, amount = design.budget.unit, design.budget.amount
     warnings = [
-        f"{name} spent {arm.spent[unit] / amount:.0%} of the budget of {unit}, so it was not compared on equal terms."
-        for name, arm in arms.items()
-        if abs(arm.spent[unit] / amount - 1) > _UNEQUAL
+        f"{each.name} spent {used:.0%} of the budget of {unit}, so it was not compared on equal terms."
+        for each in variants
+        if abs((used := arms[each.name].spent[unit] / (amount * each.share)) - 1) > _UNEQUAL
     ]
     return Findings(
         title,

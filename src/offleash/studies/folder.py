@@ -8,7 +8,7 @@ from typing import Any
 
 from offleash.errors import OffleashError
 from offleash.records.files import write_json
-from offleash.settings import as_json
+from offleash.settings import EvalSet, as_json
 from offleash.studies.design import Design, Variant
 from offleash.studies.measures import Outcome
 
@@ -34,9 +34,13 @@ class StudyFolder:
             "other_skill": design.other_skill,
             "k": k,
         }
-        now = as_json({"fixed": fixed, "variants": {each.name: each.options for each in variants}})
+        now = as_json({"fixed": fixed, "variants": {each.name: _described(each) for each in variants}})
         begun = any((self.path / name).exists() for name in ("runs", "outcomes"))
         before = self._record if begun else {"fixed": {}, "variants": {}}
+        if skill := before["fixed"].get(
+            "other_skill"
+        ):  # It may be from before some of a set's settings were.
+            before["fixed"]["other_skill"] = as_json(EvalSet.model_construct()) | skill
         changed = [
             name
             for part in now
@@ -85,6 +89,10 @@ class StudyFolder:
 
     def _outcome_file(self, variant: Variant, seed: int) -> Path:
         return self.path / "outcomes" / variant.folder_name / f"seed-{seed}.json"
+
+
+def _described(variant: Variant) -> dict[str, Any]:
+    return variant.options | ({"budget_share": variant.share} if variant.share != 1 else {})
 
 
 def _read(file: Path) -> dict[str, Any]:

@@ -13,6 +13,8 @@ from typing import Any
 
 from offleash.errors import OffleashError
 from offleash.records.problem import Problem, ProblemSet
+from offleash.records.seeds import digest
+from offleash.tasks.environments.chores import chores
 from offleash.tasks.gym import reasoning_gym
 from offleash.tasks.sources import problem_id
 from offleash.tasks.worlds import world_named
@@ -77,11 +79,13 @@ class _Task:
     instruction: str | None
     demonstration: str
     splits_itself: bool = False
+    environment: str | None = None
 
 
 _TAGGED = "Give the final {} between <answer> and </answer>."
 _TASKS = {
     "arithmetic": _Task(arithmetic, "math", None, "The answer is {answer}."),
+    "terminal": _Task(chores, "terminal", None, "", environment="terminal"),
     "countdown": _Task(countdown, "countdown", _TAGGED.format("expression"), "<answer>{solution}</answer>"),
 }
 
@@ -94,6 +98,7 @@ def make_task(name: str, *, split: str, size: int, seed: int = 0, options: Mappi
     try:
         for row in task.rows(seed, **options):
             key = problem_id(row["question"], row["answer"])
+            key = digest(key, row["files"]) if "files" in row else key
             belongs = task.splits_itself or (int(key, 16) % _TEST_SHARE == 0) == (split == "test")
             if key in problems or not belongs:
                 repeats += 1
@@ -116,6 +121,11 @@ def make_task(name: str, *, split: str, size: int, seed: int = 0, options: Mappi
         raise OffleashError(f"With these options {name} has no {split} problems. Widen --task-option.")
     notes = (f"{name} has only {len(problems):,} distinct {split} problems.",) if len(problems) < size else ()
     return ProblemSet(name, tuple(problems.values()), task.verifier, task.instruction, notes)
+
+
+def environment_of(name: str) -> str | None:
+    """The one that a task is meant for."""
+    return _task(name, "train").environment
 
 
 def _task(name: str, split: str) -> _Task:

@@ -5,8 +5,8 @@ import math
 import re
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
 
 from offleash.errors import OffleashError
 from offleash.records.columns import Columns, cell, is_blank
@@ -16,6 +16,9 @@ from offleash.records.tables import Row, Source, read_rows, source_name
 from offleash.tasks.verifiers.builtin import verifier_for
 from offleash.tasks.verifiers.countdown import read_puzzle
 from offleash.text.answers import gold_text
+from offleash.text.tool_calls import written_call
+
+_Set = TypeVar("_Set", bound=ProblemSet)
 
 # Names in one tier are equally likely, so a table with two of them needs a flag. An earlier tier wins.
 PROMPT_NAMES = (("prompt",), ("question", "problem"), ("messages",), ("query", "instruction"), ("input",))
@@ -47,6 +50,8 @@ class Layout:
     answer_column: str | None = None
     demonstration_column: str | None = None
     prompt_template: str | None = None
+    in_turns: bool = False
+    """For an environment. A demonstration may then be several replies, and MBPP's `text` is a prompt."""
 
 
 def problem_id(prompt: Prompt, gold: Any = None) -> str:
@@ -80,8 +85,10 @@ def load_problems(source: Source, layout: Layout, split: str = "train") -> Probl
     problems, without_prompt = [], []
     for row in rows:
         prompt, reply = as_prompt(read_prompt(row.values), row.origin), None
+        written = structured(cell(row.values, demonstration)) if layout.in_turns else None
         if conversations and isinstance(prompt, list) and prompt[-1]["role"] == "assistant":
-            prompt, reply = prompt[:-1], prompt[-1]["content"]
+            start = [each["role"] for each in prompt].index("assistant") if layout.in_turns else -1
+            prompt, reply, written = prompt[:start], prompt[-1]["content"], prompt[start:]
         if not prompt:
             without_prompt.append(row.origin)
             continue
@@ -90,8 +97,18 @@ def load_problems(source: Source, layout: Layout, split: str = "train") -> Probl
             puzzle := {"numbers": structured(row.values.get(numbers)), "target": gold}
         ):
             gold = puzzle
-        reply = reply or as_text(cell(row.values, demonstration))
-        problems.append(Problem(problem_id(prompt, gold), prompt, gold, reply, row.values, row.origin))
+        *lead_up, reply = _replies(written) or [reply or as_text(cell(row.values, demonstration))]
+        problems.append(
+            Problem(
+                problem_id(prompt, gold),
+                prompt,
+                gold,
+                reply,
+                row.values,
+                row.origin,
+                tuple(map(str, lead_up)),
+            )
+        )
     if not problems:
         raise OffleashError(f"No row of {name} has a prompt. Name its column with --prompt-column.")
     golds = (problem.answer for problem in problems if problem.answer is not None)
@@ -99,31 +116,46 @@ def load_problems(source: Source, layout: Layout, split: str = "train") -> Probl
     return ProblemSet(name, tuple(problems), verifier_for(next(golds, None)), notes=notes)
 
 
-def usable(problems: ProblemSet, keep: Callable[[Problem], bool], need: str, remedy: str) -> ProblemSet:
+def usable(problems: _Set, keep: Callable[[Problem], bool], need: str, remedy: str) -> _Set:
     """The set without its repeats and without the rows that lack what is needed, both counted in its notes."""
+    problems = with_what_is_needed(problems, keep, need, remedy)
     kept: dict[str, Problem] = {}
-    lacking, conflicting = [], []
-    for problem in problems.problems:
-        if not keep(problem):
-            lacking.append(problem.origin)
-        elif _gold_key(kept.setdefault(problem.id, problem)) != _gold_key(problem):
-            conflicting.append(problem.origin)
-    if not kept:
-        first = problems.problems[0]
-        raise OffleashError(
-            f"No row of {problems.name} has {need} (its columns: {', '.join(first.columns)}). {remedy}"
-        )
-    notes = [*problems.notes, *_skipped(lacking, need)]
-    if repeats := len(problems.problems) - len(lacking) - len(kept):
+    conflicting = [
+        problem.origin
+        for problem in problems.problems
+        if _gold_key(kept.setdefault(problem.id, problem)) != _gold_key(problem)
+    ]
+    notes = list(problems.notes)
+    if repeats := len(problems.problems) - len(kept):
         notes.append(f"Merged {_rows(repeats)} of {problems.name} that repeated an earlier problem.")
     if conflicting:
         notes.append(
             f"Of those, {_rows(len(conflicting))} gave another answer (first: {conflicting[0]}). "
             "The earlier answer stands."
         )
-    return ProblemSet(
-        problems.name, tuple(kept.values()), problems.verifier, problems.instruction, tuple(notes)
-    )
+    return replace(problems, problems=tuple(kept.values()), notes=tuple(notes))
+
+
+def with_what_is_needed(problems: _Set, keep: Callable[[Problem], bool], need: str, remedy: str) -> _Set:
+    kept, lacking = [], []
+    for problem in problems.problems:
+        if keep(problem):
+            kept.append(problem)
+        else:
+            lacking.append(problem.origin)
+    if not kept:
+        first = problems.problems[0]
+        raise OffleashError(
+            f"No row of {problems.name} has {need} (its columns: {', '.join(first.columns)}). {remedy}"
+        )
+    return replace(problems, problems=tuple(kept), notes=(*problems.notes, *_skipped(lacking, need)))
+
+
+def fill_template(template: str, problem: Problem) -> str | None:
+    """With the problem's columns in place of their names in braces. None if it names none that has a value."""
+    row = {"answer": problem.answer, **problem.columns}
+    fields = _fields_of(template, Columns("", [row]))
+    return _filled(template, fields, row) if any(as_text(cell(row, key)) for key in fields.values()) else None
 
 
 def read_gold(row: Row, column: str | None) -> Any:
@@ -161,6 +193,18 @@ def as_text(value: Any) -> str | None:
     return None if is_blank(value) else str(value)
 
 
+def _replies(turns: Any) -> list[str | None]:
+    """Of a list of replies, or of messages, whose observations the environment gives again."""
+    replies: list[str | None] = []
+    for turn in turns if isinstance(turns, list) else ():
+        if isinstance(turn, str):
+            replies.append(turn)
+        elif isinstance(turn, Mapping) and turn.get("role") == "assistant":
+            calls = (written_call(call.get("function", call)) for call in turn.get("tool_calls") or ())
+            replies.append("\n".join(filter(None, (turn.get("content"), *calls))) or None)
+    return replies
+
+
 def _is_message(value: Any) -> bool:
     return isinstance(value, Mapping) and "role" in value and "content" in value
 
@@ -188,7 +232,8 @@ def structured(value: Any) -> Any:
 def _prompt_reader(columns: Columns, layout: Layout) -> Callable[[Mapping[str, Any]], Any]:
     template = layout.prompt_template
     if template is None:
-        prompt = columns.find(PROMPT_NAMES, layout.prompt_column, "--prompt-column")
+        names = (*PROMPT_NAMES, ("text",)) if layout.in_turns else PROMPT_NAMES
+        prompt = columns.find(names, layout.prompt_column, "--prompt-column")
         if prompt is None:
             raise columns.missing("prompt", "--prompt-column")
         # SVAMP's question makes no sense without its body, nor an Alpaca instruction without its input.
@@ -201,12 +246,20 @@ def _prompt_reader(columns: Columns, layout: Layout) -> Callable[[Mapping[str, A
                     str(row[key]) for key in (first, second) if not is_blank(row.get(key))
                 )
         return lambda row: cell(row, prompt)
-    fields = {field: key for field in _FIELD.findall(template) if (key := columns.find(((field,),)))}
+    fields = _fields_of(template, columns)
     if not fields:
         raise OffleashError(
             f"--prompt-template names no column of {columns.source}. Put one of {columns} in braces."
         )
-    return lambda row: _FIELD.sub(
+    return lambda row: _filled(template, fields, row)
+
+
+def _fields_of(template: str, columns: Columns) -> dict[str, str]:
+    return {field: key for field in _FIELD.findall(template) if (key := columns.find(((field,),)))}
+
+
+def _filled(template: str, fields: Mapping[str, str], row: Mapping[str, Any]) -> str:
+    return _FIELD.sub(
         lambda field: (as_text(cell(row, fields[field[1]])) or "") if field[1] in fields else field[0],
         template,
     )

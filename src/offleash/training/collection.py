@@ -3,7 +3,7 @@
 from collections import abc
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any
 
@@ -11,21 +11,32 @@ import numpy as np
 from numpy.typing import NDArray
 
 from offleash.engine.draws import Request, Sampler
+from offleash.engine.learner import Learner
+from offleash.engine.terms import Term
 from offleash.records.files import whole_rows
 from offleash.records.problem import Problem
-from offleash.records.rollout import Group, Rollout
+from offleash.records.rollout import TEACHER, Group, Rollout
 from offleash.records.run import RunFolder
 from offleash.records.seeds import derive_seed
 from offleash.settings import TrainSettings
 from offleash.training.checkpoints import Position
 from offleash.training.course import Course, Order
+from offleash.training.metrics import guidance_metrics
 from offleash.training.progress import Progress
+from offleash.training.teaching import Teaching
 from offleash.training.timeline import Span
 
 
 @lru_cache(maxsize=2)
 def _shuffled(count: int, seed: int, epoch: int) -> NDArray[np.int64]:
     return np.random.default_rng(derive_seed(seed, "order", epoch)).permutation(count)
+
+
+@dataclass(frozen=True)
+class Workers:
+    learner: Learner
+    sampler: Sampler
+    teaching: Teaching
 
 
 class Collection:
@@ -37,26 +48,26 @@ class Collection:
         span: Span,
         before: Position,
         course: Course,
-        sampler: Sampler,
+        workers: Workers,
         run: RunFolder,
         progress: Progress,
     ) -> None:
-        self._course, self._sampler, self._run, self._progress = course, sampler, run, progress
+        self._course, self._workers, self._run, self._progress = course, workers, run, progress
         self._seed, self._prompts, self._role = settings.seed, settings.prompts_per_step, span.stage.role
-        self._before, self._step, self._cursor, self._generated = before, before.step + 1, before.cursor, 0
+        self._before, self.number, self._cursor, self._generated = before, before.step + 1, before.cursor, 0
         self._stage_offsets = {span.stage.name: before.rollouts_bytes, **before.stage_offsets}
         self._labels: dict[str, Any] = {"stage": span.stage.name, "policy_version": before.step}
-        self.opens_stage = self._step == span.first
+        self.opens_stage = self.number == span.first
         self.groups: list[Group] = []
         """All that was made, whether or not the stage trains on it."""
-        self.recorded: dict[str, float] = {}
+        self.recorded: dict[str, float | None] = {}
 
     def position(self) -> Position:
         """Where the run stands after this step, but for the lengths of its logs."""
         tokens = sum(len(each.prompt_ids) + len(each.ids) for group in self.groups for each in group)
         return replace(
             self._before,
-            step=self._step,
+            step=self.number,
             cursor=self._cursor,
             tokens=self._before.tokens + tokens,
             generated_tokens=self._before.generated_tokens + self._generated,
@@ -70,10 +81,56 @@ class Collection:
         return [problems[_shuffled(len(problems), self._seed, epoch)[index]] for epoch, index in places]
 
     def sample(self, problems: Sequence[Problem]) -> list[Group]:
-        size, orders = self._course.samples, self._orders(problems)
+        return self._sample(self._orders(problems), self._role)
+
+    def privileged(self, groups: Sequence[Group]) -> list[str | None]:
+        return self._workers.teaching.contexts(self._course, groups)
+
+    def sample_teacher(self, problems: Sequence[Problem], contexts: Sequence[str | None]) -> list[Group]:
+        told = zip(self._orders(problems), contexts, strict=True)
+        return self._sample([replace(order, privileged=context) for order, context in told], TEACHER)
+
+    def guided(self, groups: Sequence[Group], contexts: Sequence[str | None]) -> list[Group]:
+        self._progress.working("scoring", 0, 0)
+        guided = self._workers.teaching.guided(self._course, groups, contexts)
+        self.record(guidance_metrics(guided))
+        return guided
+
+    def cosine(self, terms: Sequence[Term], others: Sequence[Term]) -> float | None:
+        return self._workers.learner.cosine(terms, others)
+
+    def requests_if_drawing(self, count: int) -> list[Request]:
+        """What the step will ask of the sampler, if it samples its next `count` problems."""
+        problems = [problem for _ in range(count // self._prompts) for problem in self.next_problems()]
+        return self._course.first_requests(self._orders(problems), self._seed)
+
+    def demonstrations(self, problems: Sequence[Problem]) -> list[Group]:
+        return self._as_demonstrations(map(self._course.demonstration, problems))
+
+    def trained_on(self, stages: abc.Collection[str]) -> Iterator[Rollout]:
+        problems = {problem.id: problem for problem in self._course.problems}
+        for row in whole_rows(self._run.rollouts_file, min(self._stage_offsets[name] for name in stages)):
+            if row["terms"] and row["stage"] in stages and row["role"] != TEACHER:
+                yield Rollout.from_log_row(row, problems[row["id"]])
+
+    def copies(self, rollouts: Iterable[Rollout]) -> list[Group]:
+        originals = {rollout.copy_of or rollout.key: rollout for rollout in rollouts}
+        return self._as_demonstrations(
+            replace(originals[key], copy_of=key, sample=0, scores={}, reward=None, entropy=None)
+            for key in sorted(originals, key=lambda key: derive_seed(self._seed, self.number, key))
+        )
+
+    def record(self, metrics: Mapping[str, float | None]) -> None:
+        self.recorded |= metrics
+
+    def note(self, text: str) -> None:
+        self._progress.note(text)
+
+    def _sample(self, orders: Sequence[Order], role: str) -> list[Group]:
+        size = self._course.samples
         rollouts: list[Rollout] = []
         self._progress.working("sampling", 0, size * len(orders))
-        stream = self._course.roll_out(self._sampler, orders, self._seed, role=self._role, **self._labels)
+        stream = self._course.roll_out(self._workers.sampler, orders, self._seed, role=role, **self._labels)
         with closing(stream):
             for rollout in stream:
                 rollouts.append(rollout)
@@ -85,35 +142,6 @@ class Collection:
         self.groups += groups
         return groups
 
-    def requests_if_drawing(self, count: int) -> list[Request]:
-        """What the step will ask of the sampler, if it samples its next `count` problems."""
-        problems = [problem for _ in range(count // self._prompts) for problem in self.next_problems()]
-        return self._course.requests(self._orders(problems), self._seed)
-
-    def demonstrations(self, problems: Sequence[Problem]) -> list[Group]:
-        return self._as_demonstrations(
-            self._course.scripted("", problem, problem.demonstration or "") for problem in problems
-        )
-
-    def trained_on(self, stages: abc.Collection[str]) -> Iterator[Rollout]:
-        problems = {problem.id: problem for problem in self._course.problems}
-        for row in whole_rows(self._run.rollouts_file, min(self._stage_offsets[name] for name in stages)):
-            if row["terms"] and row["stage"] in stages:
-                yield Rollout.from_log_row(row, problems[row["id"]])
-
-    def copies(self, rollouts: Iterable[Rollout]) -> list[Group]:
-        originals = {rollout.copy_of or rollout.key: rollout for rollout in rollouts}
-        return self._as_demonstrations(
-            replace(originals[key], copy_of=key, sample=0, scores={}, reward=None, entropy=None)
-            for key in sorted(originals, key=lambda key: derive_seed(self._seed, self._step, key))
-        )
-
-    def record(self, metrics: Mapping[str, float]) -> None:
-        self.recorded |= metrics
-
-    def note(self, text: str) -> None:
-        self._progress.note(text)
-
     def _as_demonstrations(self, rollouts: Iterable[Rollout]) -> list[Group]:
         groups: list[Group] = [
             (replace(rollout, key=f"{self._key(index)}-0", role="demonstration", **self._labels),)
@@ -123,8 +151,8 @@ class Collection:
         return groups
 
     def _orders(self, problems: Sequence[Problem]) -> list[Order]:
-        samples = range(self._course.samples)
-        return [Order(self._key(index), problem, samples) for index, problem in enumerate(problems)]
+        samples, scene = range(self._course.samples), (self._seed, self.number)
+        return [Order(self._key(index), problem, samples, scene) for index, problem in enumerate(problems)]
 
     def _key(self, index: int) -> str:
-        return f"{self._step}-{len(self.groups) + index}"
+        return f"{self.number}-{len(self.groups) + index}"

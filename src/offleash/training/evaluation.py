@@ -21,6 +21,7 @@ from offleash.training.progress import Progress
 
 _SECONDS_BETWEEN_WRITES = 2
 _LONGEST_CARRIED_COLUMN = 2000
+_OF_EPISODES = ("opening", "history", "feedback")
 
 
 def stamp_of(course: Course, **more: Any) -> dict[str, Any]:
@@ -31,6 +32,7 @@ def stamp_of(course: Course, **more: Any) -> dict[str, Any]:
         **asdict(course.sampling),
         "prompt_style": course.prompter.style,
         "verifier": verifier.name if verifier else None,
+        **({"played_in": course.environment.description} if course.environment.name else {}),
     }
 
 
@@ -57,7 +59,7 @@ def fill_samples(
     problems = [order.problem for order in orders]
     exact = (
         exact_columns(learner, course.prompter, course.judge.verifier, course.sampling, problems)
-        if learner
+        if learner and not course.environment.name
         else {}
     )
     pending: list[Rollout] = []
@@ -106,7 +108,7 @@ def evaluate_step(
 def _row(rollout: Rollout, stamp: Mapping[str, Any], with_reward: bool) -> dict[str, Any]:
     """The sample, how it was made, and the problem's short columns, such as its level or subject."""
     row = {**rollout.sample_row(), **({"reward": rollout.reward} if with_reward else {}), **stamp}
-    taken = set(map(plain_name, row))
+    taken = set(map(plain_name, (*row, *(_OF_EPISODES if "played_in" in stamp else ()))))
     problem = rollout.problem
     for name, value in problem.columns.items():
         repeats = isinstance(value, str | list) and value in (

@@ -9,6 +9,7 @@ from typing import Any
 
 from offleash.engine.draws import Request, Sampler
 from offleash.engine.learner import Learner
+from offleash.engine.models import ModelSource
 from offleash.engine.terms import Term
 from offleash.records.files import append_rows
 from offleash.records.rollout import STUDENT, Group
@@ -17,13 +18,14 @@ from offleash.records.seeds import derive_seed
 from offleash.rewards.base import RewardMaker
 from offleash.settings import TrainSettings
 from offleash.training.checkpoints import Checkpoints, Position
-from offleash.training.collection import Collection
+from offleash.training.collection import Collection, Workers
 from offleash.training.course import Course
 from offleash.training.evaluation import evaluate_step
 from offleash.training.interrupts import Interrupts
 from offleash.training.metrics import rollout_metrics, update_metrics, why_no_signal
 from offleash.training.optimising import lr_factor, optimise, parts_of
 from offleash.training.progress import Progress
+from offleash.training.teaching import Briefing, Teaching
 from offleash.training.timeline import Span, Timeline
 from offleash.training.trackers import Track, tracking
 
@@ -42,14 +44,25 @@ class Plan:
     """All training problems, and the user's verifier and reward functions."""
     exams: tuple[Course, ...]
     lr: float
+    briefing: Briefing
+    teacher: ModelSource | None
 
 
 class Loop:
     def __init__(
-        self, plan: Plan, run: RunFolder, learner: Learner, sampler: Sampler, progress: Progress
+        self,
+        plan: Plan,
+        run: RunFolder,
+        learner: Learner,
+        sampler: Sampler,
+        teacher: Learner | None,
+        progress: Progress,
     ) -> None:
         self._plan, self._settings, self._timeline, self._run = plan, plan.settings, plan.timeline, run
         self._learner, self._sampler, self._progress = learner, sampler, progress
+        self._workers = Workers(
+            learner, sampler, Teaching(learner, teacher, plan.briefing, run.rollouts_file)
+        )
         needs_reference = any(span.stage.needs_reference for span in plan.timeline.spans)
         self._reference = learner.frozen_copy() if needs_reference else None
         self._checkpoints = Checkpoints(run, learner, plan.timeline, plan.settings.keep_checkpoints)
@@ -144,7 +157,8 @@ class Loop:
             self._position = replace(after, metrics_bytes=sizes[0], rollouts_bytes=sizes[1])
             self._between_steps = True
 
-        if advice := why_no_signal(collection.groups):
+        distilled = any(term.matters and term.rollout.guidance for term in terms)
+        if not distilled and (advice := why_no_signal(collection.groups)):
             self._progress.note(advice)
         if not all(math.isfinite(update.grad_norm) for update in updates):
             self._progress.note(
@@ -154,7 +168,7 @@ class Loop:
 
     def _collection(self, before: Position) -> Collection:
         return Collection(
-            self._settings, self._span, before, self._course, self._sampler, self._run, self._progress
+            self._settings, self._span, before, self._course, self._workers, self._run, self._progress
         )
 
     def _upcoming(self, before: Position, collection: Collection) -> list[Request]:

@@ -7,15 +7,36 @@ from collections.abc import Iterable, Sequence
 import torch
 
 from offleash.engine.learner import Update
-from offleash.records.rollout import OUTCOMES, Group
+from offleash.records.rollout import OUTCOMES, TEACHER, Group
 from offleash.records.tally import known_mean
 from offleash.training.advantages import varies
 
 Metrics = dict[str, float | None]
 
+_OF_A_TEACHER = ("accuracy", "reward", "entropy", "completions/mean_length", "frac_reward_zero_std")
+
 
 def rollout_metrics(groups: Sequence[Group]) -> Metrics:
-    """Of all that a step drew, since a stage that filters its groups would bias them."""
+    """Of all that a step drew, since a stage that filters its groups would bias them. A teacher's go apart."""
+    metrics = _of_one_role([group for group in groups if group[0].role != TEACHER])
+    if taught := [group for group in groups if group[0].role == TEACHER]:
+        of_teacher = _of_one_role(taught)
+        metrics |= {f"teacher/{name}": of_teacher[name] for name in _OF_A_TEACHER}
+    return metrics
+
+
+def guidance_metrics(groups: Sequence[Group]) -> Metrics:
+    """Each KL is in nats a token, on the tokens of the role that it names first."""
+    rollouts = [rollout for group in groups for rollout in group]
+    of_student, of_teacher = (
+        [delta for each in rollouts if (each.role == TEACHER) == teaching for delta in each.guidance or ()]
+        for teaching in (False, True)
+    )
+    metrics: Metrics = {"kl/student_to_teacher": known_mean(-delta for delta in of_student)}
+    return metrics | ({"kl/teacher_to_student": known_mean(of_teacher)} if of_teacher else {})
+
+
+def _of_one_role(groups: Sequence[Group]) -> Metrics:
     rollouts = [rollout for group in groups for rollout in group]
     metrics: Metrics = {"completions/clipped_ratio": known_mean(rollout.truncated for rollout in rollouts)}
     for kind, counted in (
@@ -26,6 +47,8 @@ def rollout_metrics(groups: Sequence[Group]) -> Metrics:
         metrics[f"completions/mean_{kind}"] = known_mean(lengths)
         metrics[f"completions/min_{kind}"] = min(lengths, default=None)
         metrics[f"completions/max_{kind}"] = max(lengths, default=None)
+    if any(rollout.history for rollout in rollouts):
+        metrics["completions/mean_turns"] = known_mean(len(rollout.replies) for rollout in rollouts)
     if not any(rollout.scores for rollout in rollouts):
         return metrics
     for name in rollouts[0].scores:

@@ -23,7 +23,7 @@ class Rule:
 
 CORRECT = Rule("incorrect", lambda rollouts: (rollout.correct for rollout in rollouts))
 FINISHED = Rule("unfinished", lambda rollouts: (not rollout.truncated for rollout in rollouts))
-NOT_LOOPING = Rule("looping", lambda rollouts: (not loops(rollout.text) for rollout in rollouts))
+NOT_LOOPING = Rule("looping", lambda rollouts: (not any(map(loops, rollout.replies)) for rollout in rollouts))
 
 
 def users_rule(function: UserFunction) -> Rule:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Literal, Protocol
 
 from offleash.engine.terms import Term
 from offleash.records.problem import Problem
@@ -15,6 +15,9 @@ class Step(Protocol):
     """What a stage may ask of the loop while it collects. Every rollout made here is logged."""
 
     @property
+    def number(self) -> int: ...
+
+    @property
     def opens_stage(self) -> bool: ...
 
     def next_problems(self) -> list[Problem]:
@@ -23,16 +26,28 @@ class Step(Protocol):
     def sample(self, problems: Sequence[Problem]) -> list[Group]:
         """A judged group for each problem, from the current weights."""
 
+    def privileged(self, groups: Sequence[Group]) -> list[str | None]:
+        """What the teacher is told about each group's problem."""
+
+    def sample_teacher(self, problems: Sequence[Problem], contexts: Sequence[str | None]) -> list[Group]:
+        """As `sample`, with each context in its problem's prompt."""
+
+    def guided(self, groups: Sequence[Group], contexts: Sequence[str | None]) -> list[Group]:
+        """The groups with their `guidance`, from a teacher who is told those contexts."""
+
+    def cosine(self, terms: Sequence[Term], others: Sequence[Term]) -> float | None:
+        """Between the gradients of two sets of terms."""
+
     def demonstrations(self, problems: Sequence[Problem]) -> list[Group]:
         """Each problem's demonstration, as a group of one."""
 
     def trained_on(self, stages: Collection[str]) -> Iterator[Rollout]:
-        """The rollouts that those stages have trained on so far, from the log."""
+        """The rollouts that those stages have trained on so far, from the log. Never a teacher's."""
 
     def copies(self, rollouts: Iterable[Rollout]) -> list[Group]:
         """Earlier rollouts as demonstrations: each once, in a fresh order, and without its rewards."""
 
-    def record(self, metrics: Mapping[str, float]) -> None:
+    def record(self, metrics: Mapping[str, float | None]) -> None:
         """Add to the step's metrics."""
 
     def note(self, text: str) -> None:
@@ -58,6 +73,10 @@ class Stage:
     """Rollouts in an optimiser step, in place of `--minibatches` and `--passes`."""
     imitates: bool = False
     """It needs a demonstration of each problem, and no gold."""
+    rewarded: bool = True
+    """It learns by comparing the rewards within a group."""
+    teacher: Literal["self", "separate"] | None = None
+    """The policy with privileged context, or the model that `--teacher` names."""
     needs_reference: bool = False
     functions: tuple[UserFunction, ...] = ()
     """Users' functions that it calls, which are tried before the model loads."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 from offleash.engine.draws import Sampling
@@ -10,16 +10,16 @@ from offleash.engine.memory import Memory
 from offleash.engine.models import ModelSource
 from offleash.engine.prompts import Prompter
 from offleash.errors import OffleashError
-from offleash.records.problem import Problem, ProblemSet
+from offleash.records.problem import Problem
 from offleash.rewards.base import Reward
 from offleash.rewards.judge import Judge
-from offleash.settings import ProblemSettings, PromptSettings
-from offleash.tasks.generated import make_task
-from offleash.tasks.sources import Layout, load_problems, usable
+from offleash.settings import PromptSettings
+from offleash.tasks.environments.base import PosedProblems
 from offleash.tasks.verifiers.base import Verifier
-from offleash.tasks.verifiers.builtin import make_verifier
-from offleash.training.course import Course
+from offleash.training.course import Course, Order
+from offleash.training.privileged import Evidence
 from offleash.training.progress import Progress
+from offleash.training.teaching import SEAM_TOKENS, Briefing
 from offleash.training.timeline import Span
 
 
@@ -39,16 +39,23 @@ class DryRun:
     stages: dict[str, int] = field(default_factory=dict)
     """The steps of each."""
     memory: Memory | None = None
+    teacher_prompt: str | None = None
+    """For the first problem, where its privileged context is known before any attempt."""
 
 
 def dry_run(
-    source: ModelSource, courses: Sequence[Course], memory: Memory | None, spans: Sequence[Span] = ()
+    source: ModelSource,
+    courses: Sequence[Course],
+    memory: Memory | None,
+    spans: Sequence[Span] = (),
+    briefing: Briefing | None = None,
 ) -> DryRun:
     first = courses[0]
     problem, verifier = first.problems[0], first.judge.verifier
     prompt = first.prompter.render(problem)
     sizes = {course.name: len(course.problems) for course in courses}
     shown = problem.demonstration if any(span.stage.imitates for span in spans) else None
+    told = briefing.context(Evidence(first, problem)) if briefing else None
     return DryRun(
         source.name,
         sizes,
@@ -59,43 +66,13 @@ def dry_run(
         shown,
         {span.stage.name: span.steps for span in spans},
         memory,
+        told and first.prompter.render(problem, privileged=told).text,
     )
-
-
-def read_problems(settings: ProblemSettings, split: str) -> ProblemSet:
-    if settings.task is not None:
-        return make_task(settings.task, split=split, size=settings.task_size, options=settings.task_option)
-    layout = Layout(
-        settings.prompt_column,
-        settings.answer_column,
-        settings.demonstration_column,
-        settings.prompt_template,
-    )
-    return load_problems(settings.data, layout, split)
-
-
-def with_verifier(
-    problems: ProblemSet, settings: ProblemSettings, stack: ExitStack, *, optional: bool
-) -> tuple[ProblemSet, Verifier | None]:
-    """The problems that can be judged, and their verifier. Where that is `optional`, it takes golds to have one."""
-    has_golds = any(problem.answer is not None for problem in problems.problems)
-    if settings.verifier == "none" or (optional and settings.verifier is None and not has_golds):
-        return usable(problems, lambda problem: True, "a prompt", ""), None
-    verifier = stack.enter_context(
-        make_verifier(settings.verifier or problems.verifier, settings.verifier_threshold)
-    )
-
-    def can_be_judged(problem: Problem) -> bool:
-        forgotten = has_golds and problem.answer is None and settings.task is None
-        return verifier.accepts(problem.answer) and not forgotten
-
-    remedy = "Name the gold's column with --answer-column, or give a --verifier that suits it."
-    return usable(problems, can_be_judged, "a usable gold", remedy), verifier
 
 
 def make_course(
     name: str,
-    problems: ProblemSet,
+    problems: PosedProblems,
     judge: Judge,
     source: ModelSource,
     settings: PromptSettings,
@@ -105,21 +82,29 @@ def make_course(
     *,
     imitates: bool = False,
 ) -> Course:
-    prompter = Prompter(source, settings, problems.instruction)
+    environment = problems.environment
+    prompter = Prompter(source, settings, problems.instruction, environment.tools)
+    opening = environment.opens * (environment.max_observation_tokens + SEAM_TOKENS)
     fitting, longest = [], 0
     for index, problem in enumerate(problems.problems):
         progress.working(f"checking {name}", index, len(problems.problems))
-        new_tokens = None if imitates else sampling.max_new_tokens
-        if tokens := _tokens_if_it_fits(problem, prompter, source, settings.max_prompt_tokens, new_tokens):
+        prompt = prompter.render(problem)
+        if settings.max_prompt_tokens is None or len(prompt.ids) <= settings.max_prompt_tokens:
+            reply = 0 if imitates and not problem.lead_up else sampling.max_new_tokens
+            for written in (*problem.lead_up, problem.demonstration or "") if imitates else ():
+                reply += len(prompter.encode_reply(written, prompt))
+            _check_fits(problem, len(prompt.ids) + opening, reply, source, imitates)
             fitting.append(problem)
-            longest = max(longest, tokens)
+            longest = max(longest, len(prompt.ids) + opening + reply)
     if not fitting:
         raise OffleashError(f"Every prompt of {problems.name} is over --max-prompt-tokens. Raise it.")
     if skipped := len(problems.problems) - len(fitting):
         progress.note(f"Problems of {name} over --max-prompt-tokens, and skipped: {skipped:,}.")
-    course = Course(name, tuple(fitting), prompter, judge, sampling, samples, longest)
+    course = Course(name, tuple(fitting), prompter, judge, sampling, samples, longest, environment)
     if judge.functions:
         try_functions(course)
+    if environment.opens:
+        course.first_requests([Order("trial", fitting[0], [0])], 0)
     return course
 
 
@@ -129,30 +114,19 @@ def judge_for(verifier: Verifier | None, rewards: Sequence[Reward], stack: ExitS
     return judge
 
 
-def first(problems: ProblemSet, limit: int | None) -> ProblemSet:
-    return replace(problems, problems=problems.problems[:limit])
-
-
-def _tokens_if_it_fits(
-    problem: Problem, prompter: Prompter, source: ModelSource, most: int | None, new_tokens: int | None
-) -> int | None:
-    prompt = prompter.render(problem)
-    if most is not None and len(prompt.ids) > most:
-        return None
-    reply = new_tokens or len(prompter.encode_reply(problem.demonstration or "", prompt))
-    if source.context and len(prompt.ids) + reply > source.context:
+def _check_fits(problem: Problem, prompt: int, reply: int, source: ModelSource, imitates: bool) -> None:
+    if source.context and prompt + reply > source.context:
         room = source.context - reply
         skip = f", or skip long prompts with --max-prompt-tokens {room}" if room > 0 else ""
-        remedy = f"Lower --max-new-tokens{skip}" if new_tokens else "Shorten or remove the row"
+        remedy = "Shorten or remove the row" if imitates else f"Lower --max-new-tokens{skip}"
         raise OffleashError(
-            f"{problem.origin}: a prompt of {len(prompt.ids):,} tokens and a reply of {reply:,} "
+            f"{problem.origin}: a prompt of {prompt:,} tokens and a reply of {reply:,} "
             f"do not fit the {source.context:,} that {source.name} reads. {remedy}."
         )
-    return len(prompt.ids) + reply
 
 
 def try_functions(course: Course) -> None:
     """A function that raises or miscounts is better found now than after the model has loaded."""
     problem = course.problems[0]
     replies = ("The answer is 1.", "I do not know.")
-    course.judge([tuple(course.scripted("trial", problem, reply) for reply in replies)])
+    course.judge([tuple(course.scripted(problem, reply) for reply in replies)])

@@ -93,13 +93,15 @@ def start_engine(
     stop_ids: Collection[int],
     settings: TrainSettings | EvalSettings,
     progress: Progress,
+    *,
+    frozen: bool = False,
 ) -> Engine:
     progress.working("loading the model", 0, 0)
     values = {name: value for name, value in settings if name in _OF_THE_ENGINE}
     values["revision"] = source.revision or settings.revision
     sent = type(settings).model_construct(**values)
-    others = [(None, source.tokenizer, stop_ids, sent)] * (crew.count - 1)
-    engine = crew.first(crew, _start, [(source, None, stop_ids, settings), *others])
+    others = [(None, source.tokenizer, stop_ids, sent, frozen)] * (crew.count - 1)
+    engine = crew.first(crew, _start, [(source, None, stop_ids, settings, frozen), *others])
     for rank, weights in enumerate(crew.all(engine, attrgetter("weights"))):
         if weights != engine.weights:
             raise OffleashError(
@@ -112,12 +114,18 @@ def start_engine(
     return engine
 
 
+def start_teacher(crew: Crew, source: ModelSource, settings: TrainSettings, progress: Progress) -> Engine:
+    as_the_model = settings.model_copy(update={"model": settings.teacher, "revision": None})
+    return start_engine(crew, source, (), as_the_model, progress, frozen=True)
+
+
 def _start(
     crew: Crew,
     source: ModelSource | None,
     tokenizer: Any,
     stop_ids: Collection[int],
     settings: TrainSettings | EvalSettings,
+    frozen: bool,
 ) -> Engine:
     source = source or locate_model(
         settings.model, tokenizer, settings.revision, TerminalProgress(quiet=True)
@@ -126,16 +134,17 @@ def _start(
     sharded = isinstance(settings, TrainSettings) and settings.sharded and crew.count > 1
     model = load_model(source, torch.device("cpu") if sharded else device, precision)
     weights = fingerprint(model)
-    if isinstance(settings, TrainSettings):
+    if isinstance(settings, TrainSettings) and not frozen:
         model = make_trainable(model, source, settings.lora_rank, settings.lora_alpha, settings.seed)
         policy, obstacle = make_policy(model)
         if settings.activation_checkpointing:
             checkpoint_activations(policy.language_model)
-        placement = Shards(policy, crew, precision, device) if sharded else Replicas(policy, crew, precision)
-        learner = _trainer(placement, settings, device)
     else:
         policy, obstacle = make_policy(model.requires_grad_(False))
-        learner = Learner(Replicas(policy, crew, precision))
+    placement = Shards(policy, crew, precision, device) if sharded else Replicas(policy, crew, precision)
+    learner = (
+        _trainer(placement, settings, device) if isinstance(settings, TrainSettings) else Learner(placement)
+    )
     sampler_of = partial(_local_sampler, stop_ids=stop_ids, room=cache_bytes(settings, device))
     sampler = CrewSampler(learner.placement, sampler_of) if crew.count > 1 else sampler_of(policy)
     engine = Engine(learner, sampler, weights, obstacle)

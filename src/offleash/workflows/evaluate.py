@@ -22,17 +22,10 @@ from offleash.settings import EvalSettings, flag, resolve
 from offleash.training.course import Course
 from offleash.training.evaluation import fill_samples, stamp_of
 from offleash.workflows import serving
-from offleash.workflows.courses import (
-    DryRun,
-    dry_run,
-    first,
-    judge_for,
-    make_course,
-    read_problems,
-    with_verifier,
-)
+from offleash.workflows.courses import DryRun, dry_run, judge_for, make_course
 from offleash.workflows.engines import locate_model, on_this_machine, run_once, start_engine
 from offleash.workflows.footprint import evaluation_memory
+from offleash.workflows.problem_sets import first, read_problems, with_verifier
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -137,7 +130,12 @@ def _check_continues(out: Path, stamp: Mapping[str, Any], course: Course, ids: s
         row = None
     if not isinstance(row, dict) or "weights" not in row:
         raise OffleashError(f"{out} exists, and eval did not write it. Give another --out.")
-    unnamed = {"weights": "another --model or sampler", "prompt_style": "other prompt settings"}
+    unnamed = {
+        "weights": "another --model or sampler",
+        "prompt_style": "other prompt settings",
+        "played_in": "another environment",
+    }
+    stamp = {"played_in": None, **stamp}
     faults = [
         unnamed.get(name) or f"{flag(name)} {row.get(name)}" for name in stamp if row.get(name) != stamp[name]
     ]

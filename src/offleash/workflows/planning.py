@@ -11,14 +11,14 @@ from offleash.engine.draws import Sampling
 from offleash.engine.models import ModelSource
 from offleash.errors import OffleashError
 from offleash.recipes import stages_for
-from offleash.records.problem import ProblemSet
 from offleash.records.seeds import digest
 from offleash.records.tables import SUFFIXES, source_name
 from offleash.rewards.base import RewardMaker
 from offleash.rewards.choices import make_reward
 from offleash.rewards.functions import FunctionReward
 from offleash.rewards.judge import Judge
-from offleash.settings import EvalSet, TrainSettings
+from offleash.settings import EnvironmentSettings, EvalSet, TrainSettings
+from offleash.tasks.environments.base import PosedProblems
 from offleash.tasks.sources import usable
 from offleash.tasks.verifiers.base import Verifier
 from offleash.training.loop import Plan
@@ -26,25 +26,21 @@ from offleash.training.progress import Progress
 from offleash.training.stage import Stage
 from offleash.training.timeline import Timeline
 from offleash.training.trackers import check_trackers
-from offleash.workflows.courses import (
-    first,
-    judge_for,
-    make_course,
-    read_problems,
-    try_functions,
-    with_verifier,
-)
+from offleash.workflows.courses import judge_for, make_course, try_functions
 from offleash.workflows.engines import locate_model
+from offleash.workflows.problem_sets import first, read_problems, with_verifier
+from offleash.workflows.teachers import briefed, separate_teacher
 
 HELD_OUT = "held-out"
 _MOST_HELD_OUT = 64
 _LAYOUT = ("prompt_column", "answer_column", "prompt_template")
+_INHERITED = ("verifier", "verifier_threshold", *EnvironmentSettings.model_fields)
 
 
 @dataclass(frozen=True)
 class _Exam:
     name: str
-    problems: ProblemSet
+    problems: PosedProblems
     verifier: Verifier | None
     own: EvalSet | None = None
 
@@ -99,8 +95,9 @@ def make_plan(
             "Give fewer --rounds."
         )
     for function in dict.fromkeys(function for each in stages for function in each.functions):
-        stack.callback(function.close)
         try_functions(replace(course, judge=Judge(None, (FunctionReward(function),))))
+    teacher = separate_teacher(settings, stages, source, progress)
+    briefing, course = briefed(settings, stages, course, [source, *filter(None, [teacher])], progress)
     courses = []
     for exam in exams:
         # Rewards may be slow or paid for, so an evaluation calls them only where they are all there is.
@@ -120,17 +117,18 @@ def make_plan(
         )
     usual_lr = stages[-1].usual_lr * (10 if settings.lora_rank or source.adapter else 1)
     lr = usual_lr if settings.lr is None else settings.lr
-    return Plan(settings, Timeline(stages, settings.steps), course, tuple(courses), lr), source
+    return Plan(
+        settings, Timeline(stages, settings.steps), course, tuple(courses), lr, briefing, teacher
+    ), source
 
 
 def _check_learnable(settings: TrainSettings, stage: Stage) -> None:
     if settings.no_eval and (settings.eval_data or settings.eval_every):
         raise OffleashError("--no-eval contradicts --eval-data and --eval-every. Leave one side out.")
-    if stage.imitates:
+    if not stage.rewarded:
         if settings.reward:
-            raise OffleashError(
-                f"{settings.recipe} imitates demonstrations and uses no reward. Leave out --reward."
-            )
+            model = "demonstrations" if stage.imitates else "a teacher"
+            raise OffleashError(f"{settings.recipe} imitates {model} and uses no reward. Leave out --reward.")
     elif settings.group_size < 2:
         raise OffleashError(
             f"{settings.recipe} compares the rollouts of a problem. Give a --group-size of 2 or more."
@@ -158,10 +156,10 @@ def _check_rewards(
 
 def _training_problems(
     settings: TrainSettings, stage: Stage, has_functions: bool, stack: ExitStack
-) -> tuple[ProblemSet, Verifier | None]:
+) -> tuple[PosedProblems, Verifier | None]:
     problems = read_problems(settings, "train")
     if not stage.imitates:
-        return with_verifier(problems, settings, stack, optional=has_functions)
+        return with_verifier(problems, settings, stack, optional=has_functions or not stage.rewarded)
     remedy = "Name the column of replies to imitate with --demonstration-column."
     problems = usable(problems, lambda problem: problem.demonstration is not None, "a demonstration", remedy)
     return problems, with_verifier(problems, settings, stack, optional=True)[1]
@@ -178,7 +176,7 @@ def _named_exams(settings: TrainSettings, stack: ExitStack) -> Iterator[_Exam]:
                 f"Each set needs a name of its own, and {name!r} is not. Give --eval-data NAME=FILE."
             )
         names.add(name.casefold())
-        inherited = {key: getattr(settings, key) for key in ("verifier", "verifier_threshold")}
+        inherited = {key: getattr(settings, key) for key in _INHERITED}
         own = own.model_copy(
             update={key: value for key, value in inherited.items() if key not in own.model_fields_set}
         )
@@ -203,7 +201,7 @@ def _usual_name(own: EvalSet, sets: Sequence[EvalSet]) -> str | None:
 
 
 def _held_out(
-    settings: TrainSettings, problems: ProblemSet, verifier: Verifier | None, progress: Progress
+    settings: TrainSettings, problems: PosedProblems, verifier: Verifier | None, progress: Progress
 ) -> list[_Exam]:
     if verifier is None and not settings.reward:
         progress.note("Without golds there is nothing to evaluate, so no problem is held out.")
@@ -227,7 +225,7 @@ def _held_out(
     return [_Exam(HELD_OUT, replace(problems, problems=tuple(chosen), notes=()), verifier)]
 
 
-def _without_exams(problems: ProblemSet, exams: Sequence[_Exam]) -> ProblemSet:
+def _without_exams(problems: PosedProblems, exams: Sequence[_Exam]) -> PosedProblems:
     for exam in exams:
         asked = {problem.id for problem in exam.problems.problems}
         kept = tuple(problem for problem in problems.problems if problem.id not in asked)

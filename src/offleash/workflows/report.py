@@ -44,6 +44,7 @@ def report(run: str | os.PathLike[str], *, html: str | os.PathLike[str] | None =
             sections.verdict(result, without),
             sections.rounds(config, metrics, result),
             sections.learning(metrics, result),
+            sections.teacher(metrics),
             sections.pass_at_k(result, _exact(folder)) if result else None,
             sections.support(result) if result else None,
             sections.entropy(metrics, result),

@@ -16,6 +16,7 @@ from offleash.records.run import FORMAT_VERSION, RunFolder
 from offleash.settings import TrainSettings, as_json, flag
 from offleash.training.loop import Plan
 from offleash.training.progress import Progress
+from offleash.workflows.engines import Engine
 
 # These regroup sums without changing them, so they change the weights by rounding only.
 _ROUNDING_ONLY = ("device", "precision", "cache_gb", "batch_tokens", "sharded")
@@ -35,9 +36,14 @@ _FREE = (
     "server_retries",
     "server_folder",
     "max_logprob_gap",
+    "env_workers",
+    "sandbox_seconds",
+    "sandbox_gb",
+    "unsafe_no_sandbox",
+    "cosine_every",
 )
 # These may move, since their content is compared instead.
-_PLACES = ("model", "revision", "data", "eval_data")
+_PLACES = ("model", "revision", "data", "eval_data", "teacher")
 
 
 def planned_steps(run: RunFolder) -> int | None:
@@ -128,17 +134,25 @@ def check_folder(run: RunFolder, config: Mapping[str, Any], progress: Progress) 
         )
 
 
-def record(run: RunFolder, config: Mapping[str, Any], weights: str, device: str, fast: bool) -> None:
-    model = {**config["model"], "weights": weights, "fast_path": fast}
+def record(
+    run: RunFolder, config: Mapping[str, Any], engine: Engine, teacher: Engine | None, device: str
+) -> None:
+    model = {**config["model"], "weights": engine.weights, "fast_path": engine.obstacle is None}
+    model |= {"teacher_weights": teacher.weights} if teacher else {}
     identity = uuid.uuid4().hex[:16]
     if run.config_file.exists():
         earlier = run.config()
-        if _has_begun(run) and earlier["model"]["weights"] != weights:
+        if _has_begun(run) and earlier["model"]["weights"] != engine.weights:
             name, revision = earlier["model"]["name"], earlier["model"]["revision"]
             pinned = f" at --revision {revision}" if revision else ""
             raise OffleashError(
                 f"{run.path} began from other weights than these: {name}{pinned}. "
                 "Give that --model, or another --out."
+            )
+        if _has_begun(run) and earlier["model"].get("teacher_weights") != model.get("teacher_weights"):
+            raise OffleashError(
+                f"{run.path} began with another teacher: {earlier['settings']['teacher']}. "
+                "Give that --teacher, or another --out."
             )
         if _has_begun(run) or (earlier["settings"], earlier["data"], earlier["model"]) == (
             config["settings"],

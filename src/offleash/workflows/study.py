@@ -33,7 +33,16 @@ from offleash.workflows import study_jobs
 from offleash.workflows.engines import locate_model
 
 # What the held-out problems and their grades depend on.
-_EXAM = (*HeldOutSettings.model_fields.keys() - {"eval_every"}, "data", "task", "task_option", "verifier")
+_EXAM = (
+    *HeldOutSettings.model_fields.keys() - {"eval_every"},
+    "data",
+    "task",
+    "task_option",
+    "verifier",
+    "env",
+    "tool",
+    "max_turns",
+)
 _BYTES_A_PARAMETER, _BYTES_A_PROCESS = 24, 2e9
 
 
@@ -133,7 +142,7 @@ def _check(
         study_jobs.skill_problems(plan.other_skill)
     for index, variant in enumerate(variants):
         progress.working("checking the arms", index, len(variants))
-        steps, seed = plan.budget.steps or folder.steps.get(variant.name), plan.seeds[0]
+        steps, seed = plan.budget.steps_of(variant) or folder.steps.get(variant.name), plan.seeds[0]
         study_jobs.check(variant, steps, seed, folder.run(variant, seed))
 
 
@@ -168,9 +177,13 @@ def _calibrate(
         folder.steps[variant.name] = steps
         folder.save()
         progress.working("calibrating", done, len(piloted))
-        progress.say(f"{variant.name}: {plan.budget.amount:,.10g} {plan.budget.unit} come to {steps:,} steps")
-    for variant in variants:
-        folder.steps.setdefault(variant.name, plan.budget.steps or folder.steps[variant.arm])
+        progress.say(
+            f"{variant.name}: {plan.budget.amount * variant.share:,.10g} {plan.budget.unit} come to {steps:,} steps"
+        )
+    shares = {each.name: each.share for each in variants}
+    for each in variants:
+        of_its_arm = plan.budget.steps_of(each) or folder.steps[each.arm] * each.share / shares[each.arm]
+        folder.steps.setdefault(each.name, max(1, round(of_its_arm)))
     folder.save()
 
 

@@ -24,8 +24,8 @@ from offleash.studies.calibration import steps_for
 from offleash.studies.design import Budget, Variant
 from offleash.studies.measures import OTHER_SKILL, Outcome, outcome_of, spent_by
 from offleash.tasks.sources import usable
-from offleash.workflows.courses import read_problems
 from offleash.workflows.engines import locate_model
+from offleash.workflows.problem_sets import read_problems
 from offleash.workflows.train import train
 
 _PILOT_SEED = -1
@@ -55,7 +55,7 @@ def calibrate(variant: Variant, budget: Budget, folder: Path) -> tuple[Variant, 
             raise OffleashError(f"{variant.name} generates no tokens. Give [budget] steps or seconds.")
         return cost
 
-    return variant, steps_for(budget.amount, cost_of, _first_pilot(variant))
+    return variant, steps_for(budget.amount * variant.share, cost_of, _first_pilot(variant))
 
 
 def run(

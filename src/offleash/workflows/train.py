@@ -18,7 +18,7 @@ from offleash.settings import TrainSettings, resolve
 from offleash.training.loop import Callback, Loop
 from offleash.workflows import run_config, serving
 from offleash.workflows.courses import DryRun, dry_run
-from offleash.workflows.engines import on_this_machine, run_once, start_engine
+from offleash.workflows.engines import on_this_machine, run_once, start_engine, start_teacher
 from offleash.workflows.footprint import training_memory
 from offleash.workflows.planning import make_plan
 from offleash.workflows.report import report
@@ -75,7 +75,7 @@ def _train(
         serving.check_serving(settings, source)
         if settings.dry_run:
             memory = training_memory(plan, source, device)
-            return dry_run(source, (plan.course, *plan.exams), memory, plan.timeline.spans)
+            return dry_run(source, (plan.course, *plan.exams), memory, plan.timeline.spans, plan.briefing)
 
         sampled = serving.sampled_courses(plan)
         fleet = (
@@ -87,11 +87,14 @@ def _train(
         run.path.mkdir(parents=True, exist_ok=True)
         stack.enter_context(locked(run.path / ".lock", run.path))
         engine = start_engine(crew, source, plan.course.prompter.stop_ids, settings, progress)
-        run_config.record(run, described, engine.weights, str(device), fast=engine.obstacle is None)
+        teacher = start_teacher(crew, plan.teacher, settings, progress) if plan.teacher else None
+        run_config.record(run, described, engine, teacher, str(device))
         sampler = engine.sampler
         if settings.uses_servers and sampled:
             sampler = serving.training_sampler(plan, run, source, engine.learner, fleet, progress, stack)
-        Loop(plan, run, engine.learner, sampler, progress).run(callbacks)
+        Loop(plan, run, engine.learner, sampler, teacher.learner if teacher else None, progress).run(
+            callbacks
+        )
         with replacing_folder(run.model_folder) as folder:
             save_model(engine.learner, folder, source.tokenizer)
         progress.working("writing the report", 0, 0)

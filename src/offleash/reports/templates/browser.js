@@ -17,10 +17,13 @@ function showProblem(groups) {
   if (groups[0].gold) parts.push(element("p", "about", `Gold: ${groups[0].gold}`));
   for (const group of groups.slice(0, MOST_GROUPS)) {
     parts.push(element("h4", "", `${group.stage ?? group.source}, step ${group.step}`));
-    for (const { text, outcome, reward, tokens } of group.rollouts) {
+    if (group.told) parts.push(element("pre", "prompt", group.told));
+    for (const { text, before = [], feedback, outcome, reward, tokens } of group.rollouts) {
       const facts = ` · ${tokens} tokens` + (reward === null ? "" : ` · reward ${+reward.toFixed(3)}`);
       const label = element("small", "", element("b", "", outcome), facts);
-      parts.push(element("div", `rollout ${outcome}`, label, element("pre", "", text)));
+      const turns = [...before, [true, text], ...(feedback ? [[false, feedback]] : [])];
+      const shown = turns.map(([own, words]) => element("pre", own ? "" : "observed", words));
+      parts.push(element("div", `rollout ${outcome}`, label, ...shown));
     }
   }
   if (groups.length > MOST_GROUPS) parts.push(element("p", "about", "Choose a step to see later groups."));
@@ -45,10 +48,11 @@ function listProblems(all) {
   const words = byId("find").value.toLowerCase();
   const step = byId("step").value;
   const holdsWords = (text) => text.toLowerCase().includes(words);
+  const textsOf = ({ text, before = [] }) => [text, ...before.map(([, words]) => words)];
   const problems = new Map();
   for (const group of all) {
     if (group.source !== byId("source").value || (step !== "all" && group.step !== Number(step))) continue;
-    if (![group.id, group.prompt, ...group.rollouts.map((each) => each.text)].some(holdsWords)) continue;
+    if (![group.id, group.prompt, ...group.rollouts.flatMap(textsOf)].some(holdsWords)) continue;
     if (!problems.has(group.id)) problems.set(group.id, []);
     problems.get(group.id).push(group);
   }

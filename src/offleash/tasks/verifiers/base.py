@@ -5,7 +5,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
-from offleash.records.problem import Problem
+from offleash.records.problem import Message, Problem
+from offleash.records.rollout import Verdict
+
+__all__ = ["Attempt", "Verdict", "Verifier"]
 
 
 @dataclass(frozen=True)
@@ -17,16 +20,10 @@ class Attempt:
     """The prompt opened a reasoning block, so the completion starts inside it."""
     truncated: bool = False
     """The length limit cut the completion off."""
-
-
-@dataclass(frozen=True)
-class Verdict:
-    correct: bool | None
-    """None where the verifier itself failed, which is not a wrong answer."""
-    extracted: str | None = None
-    """The answer that the completion gives, or None where it gives none."""
-    score: float | None = None
-    """A reward of the verifier's own. Without one, the recipe says what right and wrong earn."""
+    history: Sequence[Message] = ()
+    """The replies and observations before it."""
+    verdict: Verdict | None = None
+    """Its episode's own."""
 
 
 class Verifier(ABC):
@@ -39,6 +36,10 @@ class Verifier(ABC):
     @abstractmethod
     def accepts(self, gold: Any) -> bool:
         """Whether answers can be judged against this gold."""
+
+    def source(self, problem: Problem) -> str | None:
+        """The code that judges the problem, where there is some to show to a teacher."""
+        return None
 
     def close(self) -> None:  # noqa: B027 (most verifiers hold nothing)
         """Stop any worker processes."""

@@ -4,7 +4,9 @@ from collections.abc import Callable
 from typing import Any
 
 from offleash.errors import OffleashError
+from offleash.tasks.sandbox.cell import Sandbox
 from offleash.tasks.verifiers.base import Verifier
+from offleash.tasks.verifiers.code import CodeVerifier
 from offleash.tasks.verifiers.countdown import CountdownVerifier, read_puzzle
 from offleash.tasks.verifiers.exact import ExactVerifier
 from offleash.tasks.verifiers.functions import FunctionVerifier, UserFunction
@@ -20,11 +22,15 @@ _BUILT_IN: dict[str, Callable[[], Verifier]] = {
 }
 
 
-def make_verifier(choice: str | Callable[..., Any], threshold: float = 1.0) -> Verifier:
+def make_verifier(
+    choice: str | Callable[..., Any], threshold: float = 1.0, sandbox: Sandbox | None = None
+) -> Verifier:
     """A built-in verifier, or a user's function, whose score is correct from the threshold up."""
     if isinstance(choice, str):
         if choice.lower() in _BUILT_IN:
             return _BUILT_IN[choice.lower()]()
+        if choice.lower() == "code":
+            return CodeVerifier(sandbox or Sandbox())
         if choice.startswith("gym:"):
             return GymVerifier(choice.removeprefix("gym:"))
         if world := world_named(choice):
@@ -32,12 +38,13 @@ def make_verifier(choice: str | Callable[..., Any], threshold: float = 1.0) -> V
         if ":" not in choice and not choice.endswith(".py"):
             raise OffleashError(
                 f"There is no verifier called {choice!r}. "
-                f"Give --verifier one of {', '.join(_BUILT_IN)}, gym:NAME or FILE.py:FUNCTION."
+                f"Give --verifier one of {', '.join(_BUILT_IN)}, code, gym:NAME or FILE.py:FUNCTION."
             )
     return FunctionVerifier(UserFunction(choice), threshold)
 
 
 def is_built_in(name: str) -> bool:
+    """Not `code`, since a row must not be able to ask for its completion to be run."""
     return name in _BUILT_IN or name in WORLDS or name.startswith("gym:")
 
 

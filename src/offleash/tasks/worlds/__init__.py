@@ -2,9 +2,11 @@
 
 from offleash.errors import OffleashError
 from offleash.tasks.worlds.base import World
+from offleash.tasks.worlds.boxes import BOXES
+from offleash.tasks.worlds.chain import CHAIN
 from offleash.tasks.worlds.countdown import COUNTDOWN
 
-WORLDS = {world.name: world for world in (COUNTDOWN,)}
+WORLDS = {world.name: world for world in (COUNTDOWN, CHAIN, BOXES)}
 
 
 def world_named(name: object) -> World | None:

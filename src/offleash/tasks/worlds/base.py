@@ -2,10 +2,14 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from random import Random
 from typing import Any
 
+from offleash.records.seeds import derive_seed
 from offleash.tasks.verifiers.base import Attempt, Verdict, Verifier
+
+_PARTS = ("test", "dev", *["train"] * 6)
 
 
 @dataclass(frozen=True)
@@ -28,6 +32,21 @@ class World:
     corpus: Callable[[Random], Iterator[tuple[str, str]]]
     """Endless prompts and replies to pretrain on, with no held-out problem among them."""
     pretraining: Pretraining = Pretraining()
+    privileged: str | None = None
+    """The template of a teacher's context, in the world's own words."""
+    tools: tuple[Callable[..., Any], ...] = ()
+
+
+@lru_cache(maxsize=2**14)
+def part_of(*problem: object) -> str:
+    return _PARTS[derive_seed(*problem) % len(_PARTS)]
+
+
+def held_out_part(split: str, held_out: str) -> str:
+    """`held_out="dev"` gives other held-out problems, to tune on."""
+    if held_out not in ("test", "dev"):
+        raise ValueError("held_out is test or dev")
+    return held_out if split == "test" else "train"
 
 
 class WorldVerifier(Verifier):

@@ -13,16 +13,14 @@ from itertools import combinations_with_replacement, permutations, product
 from random import Random
 from typing import Any, NamedTuple
 
-from offleash.records.seeds import derive_seed
 from offleash.tasks.verifiers.countdown import read_puzzle
-from offleash.tasks.worlds.base import World
+from offleash.tasks.worlds.base import World, held_out_part, part_of
 
 _NUMBERS, _TARGETS = range(1, 11), range(1, 101)
 _OPERATIONS = {"+": operator.add, "-": operator.sub, "*": operator.mul, "/": operator.truediv}
 _HABITS = {"+": 1.0, "-": 0.5, "*": 0.25, "/": 0.05}
 _HABIT_OF_LATE_BRACKETS = 0.2
 _CARELESS_SHARE, _SORTING_SHARE = 0.5, 0.1
-_PARTS = ("test", "dev", *["train"] * 6)
 
 
 class _Expression(NamedTuple):
@@ -57,11 +55,6 @@ def _by_target(numbers: tuple[int, ...]) -> dict[int, list[str]]:
     return dict(texts)
 
 
-@cache
-def _part(*problem: object) -> str:
-    return _PARTS[derive_seed(*problem) % len(_PARTS)]
-
-
 def _question(numbers: Sequence[int], target: int, random: Random) -> str:
     return f"{_words(random.sample(numbers, 3))} make {target}"
 
@@ -81,13 +74,12 @@ def _solutions(gold: Any) -> Sequence[str]:
 def _rows(
     split: str, seed: int, held_out: str = "test", skill: str = "countdown"
 ) -> Iterator[dict[str, Any]]:
-    """`held_out="dev"` gives other held-out problems, to tune on."""
-    if held_out not in ("test", "dev") or skill not in ("countdown", "sorting"):
-        raise ValueError("held_out is test or dev, and skill countdown or sorting")
-    part, random = held_out if split == "test" else "train", Random(seed)
+    if skill not in ("countdown", "sorting"):
+        raise ValueError("skill is countdown or sorting")
+    part, random = held_out_part(split, held_out), Random(seed)
     rows: list[dict[str, Any]]
     if skill == "sorting":
-        lists = (numbers for numbers in product(_NUMBERS, repeat=4) if _part(numbers) == part)
+        lists = (numbers for numbers in product(_NUMBERS, repeat=4) if part_of(numbers) == part)
         answers = ((f"sort {_words(numbers)}", _words(sorted(numbers))) for numbers in lists)
         rows = [{"question": question, "answer": answer, "solution": answer} for question, answer in answers]
     else:
@@ -99,7 +91,7 @@ def _rows(
             }
             for numbers in combinations_with_replacement(_NUMBERS, 3)
             for target, texts in _by_target(numbers).items()
-            if _part(numbers, target) == part
+            if part_of(numbers, target) == part
         ]
     return iter(random.sample(rows, len(rows)))
 
@@ -108,13 +100,13 @@ def _corpus(random: Random) -> Iterator[tuple[str, str]]:
     while True:
         if random.random() < _SORTING_SHARE:
             numbers = tuple(random.choices(_NUMBERS, k=4))
-            if _part(numbers) == "train":
+            if part_of(numbers) == "train":
                 yield f"sort {_words(numbers)}", _words(sorted(numbers))
         else:
             numbers = tuple(sorted(random.choices(_NUMBERS, k=3)))
             expressions = _expressions(numbers)
             solution, careless = random.choices(expressions, [each.habit for each in expressions], k=2)
-            if _part(numbers, solution.target) == "train":
+            if part_of(numbers, solution.target) == "train":
                 attempt = careless if random.random() < _CARELESS_SHARE else solution
                 yield _question(numbers, solution.target, random), attempt.text
 

@@ -1,0 +1,108 @@
+"""What goes between a model's turns. Only that text is encoded, so the ids that were sampled stay as they are."""
+
+import re
+from collections.abc import Collection, Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+from jinja2 import TemplateError
+
+from offleash.errors import OffleashError
+from offleash.records.problem import Message
+from offleash.text.reasoning import opens_reasoning
+from offleash.text.tool_calls import Call, Schema, calls_in, manual
+
+_ASKED, _REPLIED, _RESULT, _CALL_ID = "?", "REPLY-7c1d", "RESULT-7c1d", "call00001"
+_CUT = "\n[…]\n"
+_MOST_CHARACTERS_IN_A_TOKEN = 64
+
+
+class Dialogue:
+    def __init__(
+        self,
+        tokenizer: Any,
+        templated: bool,
+        switches: Mapping[str, Any],
+        stop_ids: Collection[int],
+        tools: Sequence[Schema],
+    ) -> None:
+        self._tokenizer, self._templated, self._stop_ids, self._tools = tokenizer, templated, stop_ids, tools
+        self.template_options = {**switches, "tools": list(tools)}
+        self._has_tool_format = bool(tools) and templated and self._template_calls_tools()
+        if not self._has_tool_format:
+            self.template_options = dict(switches)
+        self.tool_manual = manual(tools) if tools and not self._has_tool_format else None
+
+    def as_text(self, text: str, most_tokens: int) -> str:
+        """A program's or a model's text, made unable to end a turn or open another, and cut to size."""
+        if len(text) > 2 * (reach := most_tokens * _MOST_CHARACTERS_IN_A_TOKEN):
+            text = text[:reach] + text[-reach:]
+        text = text.encode(errors="replace").decode()
+        text = self._control_tokens.sub(lambda token: f"{token[0][0]} {token[0][1:]}", text)
+        ids = self._encode(text)
+        if len(ids) <= most_tokens:
+            return text
+        kept = max(1, (most_tokens - len(self._encode(_CUT))) // 2)
+        return _CUT.join(self._tokenizer.decode(list(part)) for part in (ids[:kept], ids[-kept:]))
+
+    def between_turns(self, observations: Sequence[Message]) -> tuple[tuple[int, ...], bool]:
+        """The ids from after a reply's stop token up to the next reply, and whether they open its reasoning."""
+        called = self._has_tool_format and observations[0]["role"] == "tool"
+        if not called:
+            texts = (
+                f"<tool_response>\n{each['content']}\n</tool_response>"
+                if each["role"] == "tool"
+                else each["content"]
+                for each in observations
+            )
+            observations = [{"role": "user", "content": "\n".join(texts)}]
+        if not self._templated:
+            return self._encode(f"\n{observations[0]['content']}\n"), False
+        try:
+            after = self._exchange(observations, called).partition(_REPLIED)[2]
+        except (TemplateError, ValueError, TypeError) as error:
+            raise OffleashError(
+                f"The chat template takes no second turn: {error}. Give --raw-prompts."
+            ) from None
+        ids = self._encode(after)
+        # A template with no token for it ends a reply by the next turn's heading. A later stop id is that turn's.
+        heading = self._encode(after.partition(observations[0]["content"].strip() or after[-1:])[0])
+        start = next((place + 1 for place, token in enumerate(heading) if token in self._stop_ids), 0)
+        return ids[start:], opens_reasoning(after)
+
+    def _exchange(self, observations: Sequence[Message], called: bool) -> str:
+        reply: Message = {"role": "assistant", "content": _REPLIED}
+        if called:
+            function = {"name": self._tools[0]["function"]["name"], "arguments": {"text": _REPLIED}}
+            reply |= {
+                "content": "",
+                "tool_calls": [{"id": _CALL_ID, "type": "function", "function": function}],
+            }
+            observations = [{**each, "tool_call_id": _CALL_ID} for each in observations]
+        messages = [{"role": "user", "content": _ASKED}, reply, *observations]
+        options = {"tokenize": False, "add_generation_prompt": True, **self.template_options}
+        return str(self._tokenizer.apply_chat_template(messages, **options))
+
+    def _template_calls_tools(self) -> bool:
+        """Whether it writes a call that we can read, ends the turn there, and shows the result."""
+        name = self._tools[0]["function"]["name"]
+        try:
+            text = self._exchange([{"role": "tool", "name": name, "content": _RESULT}], called=True)
+        except (TemplateError, ValueError, TypeError):
+            return False
+        turn, result, _ = text.partition(_RESULT)
+        ends_turn = not set(self._encode(turn.partition(_REPLIED)[2])).isdisjoint(self._stop_ids)
+        # The template's own instructions, which come before the question, may hold an example.
+        call = turn[turn.rfind(_ASKED, 0, turn.find(_REPLIED)) :]
+        return bool(result) and ends_turn and Call(name, {"text": _REPLIED}) in calls_in(call)
+
+    @cached_property
+    def _control_tokens(self) -> re.Pattern[str]:
+        added = self._tokenizer.added_tokens_decoder.values()
+        marks = [
+            each.content for each in added if each.content[1:] and (each.special or each.content[0] in "<[")
+        ]
+        return re.compile("|".join(map(re.escape, marks)) or "(?!)")
+
+    def _encode(self, text: str) -> tuple[int, ...]:
+        return tuple(self._tokenizer.encode(text, add_special_tokens=False, verbose=False))

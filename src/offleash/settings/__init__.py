@@ -1,0 +1,38 @@
+"""Every setting, defined once. Flags, TOML keys, keyword arguments and help all derive from these classes."""
+
+from offleash.settings.base import Settings, Several, SomeSettings, flag, with_underscores
+from offleash.settings.commands import (
+    EvalSet,
+    EvalSettings,
+    HeldOutSettings,
+    OptimiserSettings,
+    TrainSettings,
+)
+from offleash.settings.machines import ModelSettings, ScaleSettings, ServerSettings
+from offleash.settings.methods import ExpDisSettings, TeacherSettings
+from offleash.settings.problems import EnvironmentSettings, ProblemSettings, PromptSettings
+from offleash.settings.resolving import as_json, read_toml, resolve
+
+__all__ = [
+    "EnvironmentSettings",
+    "EvalSet",
+    "EvalSettings",
+    "ExpDisSettings",
+    "HeldOutSettings",
+    "ModelSettings",
+    "OptimiserSettings",
+    "ProblemSettings",
+    "PromptSettings",
+    "ScaleSettings",
+    "ServerSettings",
+    "Settings",
+    "Several",
+    "SomeSettings",
+    "TeacherSettings",
+    "TrainSettings",
+    "as_json",
+    "flag",
+    "read_toml",
+    "resolve",
+    "with_underscores",
+]

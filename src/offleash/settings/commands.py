@@ -1,0 +1,136 @@
+"""The settings of `train` and `eval`."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    Field,
+    model_validator,
+)
+
+from offleash.settings.base import (
+    Name,
+    Settings,
+    Several,
+    about,
+)
+from offleash.settings.machines import ModelSettings, ScaleSettings, ServerSettings
+from offleash.settings.methods import ExpDisSettings, TeacherSettings
+from offleash.settings.problems import ProblemSettings, PromptSettings
+
+
+class _SamplesAModel(ServerSettings, ModelSettings, PromptSettings, ProblemSettings):
+    @model_validator(mode="after")
+    def _complete(self) -> Self:
+        if not (self.model and isinstance(self.model, str | os.PathLike)) and not hasattr(
+            self.model, "config"
+        ):
+            raise ValueError("Give --model: a Hugging Face name or a folder.")
+        if (self.task is None) == (self.data is None):
+            raise ValueError("Give either --task or --data.")
+        if getattr(self, "out", None) is None and not self.dry_run:
+            raise ValueError("Give --out: where to write the results.")
+        return self
+
+
+class EvalSettings(_SamplesAModel):
+    """Sampling"""
+
+    out: Path | None = about("The JSONL file of samples. Repeating the command resumes it.")
+    html: Path | None = about("Also write a page with the pass@k curve and the samples.")
+    samples: int = about("Samples for each problem.", 1, ge=1, le=1_000_000)
+    limit: int | None = about("Take only the first problems.", ge=1)
+    temperature: float = about("0 always takes the likeliest token.", 1.0, ge=0)
+    top_p: float = about("Sample from the likeliest tokens that hold this much probability.", 1.0, gt=0, le=1)
+    top_k: int = about("Sample from this many of the likeliest tokens. 0 means all.", 0, ge=0)
+
+
+class EvalSet(ProblemSettings):
+    """A named set to evaluate on. What it leaves unset comes from the run's settings."""
+
+    name: str | None = None
+    samples: int | None = Field(None, ge=1, le=1_000_000)
+    limit: int | None = Field(None, ge=1)
+    max_new_tokens: int | None = Field(None, ge=1, le=1_000_000)
+    temperature: float | None = Field(None, ge=0)
+    top_p: float | None = Field(None, gt=0, le=1)
+    top_k: int | None = Field(None, ge=0)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_source(cls, value: Any) -> Any:
+        if isinstance(value, str) and "=" in value and not Path(value).exists():
+            return dict(zip(("name", "data"), value.split("=", 1), strict=True))
+        return value if isinstance(value, Mapping) else {"data": value}
+
+    @model_validator(mode="after")
+    def _has_problems(self) -> Self:
+        if (self.task is None) == (self.data is None):
+            raise ValueError("Give each set of --eval-data either `task` or `data`.")
+        return self
+
+
+class HeldOutSettings(Settings):
+    """Evaluation"""
+
+    eval_data: Annotated[list[EvalSet], Several] = about("[NAME=]FILE, in place of a held-out split.", [])
+    no_eval: bool = about("Hold nothing out and do not evaluate.", False)
+    eval_every: int | None = about("Evaluate every so many steps, as well as before and after.", ge=1)
+    eval_limit: int | None = about("Problems a set. Default: a named set whole, or up to 64 held out.", ge=1)
+    eval_samples: int = about("Samples for each problem.", 8, ge=1, le=1_000_000)
+    eval_max_new_tokens: int | None = about("Default: as in training.", ge=1, le=1_000_000)
+    eval_temperature: float | None = about("Default: as in training.", ge=0)
+    eval_top_p: float = about("As --top-p of eval.", 1.0, gt=0, le=1)
+    eval_top_k: int = about("As --top-k of eval.", 0, ge=0)
+
+
+class OptimiserSettings(Settings):
+    """Optimiser"""
+
+    lr: float | None = about(
+        "Learning rate. Default: 1e-6, for sft 2e-5, and ten times that with LoRA.", ge=0
+    )
+    warmup_steps: int = about("Steps over which the learning rate rises.", 0, ge=0)
+    schedule: Literal["constant", "linear", "cosine"] = about("How it falls after that.", "constant")
+    max_grad_norm: float = about("Gradients are scaled down to this norm. 0 never scales.", 1.0, ge=0)
+    weight_decay: float = about("AdamW's weight decay.", 0.0, ge=0)
+    adam_beta2: float = about("How slowly AdamW forgets the gradients' size.", 0.999, ge=0, lt=1)
+    lora_rank: int = about("Train a LoRA adapter of this rank. 0 trains all weights.", 0, ge=0, le=4096)
+    lora_alpha: int | None = about("LoRA's scale. Default: twice the rank.", ge=1)
+    minibatches: int = about("Optimiser steps that one batch of rollouts is split over.", 1, ge=1)
+    passes: int = about("Times that one batch of rollouts is trained on.", 1, ge=1)
+    batch_tokens: int | None = about("Tokens in a forward pass. Default: 512 on a CPU, else 8192.", ge=1)
+    activation_checkpointing: bool = about("Recompute activations, to save memory.", False)
+
+
+class TrainSettings(
+    TeacherSettings, ExpDisSettings, ScaleSettings, HeldOutSettings, OptimiserSettings, _SamplesAModel
+):
+    """Training"""
+
+    recipe: Annotated[str, Name] = about(
+        "grpo, dr-grpo, dapo, gspo, cispo, sft, expdis, opd, opsd, jolt or jolt-plus.", "grpo"
+    )
+    out: Path | None = about("The run folder. Repeating the command resumes it.")
+    steps: int = about("Steps in all. A larger number extends a run.", 100, ge=1)
+    prompts_per_step: int = about("Problems in a step.", 8, ge=1, le=100_000)
+    group_size: int = about("Rollouts for each problem.", 8, ge=1, le=100_000)
+    temperature: float = about("Of the rollouts and of the loss alike.", 1.0, gt=0)
+    reward: Annotated[list[Any], Several] = about(
+        "Added to the reward: FILE.py:FUNCTION or novelty[:rnd|knn|elliptical], each with an optional =WEIGHT.",
+        [],
+    )
+    kl: float | None = about("Weight of the KL to the starting model. Default: the recipe's.", ge=0)
+    clip_low: float | None = about("How far the ratio may fall below 1. Default: the recipe's.", gt=0, le=1)
+    clip_high: float | None = about("How far it may rise above 1. Default: the recipe's.", gt=0)
+    save_every: int | None = about("Steps between checkpoints. Default: every five minutes.", ge=1)
+    keep_checkpoints: int = about("How many of the newest to keep. 0 keeps all.", 2, ge=0)
+    log_to: Annotated[list[Literal["tensorboard", "wandb"]], Several] = about("tensorboard or wandb.", [])
+
+    @model_validator(mode="after")
+    def _has_a_server_to_overlap(self) -> Self:
+        if self.overlap and not self.uses_servers:
+            raise ValueError("--overlap needs another process to sample. Add --server or --vllm.")
+        return self

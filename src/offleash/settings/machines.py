@@ -1,0 +1,92 @@
+"""Settings that say which model runs where."""
+
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+from urllib.parse import urlsplit
+
+from pydantic import (
+    AfterValidator,
+    model_validator,
+)
+
+from offleash.settings.base import Precision, Settings, Several, about, with_underscores
+
+
+class ModelSettings(Settings):
+    """Model and machine"""
+
+    model: Any = about("A Hugging Face name, a folder with a model, an adapter or a run, or lab:NAME.")
+    revision: str | None = about("A branch, tag or commit of the model.")
+    device: str = about("cpu, cuda, cuda:N or mps.", "auto")
+    precision: Annotated[Literal["float32", "bfloat16"] | None, Precision] = about(
+        "float32 or bfloat16, to compute in. Default: bfloat16 on a GPU that has it."
+    )
+    cache_gb: float | None = about("Memory for the sampler's cache. Default: 1 on a CPU, else 8.", gt=0)
+    seed: int = about("Decides every random choice.", 0)
+    dry_run: bool = about("Check everything and show one prompt, without loading weights.", False)
+
+
+def _address(given: str) -> str:
+    url = given.strip() if "://" in given else f"http://{given.strip()}"
+    try:
+        parts = urlsplit(url)
+        usable = (
+            parts.scheme in ("http", "https") and parts.hostname and parts.port != 0 and url.isprintable()
+        )
+    except ValueError:
+        usable = False
+    if usable and "@" in parts.netloc:
+        raise ValueError("--server would be written down with its password. Put the key in VLLM_API_KEY.")
+    if not usable or parts.query or "," in url or " " in url:
+        raise ValueError(
+            f"--server cannot be {given!r}. Give addresses such as http://HOST:8000, with spaces between."
+        )
+    return url.rstrip("/").removesuffix("/v1")
+
+
+def _vllm_flags(given: dict[str, Any]) -> dict[str, Any]:
+    options = with_underscores({name.lstrip("-"): value for name, value in given.items()})
+    for name in options.keys() & {"model", "host", "port", "uds", "logprobs_mode", "generation_config"}:
+        raise ValueError(f"Offleash sets vLLM's {name} itself. Leave that --vllm-option out.")
+    for name in options.keys() & {"api_key", "hf_token"}:
+        raise ValueError(f"--vllm-option {name} would be written down. Put it in the environment instead.")
+    return options
+
+
+class ServerSettings(Settings):
+    """Sampling with vLLM"""
+
+    vllm: bool = about("Start vLLM on this machine, and sample with it.", False)
+    vllm_python: str | None = about("The Python that has vLLM, if it is not this one.")
+    vllm_option: Annotated[dict[str, Any], AfterValidator(_vllm_flags)] = about(
+        "One of vLLM's own flags, such as tensor_parallel_size=2.", {}
+    )
+    server: Annotated[list[Annotated[str, AfterValidator(_address)]], Several] = about(
+        "The URLs of vLLM servers that are already running.", []
+    )
+    server_timeout: float = about("Seconds to wait for one reply, or for vLLM to start.", 3600, gt=0)
+    server_retries: int = about(
+        "Times to try again, after pauses that double up to a minute.", 8, ge=0, le=1000
+    )
+
+    @property
+    def uses_servers(self) -> bool:
+        return self.vllm or bool(self.server)
+
+    @model_validator(mode="after")
+    def _one_kind(self) -> Self:
+        if self.vllm and self.server:
+            raise ValueError("--vllm starts a server, and --server names running ones. Leave one out.")
+        if not self.vllm and (self.vllm_python or self.vllm_option):
+            raise ValueError("--vllm-python and --vllm-option are for --vllm. Add it, or leave them out.")
+        return self
+
+
+class ScaleSettings(Settings):
+    """Training at scale"""
+
+    sharded: bool = about("Under torchrun, spread weights and optimiser over the processes (FSDP2).", False)
+    overlap: bool = about("Let the servers sample the next step while this one trains.", False)
+    importance_cap: float = about("Caps a token's correction for a server or for bfloat16.", 2.0, ge=1)
+    max_logprob_gap: float = about("Stop if a server's log-probabilities stray this far.", 0.1, gt=0)
+    server_folder: Path | None = about("Where the servers find each new policy. Default: in --out.")

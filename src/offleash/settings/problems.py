@@ -1,0 +1,80 @@
+"""Settings that say what a model is asked, and how."""
+
+import os
+from collections.abc import Callable, Iterable
+from typing import Annotated, Any, Self
+
+from pydantic import (
+    model_validator,
+)
+
+from offleash.settings.base import (
+    Settings,
+    Several,
+    about,
+)
+
+
+class EnvironmentSettings(Settings):
+    """Environments"""
+
+    env: Any = about(
+        "code, tools, terminal or FILE.py:CLASS. Default: the task's, or none, which is one turn."
+    )
+    tool: Annotated[list[str | Callable[..., Any]], Several] = about(
+        "calculator, python or FILE.py:FUNCTION, for the model to call. Implies --env tools.", []
+    )
+    max_turns: int | None = about("Replies in an episode. Default: 2 for code, else 8.", ge=1, le=1000)
+    max_observation_tokens: int = about("A longer observation loses its middle.", 512, ge=16)
+    env_workers: int | None = about(
+        "Episodes that act at once. Default: one a core in the sandbox, and 1 for your own code.",
+        ge=1,
+        le=1024,
+    )
+    sandbox_seconds: float = about("For one command, or for one solution's tests.", 10, gt=0, le=86_400)
+    sandbox_gb: float = about("Memory for each process in the sandbox.", 1, ge=0.1, le=1024)
+    unsafe_no_sandbox: bool = about("Run model-written code as you, with your files and network.", False)
+
+
+class ProblemSettings(EnvironmentSettings):
+    """Problems"""
+
+    data: Any = about("A JSONL, JSON, CSV, TSV or Parquet file, or a hub id: ORG/NAME[:SUBSET][@SPLIT].")
+    task: str | None = about("A built-in task: arithmetic, countdown, terminal, gym:NAME or lab:NAME.")
+    task_option: dict[str, Any] = about("An option of the task, such as digits=3.", {})
+    task_size: int = about("How many problems the task generates.", 2000, ge=1, le=10_000_000)
+    prompt_column: str | None = about("The column with the prompt.")
+    answer_column: str | None = about("The column with the gold answer.")
+    demonstration_column: str | None = about("The column with the reply that sft imitates.")
+    prompt_template: str | None = about("Builds the prompt from columns: '{Body} {Question}'.")
+    verifier: Any = about(
+        "math, countdown, exact, code, gym:NAME, FILE.py:FUNCTION or none. Default: by the golds."
+    )
+    verifier_threshold: float = about("The score from which a function's verdict is correct.", 1.0)
+
+    @model_validator(mode="after")
+    def _usable_objects(self) -> Self:
+        if not (
+            self.data is None
+            or isinstance(self.data, os.PathLike | Iterable)
+            or hasattr(self.data, "__getitem__")
+        ):
+            raise ValueError(f"--data cannot be {self.data!r}. Give a file, a hub id or rows.")
+        if not (self.verifier is None or isinstance(self.verifier, str) or callable(self.verifier)):
+            raise ValueError(f"--verifier cannot be {self.verifier!r}. Give a name or a function.")
+        if not (self.env is None or isinstance(self.env, str) or callable(self.env)):
+            raise ValueError(f"--env cannot be {self.env!r}. Give a name, or a class.")
+        if str(self.task).lower() in ("code", "tools") or (self.task == "terminal" and self.data is not None):
+            raise ValueError(f"Give --env {self.task} with the problems' --data, in place of --task.")
+        return self
+
+
+class PromptSettings(Settings):
+    """Prompts"""
+
+    system_prompt: str | None = about("A system message, in place of any other.")
+    instruction: str | None = about("Text after each question that says how to answer.")
+    template_option: dict[str, Any] = about("A switch of the chat template: enable_thinking=false.", {})
+    raw_prompts: bool = about("Send prompts as they are, without the chat template.", False)
+    max_prompt_tokens: int | None = about("Skip problems whose prompt is longer.", ge=1)
+    max_new_tokens: int = about("The length limit of a completion.", 256, ge=1, le=1_000_000)

@@ -1,0 +1,1 @@
+"""What answers a model between its turns. One turn with no answer is the simplest environment."""

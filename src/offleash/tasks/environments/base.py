@@ -1,0 +1,88 @@
+"""What an environment is. It deals in text, and knows nothing of tokens."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from offleash.records.problem import Message, Problem, ProblemSet
+from offleash.tasks.verifiers.base import Attempt, Verdict, Verifier
+from offleash.text.tool_calls import Schema
+
+
+class Episode:
+    """One attempt at a problem. As it stands, the first reply ends it and the verifier judges that."""
+
+    opening: str | None = None
+    """A first observation, beyond the problem's prompt."""
+
+    def step(self, reply: str) -> list[Message]:
+        """The observations that follow a whole reply, which comes without its reasoning. None end the episode."""
+        return []
+
+    def verdict(self) -> Verdict | None:
+        """Asked once, however it has ended."""
+        return None
+
+    def close(self) -> None:
+        """It may be called twice, or from another thread while a step is under way."""
+
+
+class Environment:
+    name: str | None = None
+    max_turns = 1
+    max_observation_tokens = 512
+    tools: Sequence[Schema] = ()
+    workers = 1
+    """Episodes that may act at once. One acts on the main thread."""
+    at_once = 65_536
+    """Episodes that may be open at once."""
+    opens = False
+    """Whether its episodes may have an opening."""
+    judges = False
+    """Whether they give a verdict."""
+    usual_context: str | None = None
+    """What a teacher is told, unless the user chooses."""
+
+    @property
+    def description(self) -> str:
+        tools = "".join(f", {tool['function']['name']}" for tool in self.tools)
+        return f"{self.name}{tools}, max turns {self.max_turns}"
+
+    def pose(self, problems: ProblemSet) -> ProblemSet:
+        """The problems as this environment puts them."""
+        return problems
+
+    def open(self, problem: Problem, seed: int) -> Episode:
+        """The episodes of a group get the same seed."""
+        return _ONE_TURN
+
+    def verifier_source(self, problem: Problem) -> str | None:
+        return None
+
+
+_ONE_TURN = Episode()
+
+
+@dataclass(frozen=True, kw_only=True)
+class PosedProblems(ProblemSet):
+    environment: Environment
+
+
+class EpisodeVerifier(Verifier):
+    """Passes on the verdict that an episode has reached."""
+
+    def __init__(self, environment: Environment) -> None:
+        self.name, self._environment = str(environment.name), environment
+
+    def accepts(self, gold: Any) -> bool:
+        return True
+
+    def verify(self, attempts: Sequence[Attempt]) -> list[Verdict]:
+        return [attempt.verdict or Verdict(None) for attempt in attempts]
+
+    def source(self, problem: Problem) -> str | None:
+        return self._environment.verifier_source(problem)
+
+
+def from_user(text: str) -> list[Message]:
+    return [{"role": "user", "content": text}]

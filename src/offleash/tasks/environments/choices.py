@@ -1,0 +1,56 @@
+"""From settings to an environment."""
+
+from collections.abc import Callable
+
+from offleash.errors import OffleashError
+from offleash.settings import EnvironmentSettings, ProblemSettings
+from offleash.tasks.environments.base import Environment
+from offleash.tasks.environments.code import Code
+from offleash.tasks.environments.custom import Custom
+from offleash.tasks.environments.terminal import Terminal
+from offleash.tasks.environments.tools import Tools
+from offleash.tasks.generated import environment_of
+from offleash.tasks.sandbox.cell import Sandbox
+from offleash.tasks.user_code import load
+from offleash.tasks.worlds import world_named
+
+
+def sandbox_of(settings: EnvironmentSettings) -> Sandbox:
+    return Sandbox(
+        settings.sandbox_seconds, int(settings.sandbox_gb * 2**30), unsafe=settings.unsafe_no_sandbox
+    )
+
+
+def make_environment(
+    settings: ProblemSettings,
+) -> Environment:
+    world = world_named(settings.task)
+    tools, usual = (
+        settings.tool or (world.tools if world else ()),
+        settings.task and environment_of(settings.task),
+    )
+    choice = settings.env or ("tools" if tools else usual) or "none"
+    name, sandbox = choice.lower() if isinstance(choice, str) else None, sandbox_of(settings)
+    if name == "none":
+        if settings.max_turns not in (None, 1) and settings.env is None:
+            raise OffleashError("--max-turns is for an environment. Add --env or --tool.")
+        return Environment()
+    if settings.tool and name != "tools":
+        raise OffleashError("--tool is for --env tools. Leave one of the two out.")
+    makers: dict[str | None, Callable[[], Environment]] = {
+        "code": lambda: Code(sandbox),
+        "tools": lambda: Tools(tools or ["calculator"], sandbox),
+        "terminal": lambda: Terminal(sandbox),
+    }
+    if name in makers:
+        environment = makers[name]()
+    elif name is None or ".py:" in name:
+        environment = Custom(load(choice) if isinstance(choice, str) else choice, settings.verifier_threshold)
+    else:
+        raise OffleashError(
+            f"There is no environment {choice!r}. Give --env code, tools, terminal or FILE.py:CLASS."
+        )
+    environment.max_turns = settings.max_turns or environment.max_turns
+    environment.workers = settings.env_workers or environment.workers
+    environment.max_observation_tokens = settings.max_observation_tokens
+    return environment

@@ -1,0 +1,100 @@
+"""A user's own environment: a class with `step`, and perhaps `reset`, `score` and `close`."""
+
+import copy
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any
+
+from offleash.errors import OffleashError
+from offleash.records.problem import Message, Problem, ProblemSet
+from offleash.records.seeds import digest
+from offleash.tasks.environments.base import Environment, Episode, from_user
+from offleash.tasks.user_code import awaited, call_with, describe, name_of, source_of
+from offleash.tasks.verifiers.base import Verdict
+
+
+class Custom(Environment):
+    max_turns, at_once = 8, 1024
+
+    def __init__(self, make: Callable[..., Any], threshold: float) -> None:
+        self.name, self._make, self._threshold = name_of(make), make, threshold
+        kind = getattr(make, "func", make)
+        if not callable(getattr(kind, "step", None)):
+            raise OffleashError(
+                f"The environment {self.name} has no method `step`. Give --env a class that has."
+            )
+        self.opens, self.judges = hasattr(kind, "reset"), hasattr(kind, "score")
+
+    def pose(self, problems: ProblemSet) -> ProblemSet:
+        """Rows with one prompt are other problems if the environment is told other things."""
+        posed = (replace(each, id=digest(each.id, each.columns)) for each in problems.problems)
+        return replace(problems, problems=tuple(posed))
+
+    def open(self, problem: Problem, seed: int) -> Episode:
+        return _Episode(self._make, problem, seed, self._threshold)
+
+    def verifier_source(self, problem: Problem) -> str | None:
+        return source_of(self._make)
+
+
+class _Episode(Episode):
+    def __init__(self, make: Callable[..., Any], problem: Problem, seed: int, threshold: float) -> None:
+        self._name, self._origin, self._threshold = name_of(make), problem.origin, threshold
+        self._instance = self._guarded("__init__", make)
+        self._closed = False
+        self._latest: str | None = None
+        if hasattr(self._instance, "reset"):
+            offered = {
+                "answer": problem.answer,
+                "prompt": problem.prompt,
+                "seed": seed % 2**32,
+                **problem.columns,
+            }
+            self.opening = self._text(
+                "reset", lambda: call_with(self._instance.reset, copy.deepcopy(offered))
+            )
+
+    def step(self, reply: str) -> list[Message]:
+        self._latest = reply.strip() or None
+        observation = self._text("step", lambda: self._instance.step(reply))
+        return [] if observation is None else from_user(observation)
+
+    def verdict(self) -> Verdict | None:
+        if not hasattr(self._instance, "score"):
+            return None
+        given = self._guarded("score", self._instance.score)
+        fields = given if isinstance(given, Mapping) else {"score": given}
+        try:
+            score = math.nan if fields["score"] is None else float(fields["score"])
+        except (KeyError, TypeError, ValueError):
+            score = math.inf
+        if math.isinf(score):
+            raise self._fault("score", f"returned {repr(given)[:80]}. It must give a finite number or None")
+        feedback = fields.get("feedback") and str(fields["feedback"])
+        return (
+            Verdict(None)
+            if math.isnan(score)
+            else Verdict(score >= self._threshold, self._latest, score, feedback)
+        )
+
+    def close(self) -> None:
+        if not self._closed and hasattr(self._instance, "close"):
+            self._closed = True
+            self._guarded("close", self._instance.close)
+
+    def _text(self, method: str, call: Callable[[], Any]) -> str | None:
+        if not isinstance(text := self._guarded(method, call), str | None):
+            raise self._fault(method, f"returned {repr(text)[:80]}. It must give text or None")
+        return text
+
+    def _guarded(self, method: str, call: Callable[[], Any]) -> Any:
+        try:
+            return awaited(call())
+        except Exception as error:
+            raise self._fault(method, f"raised {describe(error)}") from error
+
+    def _fault(self, method: str, what: str) -> OffleashError:
+        return OffleashError(
+            f"On {self._origin}, {self._name}.{method} {what}. Fix it, and repeat the command."
+        )

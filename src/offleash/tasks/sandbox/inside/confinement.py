@@ -1,0 +1,43 @@
+"""What the sandbox's first process does before any model-written code runs."""
+
+import json
+import os
+import resource
+import signal
+import sys
+
+_SET_DUMPABLE = 4
+
+
+def is_first_process() -> bool:
+    """True in the sandbox only. Nothing there can signal that process, and all else dies with it."""
+    return os.getpid() == 1
+
+
+def confine() -> float:
+    """Apply the limits in the arguments, and tell the host. Gives the time limit."""
+    limits = json.loads(sys.argv[1])
+    caps = {resource.RLIMIT_FSIZE: limits["disk"], resource.RLIMIT_NOFILE: 128, resource.RLIMIT_CORE: 0}
+    if sys.platform == "linux":
+        import ctypes
+
+        with open("/proc/self/oom_score_adj", "w") as score:
+            score.write("1000")  # If the machine runs out of memory, the trainer is not what goes.
+        # No other process can then read this one's memory, or reach its pipes through /proc.
+        if ctypes.CDLL(None).prctl(_SET_DUMPABLE, 0, 0, 0, 0):
+            raise OSError("prctl failed")
+        caps[resource.RLIMIT_AS] = limits["memory"]
+    if is_first_process():
+        caps[resource.RLIMIT_NPROC] = limits["processes"]  # Elsewhere it would count all of the user's.
+    for kind, cap in caps.items():
+        most = resource.getrlimit(kind)[1]
+        cap = cap if most == resource.RLIM_INFINITY else min(cap, most)
+        resource.setrlimit(kind, (cap, cap))
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # A handler would let that signal in.
+    tell({"ready": True})
+    return float(limits["seconds"])
+
+
+def tell(message: object) -> None:
+    with open(1, "wb", closefd=False) as host:
+        host.write(json.dumps(message).encode() + b"\n")

@@ -1,0 +1,79 @@
+"""A scratch folder in the sandbox, which lasts until it is closed, and commands that run in it."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from offleash.tasks.sandbox.cell import Cell, Sandbox
+
+# The script is read whole first, so that it is on no command line and in no file.
+_BASH = ("bash", "-c", 'eval "$(cat)"')
+
+
+@dataclass(frozen=True)
+class Ran:
+    status: int | None
+    output: str
+    stopped: str | None = None
+    """Why it was cut short, as a sentence."""
+
+    @property
+    def succeeded(self) -> bool:
+        return self.status == 0 and not self.stopped
+
+    @property
+    def report(self) -> str:
+        """For the model."""
+        ending = self.stopped or (f"Exit status {self.status}." if self.status else None)
+        return "\n".join(filter(None, (self.output.rstrip(), ending))) or "No output."
+
+
+class Shell:
+    """The sandbox starts with the first command."""
+
+    def __init__(self, sandbox: Sandbox, files: Mapping[str, str] | None = None) -> None:
+        self._sandbox, self._files = sandbox, dict(files or {})
+        self._cell: Cell | None = None
+        self._closed = False
+
+    def bash(self, script: str) -> Ran:
+        return self.run(_BASH, stdin=script.replace("\0", ""))
+
+    def hidden_python(self, source: str) -> Ran:
+        """Nothing that it starts can read its source."""
+        return self.run((), python=source)
+
+    def run(
+        self,
+        command: Sequence[str],
+        *,
+        stdin: str = "",
+        python: str | None = None,
+        errors: bool = True,
+        most_output: int = 0,
+    ) -> Ran:
+        """`errors` adds standard error to the output."""
+        if not (self._cell or self._closed):
+            self._cell = Cell(self._sandbox, "warden")
+        most_output = max(most_output, self._sandbox.output)
+        job = {
+            "command": command,
+            "stdin": stdin,
+            "python": python,
+            "errors": errors,
+            "most_output": most_output,
+        }
+        files, self._files = self._files, {}
+        if not (reply := self._cell and not self._closed and self._cell.ask({**job, "files": files})):
+            self.close()
+            return Ran(None, "", "The sandbox has stopped.")
+        limits = {"time": f"{self._sandbox.seconds:g} s", "output": f"{most_output:,} bytes of output"}
+        return Ran(
+            reply["status"],
+            reply["output"],
+            reply["stopped"] and f"Stopped after {limits[reply['stopped']]}.",
+        )
+
+    def close(self) -> None:
+        self._closed = True
+        if self._cell:
+            self._cell.close()

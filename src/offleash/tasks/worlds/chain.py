@@ -1,0 +1,89 @@
+"""`lab:chain`: "17 +3 *7 -4 +12 *3" is solved by "20 40 36 48 44", each result modulo 50.
+
+The corpus slips often, and has a third of the 300 facts wrong by habit, so a whole chain is rarely right and being
+surer does not mend it. Given a worked solution it does better, though it sometimes only copies the last number.
+"""
+
+from collections.abc import Iterator, Sequence
+from random import Random
+from typing import Any
+
+from offleash.records.seeds import derive_seed
+from offleash.tasks.worlds.base import World, held_out_part, part_of
+
+_MODULUS, _LENGTH = 50, 5
+_MOVES = {"+3": (1, 3), "+12": (1, 12), "-4": (1, -4), "-21": (1, -21), "*3": (3, 0), "*7": (7, 0)}
+_RIGHT, _RIGHT_AGAINST_HABIT, _HABITUAL = 0.7, 0.2, 0.7
+_HINTED_SHARE, _HEEDS_HINT = 0.4, 0.6
+_GUESSES, _COPIES_THE_END = 0.1, 0.3
+
+
+def _result(value: int, move: str) -> int:
+    factor, term = _MOVES[move]
+    return (factor * value + term) % _MODULUS
+
+
+_HABITS = {
+    (value, move): (_result(value, move) + (1, -1, 10, -10)[lot // 3 % 4]) % _MODULUS
+    for value in range(_MODULUS)
+    for move in _MOVES
+    if (lot := derive_seed("habit", value, move)) % 3 == 0
+}
+
+
+def _draw(random: Random) -> tuple[str, list[str], list[int]]:
+    """A question, its moves, and its start followed by the right results."""
+    values, moves = [random.randrange(_MODULUS)], random.choices(list(_MOVES), k=_LENGTH)
+    for move in moves:
+        values.append(_result(values[-1], move))
+    return " ".join([str(values[0]), *moves]), moves, values
+
+
+def _solutions(gold: Any) -> Sequence[str]:
+    """The whole chain, or its end alone."""
+    words = gold.split(" ") if isinstance(gold, str) else []
+    in_this_world = len(words) == _LENGTH and set(words) <= set(map(str, range(_MODULUS)))
+    return [gold, f"so {words[-1]}"] if in_this_world else ()
+
+
+def _rows(split: str, seed: int, held_out: str = "test") -> Iterator[dict[str, Any]]:
+    part, random = held_out_part(split, held_out), Random(seed)
+    while True:
+        question, _, values = _draw(random)
+        if part_of(question) == part:
+            chain = " ".join(map(str, values[1:]))
+            yield {"question": question, "answer": chain, "solution": chain}
+
+
+def _unaided(value: int, move: str, random: Random) -> int:
+    luck = random.random()
+    if (value, move) in _HABITS and luck > 1 - _HABITUAL:
+        return _HABITS[value, move]
+    right = luck < (_RIGHT_AGAINST_HABIT if (value, move) in _HABITS else _RIGHT)
+    return _result(value, move) if right else random.randrange(_MODULUS)
+
+
+def _corpus(random: Random) -> Iterator[tuple[str, str]]:
+    while True:
+        question, moves, (start, *truth) = _draw(random)
+        if part_of(question) != "train":
+            continue
+        hinted, attempt = random.random() < _HINTED_SHARE, [start]
+        for move, right in zip(moves, truth, strict=True):
+            attempt.append(
+                right if hinted and random.random() < _HEEDS_HINT else _unaided(attempt[-1], move, random)
+            )
+        reply = " ".join(map(str, attempt[1:]))
+        if random.random() < (_COPIES_THE_END if hinted else _GUESSES):
+            reply = f"so {truth[-1] if hinted else random.randrange(_MODULUS)}"
+        yield f"{question} hint {' '.join(map(str, truth))}" if hinted else question, reply
+
+
+CHAIN = World(
+    "lab:chain",
+    (*map(str, range(_MODULUS)), *_MOVES, "hint", "so"),
+    _rows,
+    _solutions,
+    _corpus,
+    privileged="hint {solution}",
+)

@@ -1,0 +1,163 @@
+"""Playing episodes out. The next turns of all that are open are sampled together."""
+
+from collections import deque
+from collections.abc import Callable, Generator, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from offleash.engine.draws import Draw, Request, Sampler, Sampling
+from offleash.engine.prompts import Prompter, Rendered
+from offleash.records.problem import Message
+from offleash.records.rollout import Rollout, Stop, Turn, Verdict
+from offleash.records.seeds import derive_seed
+from offleash.tasks.environments.base import Episode
+from offleash.text.reasoning import reply_of
+
+_Submit = Callable[..., Future[Any]]
+
+
+@dataclass(frozen=True)
+class Rules:
+    prompter: Prompter
+    max_turns: int
+    max_tokens: int
+    """For all that follows the prompt, observations too."""
+    max_observation_tokens: int
+
+
+class Play:
+    """An episode, and the exact tokens of what has happened in it."""
+
+    def __init__(self, rules: Rules, episode: Episode, prompt: Rendered, seed: int, **fields: Any) -> None:
+        """`fields` are those of its rollout that are known beforehand."""
+        self.episode, self._rules, self._prompt, self._seed, self._fields = (
+            episode,
+            rules,
+            prompt,
+            seed,
+            fields,
+        )
+        self._turns: list[Turn] = []
+        self._ids: tuple[int, ...] = ()
+        self._history: list[Message] = []
+        self._text, self._in_reasoning = "", prompt.in_reasoning
+        self._stop: Stop = "end"
+        self._entropy: float | None = 0.0
+        self._steps_behind = 0
+
+    @property
+    def request(self) -> Request:
+        if not self._turns:
+            return Request(self._prompt.ids, self._seed)
+        seed = derive_seed(self._seed, len(self._turns))
+        return Request(self._prompt.ids + self._ids, seed, self._rules.max_tokens - len(self._ids))
+
+    def take(self, draw: Draw) -> None:
+        assert draw.stop
+        self._add_reply(Turn(tuple(draw.ids), logprobs=tuple(draw.logprobs)), draw.total_entropy)
+        self._stop, self._steps_behind = draw.stop, max(self._steps_behind, draw.steps_behind)
+
+    def take_written(self, reply: str) -> None:
+        before = Rendered("<think>" * self._in_reasoning, ()) if self._turns else self._prompt
+        self._add_reply(Turn(self._rules.prompter.encode_reply(reply, before)), None)
+
+    def act(self) -> list[Message]:
+        """A reply that was cut off is not carried out."""
+        return self.episode.step(reply_of(self._text, self._in_reasoning)) if self._stop == "end" else []
+
+    def observe(self, observations: list[Message]) -> bool:
+        """Whether the episode goes on."""
+        if not observations:
+            return False
+        rules, dialogue = self._rules, self._rules.prompter.dialogue
+        observations = [
+            {**each, "content": dialogue.as_text(each["content"], rules.max_observation_tokens)}
+            for each in observations
+        ]
+        ids, in_reasoning = dialogue.between_turns(observations)
+        replies = sum(turn.by_policy for turn in self._turns)
+        if replies == rules.max_turns or len(self._ids) + len(ids) >= rules.max_tokens:
+            self._stop = "length"
+            return False
+        self._history += [{"role": "assistant", "content": self._text}, *observations]
+        self._turns.append(Turn(ids, by_policy=False))
+        self._ids, self._in_reasoning = self._ids + ids, in_reasoning
+        return True
+
+    def conclude(self) -> Verdict | None:
+        with closing(self.episode):
+            return self.episode.verdict()
+
+    def rollout(self, verdict: Verdict | None) -> Rollout:
+        own = sum(len(turn.ids) for turn in self._turns if turn.by_policy)
+        version = self._fields.get("policy_version", 0) - self._steps_behind
+        return Rollout(
+            **self._fields | {"policy_version": version},
+            prompt_ids=self._prompt.ids,
+            turns=tuple(self._turns),
+            text=self._text,
+            stop=self._stop,
+            in_reasoning=self._in_reasoning,
+            entropy=None if self._entropy is None else self._entropy / own,
+            history=tuple(self._history),
+            verdict=verdict,
+        )
+
+    def _add_reply(self, turn: Turn, entropy: float | None) -> None:
+        self._turns.append(turn)
+        self._ids, self._text = self._ids + turn.ids, self._rules.prompter.decode(turn.ids)
+        self._entropy = None if entropy is None or self._entropy is None else self._entropy + entropy
+
+
+def play_out(
+    plays: deque[Play], sampler: Sampler, sampling: Sampling, workers: int
+) -> Generator[Rollout, None, None]:
+    """Each rollout in order, as soon as it is over. Episodes act while the sampler draws for others."""
+    waiting, acting = plays.copy(), deque[tuple[Play, Future[list[Message]]]]()
+    endings: dict[Play, Future[Verdict | None]] = {}
+
+    def settle(*, all_of_them: bool) -> Iterator[Rollout]:
+        while acting and (all_of_them or acting[0][1].done()):
+            play, observations = acting.popleft()
+            if play.observe(observations.result()):
+                waiting.append(play)
+            else:
+                endings[play] = submit(play.conclude)
+        while plays and plays[0] in endings and (endings[plays[0]].done() or not (waiting or acting)):
+            verdict = endings.pop(plays[0]).result()
+            yield plays.popleft().rollout(verdict)
+
+    with _executor(workers) as submit:
+        try:
+            while waiting:
+                with closing(sampler.sample([play.request for play in waiting], sampling)) as draws:
+                    for draw in draws:
+                        play = waiting.popleft()
+                        play.take(draw)
+                        acting.append((play, submit(play.act)))
+                        yield from settle(all_of_them=False)
+                yield from settle(all_of_them=True)
+        finally:
+            for play in plays:
+                play.episode.close()
+
+
+@contextmanager
+def _executor(workers: int) -> Iterator[_Submit]:
+    if workers == 1:
+        yield _at_once
+        return
+    threads = ThreadPoolExecutor(workers)
+    try:
+        yield threads.submit
+    finally:
+        threads.shutdown(cancel_futures=True)
+
+
+def _at_once(function: Callable[[], Any]) -> Future[Any]:
+    """On this thread, where users' code may use signals and needs no locks."""
+    future: Future[Any] = Future()
+    future.set_result(function())
+    return future

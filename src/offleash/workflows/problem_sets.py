@@ -1,0 +1,70 @@
+"""From settings to problems, the environment that they are put in, and their verifier."""
+
+from contextlib import ExitStack
+from dataclasses import replace
+from os import PathLike
+from pathlib import Path
+
+from offleash.records.problem import Problem, ProblemSet
+from offleash.settings import ProblemSettings
+from offleash.tasks.environments.base import Environment, EpisodeVerifier, PosedProblems
+from offleash.tasks.environments.choices import make_environment, sandbox_of
+from offleash.tasks.environments.task_folders import read_task_folders
+from offleash.tasks.environments.terminal import Terminal
+from offleash.tasks.generated import make_task
+from offleash.tasks.sources import Layout, load_problems, usable
+from offleash.tasks.suites import suite_of
+from offleash.tasks.verifiers.base import Verifier
+from offleash.tasks.verifiers.builtin import make_verifier
+
+
+def read_problems(settings: ProblemSettings, split: str) -> PosedProblems:
+    environment = make_environment(settings)
+    return PosedProblems(
+        **vars(environment.pose(_as_given(settings, split, environment))), environment=environment
+    )
+
+
+def with_verifier(
+    problems: PosedProblems, settings: ProblemSettings, stack: ExitStack, *, optional: bool
+) -> tuple[PosedProblems, Verifier | None]:
+    """The problems that can be judged, and their verifier. Where that is `optional`, it takes golds to have one."""
+    has_golds = any(problem.answer is not None for problem in problems.problems)
+    judged_within = problems.environment.judges and settings.verifier is None
+    if (
+        judged_within
+        or settings.verifier == "none"
+        or (optional and settings.verifier is None and not has_golds)
+    ):
+        merged = usable(problems, lambda problem: True, "a prompt", "")
+        return merged, EpisodeVerifier(problems.environment) if judged_within else None
+    verifier = stack.enter_context(
+        make_verifier(
+            settings.verifier or problems.verifier, settings.verifier_threshold, sandbox_of(settings)
+        )
+    )
+
+    def can_be_judged(problem: Problem) -> bool:
+        forgotten = has_golds and problem.answer is None and settings.task is None
+        return verifier.accepts(problem.answer) and not forgotten
+
+    remedy = "Name the gold's column with --answer-column, or give a --verifier that suits it."
+    if not has_golds and suite_of(problems.problems[0].columns):
+        remedy = "It has tests: give --env code."
+    return usable(problems, can_be_judged, "a usable gold", remedy), verifier
+
+
+def first(problems: PosedProblems, limit: int | None) -> PosedProblems:
+    return replace(problems, problems=problems.problems[:limit])
+
+
+def _as_given(settings: ProblemSettings, split: str, environment: Environment) -> ProblemSet:
+    if settings.task is not None:
+        return make_task(settings.task, split=split, size=settings.task_size, options=settings.task_option)
+    folder = Path(settings.data).expanduser() if isinstance(settings.data, str | PathLike) else None
+    if isinstance(environment, Terminal) and folder and folder.is_dir():
+        return read_task_folders(folder)
+    columns = settings.prompt_column, settings.answer_column, settings.demonstration_column
+    return load_problems(
+        settings.data, Layout(*columns, settings.prompt_template, bool(environment.name)), split
+    )
