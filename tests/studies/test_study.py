@@ -1,6 +1,7 @@
 import json
 import random
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +16,7 @@ import offleash
 from offleash import OffleashError
 from offleash.engine.learner import Learner
 from offleash.recipes import stages_for
+from offleash.settings import EnvironmentSettings
 from offleash.studies.calibration import steps_for
 from offleash.studies.design import read_design
 from offleash.studies.findings import difference, estimate
@@ -147,6 +149,28 @@ def test_a_budget_of_tokens_gives_each_arm_its_own_steps_once(design, study, mon
     assert study(design | {"seeds": 2}).arms["cispo"].spent["steps"] == result.arms["cispo"].spent["steps"]
 
 
+@pytest.mark.parametrize("budget", [{"steps": 8}, {"tokens": 250}, {"tokens": 250, "calibrate": "arms"}])
+def test_a_variant_may_have_a_share_of_the_budget(design, study, budget):
+    design |= {"seeds": 1, "budget": budget}
+    design["arms"]["fast"]["sweep"] = {"budget_share": [0.5]}
+    result = study(design)
+    assert [result.arms[name].spent["steps"] for name in ("fast", "fast, budget_share=0.5")] == [8, 4]
+    assert not any("fast" in warning for warning in result.warnings)
+    design["arms"]["dapo"]["budget_share"] = 2
+    with pytest.raises(OffleashError, match="begun with another dapo"):
+        study(design)
+
+
+def test_a_study_from_before_sets_had_environments_goes_on(design, study):
+    design |= {"seeds": 1, "other_skill": {"task": "arithmetic", "limit": 2}}
+    file = study(design).out / "study.json"
+    record = json.loads(file.read_text())
+    for name in EnvironmentSettings.model_fields:
+        del record["fixed"]["other_skill"][name]
+    file.write_text(json.dumps(record))
+    assert study(design | {"seeds": 2}).seeds == [0, 1]
+
+
 def test_from_python_it_takes_rows_and_functions_and_resumes_with_them(design, study):
     def given():
         rows = [{"prompt": f"{n}+1", "answer": n + 1} for n in range(20)]
@@ -269,4 +293,6 @@ def test_the_committed_studies_can_run(file, tmp_path):
         # Tuning and diagnosis must never see the problems that are reported.
         assert (settings.task_option.get("held_out") == "dev") == ("-" in file.stem)
         if not variant.swept:
-            study_jobs.check(variant, None, 0, tmp_path)
+            study_jobs.check(
+                replace(variant, options=variant.options | {"task_size": 200}), None, 0, tmp_path
+            )

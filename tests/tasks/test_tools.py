@@ -23,6 +23,9 @@ CALL = '{"name": "add", "arguments": {"a": 1, "b": "}"}}'
     [
         f"Let me see.\n<tool_call>\n{CALL}\n</tool_call>",
         f"[TOOL_CALLS] [{CALL}]",
+        '[TOOL_CALLS]add[ARGS]{"a": 1, "b": "}"}',
+        "<|tool_call_start|>[add(a=1, b='}')]<|tool_call_end|>",
+        '<function_calls>add(a=1, b="}")</function_calls>',
         '<|python_tag|>{"name": "add", "parameters": {"a": 1, "b": "}"}}',
         '{"arguments": "{\\"a\\": 1, \\"b\\": \\"}\\"}", "name": "add"}',
         f'{{"name": broken {CALL}',
@@ -36,6 +39,8 @@ def test_xml_calls_data_that_is_no_call_and_floods():
     xml = "<tool_call>\n<function=add>\n<parameter=a>\n1\n2\n</parameter>\n</function>\n</tool_call>"
     assert calls_in(xml) == [Call("add", {"a": "1\n2"})]
     assert calls_in('The record is {"name": "Ada", "age": 36}.') == calls_in('{"name": ' * 100_000) == []
+    keyed = "<tool_call>add\n<arg_key>a</arg_key>\n<arg_value>1</arg_value>\n</tool_call>"
+    assert calls_in(keyed) == [Call("add", {"a": "1"})] and calls_in("Use add(a=1).") == []
     assert len(calls_in(CALL * 1000)) == MOST_CALLS
 
 
@@ -87,6 +92,13 @@ def test_a_plain_function_is_described_checked_and_called():
     assert tool({"city": "Oslo", "days": "3"}) == '{"rain": 3}'
     assert tool({"city": "Rome"}) == "Error: KeyError: 'Rome'"
     assert tool({"town": "Oslo"}).startswith("Error: city: Missing required argument; town: Unexpected")
+
+
+def test_a_list_may_come_as_text():
+    def total(numbers: list[int]):
+        return sum(numbers)
+
+    assert Tool(total)({"numbers": "[1, 2]"}) == Tool(total)({"numbers": [1, 2]}) == "3"
 
 
 def test_the_python_runner_is_in_the_sandbox(sandbox, tmp_path):

@@ -264,12 +264,40 @@ def test_samples_are_not_continued_in_another_environment(options, tmp_path):
         evaluate(max_new_tokens=5)
 
 
+def test_an_audit_knows_that_a_last_reply_is_not_the_whole_episode(options):
+    result = offleash.train(
+        "grpo", **options | {"env": f"{tiny.__file__}:Echo", "steps": 1, "eval_samples": 1}
+    )
+    assert len(result.audit.commands) == 2
+    assert all(
+        f"--data PROBLEMS --max-new-tokens 60 --temperature 1 --top-p 1 --env {tiny.__file__}:Echo" in each
+        for each in result.audit.commands
+    )
+    with pytest.raises(OffleashError, match="rarity is for one turn"):
+        offleash.audit(result.run, rarity=True)
+
+
+def test_the_page_shows_every_turn_and_what_the_teacher_was_told(options, browser):
+    result = offleash.train(
+        "jolt-plus", **options | {"steps": 2}, privileged="<b>{answer}</b>", cosine_every=1
+    )
+    with browser(result.report) as page:
+        page.evaluate("source.value = 'training'; source.dispatchEvent(new Event('change'))")
+        assert page.evaluate("document.querySelectorAll('#groups .observed').length") >= 8
+        assert "</b>" in page.evaluate("groups.innerText") and "teacher, step" in page.evaluate(
+            "groups.innerText"
+        )
+        assert "of the 2 steps that measured it" in page.evaluate(
+            "document.getElementById('teacher').innerText"
+        )
+
+
 def test_a_lab_model_learns_a_task_that_only_a_tool_can_solve(lab_model, tmp_path):
     """No held-out box was ever seen, so without the tool one guess in twenty is right."""
     world = {"task": "lab:boxes", "max_new_tokens": 12}
-    result = offleash.train("grpo", model="lab:boxes", **world, out=tmp_path / "run", steps=30, lr=1e-3, kl=0)
+    result = offleash.train("dr-grpo", model="lab:boxes", **world, out=tmp_path / "run", steps=55, lr=1e-3)
     before, after = (tally.pass_at_k[1] for tally in result.evaluations["held-out"].values())
     blind = offleash.evaluate(model=result.run, **world, env="none", samples=8, out=tmp_path / "blind.jsonl")
     assert before < 0.25 and after > 0.8 and blind.pass_at_k[1] < 0.1
-    solved = [row for row in tiny.rows(result.run / "evals/held-out/step-000030.jsonl") if row["correct"]]
+    solved = [row for row in tiny.rows(result.run / "evals/held-out/step-000055.jsonl") if row["correct"]]
     assert sum("history" in row for row in solved) > 0.98 * len(solved)

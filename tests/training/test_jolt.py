@@ -2,6 +2,7 @@
 
 import itertools
 import json
+from pathlib import Path
 
 import pytest
 import tiny
@@ -292,6 +293,26 @@ def test_a_teacher_with_another_vocabulary_is_refused(options, tmp_path, monkeyp
     monkeypatch.delattr(Learner, "__init__")
     with pytest.raises(OffleashError, match=r"another vocabulary .*\(2 tokens differ\)"):
         offleash.train("opd", **options, teacher=file.parent)
+
+
+def test_the_papers_config_reads_maths_layout(options):
+    problem = {"problem": "What is 1+1?", "solution": "One more than 1 is $\\boxed{2}$."}
+    given = {
+        "model": options["model"],
+        "data": [problem],
+        "no_eval": True,
+        "max_new_tokens": 9,
+        "dry_run": True,
+    }
+    result = offleash.train(
+        "jolt-plus", config=Path(__file__).parents[2] / "configs/jolt-paper.toml", **given
+    )
+    assert (
+        result.stages == {"jolt-plus": 150}
+        and "\\boxed{}" in result.prompt
+        and "One more" not in result.prompt
+    )
+    assert problem["solution"] in result.teacher_prompt
 
 
 @pytest.mark.parametrize(

@@ -102,7 +102,7 @@ def _enough_samples(pairs: Sequence[Pair]) -> float:
 
 
 def _note_differences(base: Side, trained: Side, pairs: Sequence[Pair], note: Note) -> None:
-    for name in (*SAMPLING_SETTINGS, "prompt_style"):
+    for name in (*SAMPLING_SETTINGS, "prompt_style", "played_in"):
         values = [side.settings.get(name, []) for side in (base, trained)]
         if all(values) and (
             any(each not in values[1] for each in values[0]) or len(values[0]) != len(values[1])

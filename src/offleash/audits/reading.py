@@ -24,7 +24,7 @@ from offleash.tasks.sources import as_prompt, problem_id
 Note = Callable[[str], None]
 
 SAMPLING_SETTINGS = ("temperature", "top_p", "top_k", "max_new_tokens", "verifier")
-_SETTINGS = (*SAMPLING_SETTINGS, "model", "prompt_style", "step")
+_SETTINGS = (*SAMPLING_SETTINGS, "model", "prompt_style", "played_in", "step")
 _ROWS_AT_ONCE = 200
 
 

@@ -11,6 +11,7 @@ from offleash.records.run import RunFolder
 from offleash.settings import flag
 
 _SAMPLES = "32"
+_OF_EPISODES = ("env", "tool", "max_turns", "instruction")
 
 
 def eval_commands(base: Side, models: Sequence[Any], run: RunFolder | None) -> Iterator[str]:
@@ -21,6 +22,11 @@ def eval_commands(base: Side, models: Sequence[Any], run: RunFolder | None) -> I
         **{name: base.setting(name) for name in ("max_new_tokens", "temperature", "top_p", "top_k")},
         "verifier": base.setting("verifier") if base.setting("verifier") == "exact" else None,
     }
+    if "played_in" in base.settings:  # The samples do not hold all that the environment needs.
+        known = run.config()["settings"] if run else {"env": "ENVIRONMENT"}
+        settings |= {"data": "PROBLEMS", "instruction": None} | {
+            name: known[name] for name in _OF_EPISODES if name in known
+        }
     for name, model in zip(("base", "trained"), models, strict=True):
         named = model if isinstance(model, str) else f"{name.upper()}_MODEL"
         output = ["--samples", _SAMPLES, "--out", f"{name}-{_SAMPLES}.jsonl"]
@@ -42,5 +48,7 @@ def _flags(settings: Mapping[str, Any]) -> Iterator[str]:
             yield flag(name)
         elif isinstance(value, dict):
             yield from (f"{flag(name)}={key}={json.dumps(each)}" for key, each in value.items())
+        elif value and isinstance(value, list):
+            yield from (flag(name), *value)
         elif value:
             yield from (flag(name), f"{value:g}" if isinstance(value, float) else str(value))

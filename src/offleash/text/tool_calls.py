@@ -1,5 +1,6 @@
 """The tool calls in a reply, in the formats that chat templates teach and in Offleash's own."""
 
+import ast
 import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -13,9 +14,10 @@ Schema = dict[str, Any]
 
 MOST_CALLS = 8
 _MOST_CANDIDATES = 64
-_MARKS = ("<tool_call>", "<|tool_call|>", "[TOOL_CALLS]", "<|python_tag|>")
+_MARKS = ("<tool_call>", "<|tool_call|>", "[TOOL_CALLS]", "<|tool_call_start|>", "<function_calls>")
 _JSON_START = re.compile(r'\{\s*"(?:name|arguments|parameters)"\s*:')
-_XML_START, _XML_ARGUMENT = re.compile(r"<function=([\w.-]+)>"), re.compile(r"<parameter=(\w+)>\n?")
+_NAME_THEN_JSON = re.compile(r"\[TOOL_CALLS\](\w+)(?:\[CALL_ID\]\w+)?\[ARGS\]\s*")
+_PYTHON_START = re.compile(r"(<\|tool_call_start\|>|<function_calls>)")
 
 
 @dataclass(frozen=True)
@@ -35,7 +37,9 @@ def manual(tools: Sequence[Schema]) -> str:
 
 
 def calls_in(reply: str) -> list[Call]:
-    return list(islice(_xml_calls(reply) if _XML_START.search(reply) else _json_calls(reply), MOST_CALLS))
+    """In the first format that it has any in."""
+    readers = (_tagged_calls, _keyed_calls, _python_calls, _named_json_calls, _json_calls)
+    return next(filter(None, (list(islice(read(reply), MOST_CALLS)) for read in readers)), [])
 
 
 def written_call(function: Mapping[str, Any]) -> str:
@@ -51,7 +55,7 @@ def tries_to_call(reply: str) -> bool:
 
 
 def _json_calls(reply: str) -> Iterator[Call]:
-    """Qwen, Llama, Mistral and Granite put different marks around one JSON object."""
+    """Qwen, Llama and others put different marks around one JSON object."""
     decoder, read = json.JSONDecoder(strict=False), 0
     for start in islice(_JSON_START.finditer(reply), _MOST_CANDIDATES):
         if start.start() >= read:
@@ -64,15 +68,43 @@ def _json_calls(reply: str) -> Iterator[Call]:
                     yield Call(fields["name"], arguments)
 
 
-def _xml_calls(reply: str) -> Iterator[Call]:
-    """Qwen3-Coder's format, in which every value is text."""
-    for name, body in _sections(_XML_START, reply, "</function>"):
-        values = _sections(_XML_ARGUMENT, body, "</parameter>")
-        yield Call(name, {key: value.removesuffix("\n") for key, value in values})
+def _named_json_calls(reply: str) -> Iterator[Call]:
+    """Mistral's later format."""
+    for start in islice(_NAME_THEN_JSON.finditer(reply), _MOST_CANDIDATES):
+        with suppress(TypeError, ValueError, RecursionError):
+            yield Call(start[1], dict(json.JSONDecoder(strict=False).raw_decode(reply, start.end())[0]))
 
 
-def _sections(start: re.Pattern[str], text: str, end: str) -> Iterator[tuple[str, str]]:
-    _, *parts = start.split(text)
+def _python_calls(reply: str) -> Iterator[Call]:
+    """LFM's and OLMo's, which are read and never run."""
+    for _, text in islice(
+        _sections(_PYTHON_START, reply, r"<\|tool_call_end\|>|</function_calls>"), MOST_CALLS
+    ):
+        with suppress(SyntaxError, TypeError, ValueError, RecursionError, MemoryError):
+            for node in ast.walk(ast.parse(text.strip())):
+                if isinstance(node, ast.Call) and isinstance(node.func, ast.Name):
+                    yield Call(node.func.id, {str(each.arg): _literal(each.value) for each in node.keywords})
+
+
+def _literal(node: ast.expr) -> Any:
+    return json.loads(node.id) if isinstance(node, ast.Name) else ast.literal_eval(node)
+
+
+def _tagged_calls(reply: str) -> Iterator[Call]:
+    """Qwen3-Coder's, in which every value is text."""
+    for name, body in _sections(r"<function=([\w.-]+)>", reply, "</function>"):
+        yield Call(name, dict(_sections(r"<parameter=(\w+)>\n?", body, r"\n?</parameter>")))
+
+
+def _keyed_calls(reply: str) -> Iterator[Call]:
+    """GLM's, likewise."""
+    for name, body in _sections(r"<tool_call>(\w+)\s*(?=<arg_key>|</tool_call>)", reply, "</tool_call>"):
+        yield Call(name, dict(_sections(r"<arg_key>(\w+)</arg_key>\s*<arg_value>", body, "</arg_value>")))
+
+
+def _sections(start: str | re.Pattern[str], text: str, end: str) -> Iterator[tuple[str, str]]:
+    """What `start` captures, and the text from there to `end`."""
+    _, *parts = re.split(start, text)
     for name, rest in zip(parts[::2], parts[1::2], strict=True):
-        if end in rest:
-            yield name, rest.partition(end)[0]
+        if ending := re.search(end, rest):
+            yield name, rest[: ending.start()]

@@ -44,6 +44,10 @@ def with_rarity(
         raise OffleashError(
             f"{base.name} does not say which model drew it. Give --base-model and --trained-model."
         )
+    if "played_in" in base.settings:
+        raise OffleashError(
+            f"{base.name} was sampled in an environment, and rarity is for one turn. Leave it out."
+        )
     if any(
         len(base.settings.get(name, ())) > 1 for name in ("temperature", "prompt_style", "max_new_tokens")
     ):

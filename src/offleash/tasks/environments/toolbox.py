@@ -64,7 +64,7 @@ class Tool:
     def __call__(self, arguments: Mapping[str, Any]) -> str:
         """What goes wrong is the model's to see and to put right."""
         try:
-            result = awaited(self._checked.validate_python(arguments))
+            result = awaited(self._checked.validate_python(self._typed(arguments)))
         except OffleashError:
             raise
         except ValidationError as error:
@@ -74,6 +74,14 @@ class Tool:
         except Exception as error:
             return f"Error: {type(error).__name__}: {error}"
         return result if isinstance(result, str) else json.dumps(result, ensure_ascii=False, default=str)
+
+    def _typed(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
+        """Some formats give every value as text, a list too."""
+        typed, properties = dict(arguments), self.schema["function"]["parameters"].get("properties", {})
+        for name, value in arguments.items():
+            if isinstance(value, str) and properties.get(name, {}).get("type") in ("array", "object"):
+                typed[name] = json.loads(value)
+        return typed
 
 
 def calculator(expression: str) -> str:

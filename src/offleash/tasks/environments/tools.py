@@ -12,7 +12,7 @@ from offleash.tasks.user_code import load
 from offleash.tasks.verifiers.code import cores
 from offleash.text.tool_calls import calls_in, tries_to_call
 
-_UNREADABLE = "Error: the call could not be read. It must be JSON with a name and arguments."
+_UNREADABLE = "Error: the call could not be read. Write it in the format that you were given."
 
 
 class Tools(Environment):
