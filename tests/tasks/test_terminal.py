@@ -1,6 +1,5 @@
 """The terminal: its built-in tasks, users' folders, and a check that the model cannot get at."""
 
-import os
 from contextlib import closing
 
 import pytest
@@ -116,7 +115,7 @@ def test_a_wrong_folder_is_named(tmp_path, files, message):
 
 def test_no_task_reaches_outside_its_folder(tmp_path):
     write(tmp_path, {"task.md": "x", "check.sh": "true", "files/a": "x"})
-    os.symlink(tmp_path / "check.sh", tmp_path / "files/b")
+    (tmp_path / "files/b").symlink_to(tmp_path / "check.sh")
     with pytest.raises(OffleashError, match="is a link"):
         read(tmp_path)
     for path in ("../a", "/tmp/a"):

@@ -140,8 +140,8 @@ def test_mistakes_are_named(tools, message):
 def template(call):
     """It lists tools in a turn of their own, and has a role for their results."""
     return (
-        "<start>{% if tools %}s:{{ tools | tojson }}<turn>{% endif %}{% for m in messages %}{{ m.role[0] }}:{{ m.content }}"
-        "{% for c in m.tool_calls %}"
+        "<start>{% if tools %}s:{{ tools | tojson }}<turn>{% endif %}"
+        "{% for m in messages %}{{ m.role[0] }}:{{ m.content }}{% for c in m.tool_calls %}"
         + call
         + "{% endfor %}<turn>\n{% endfor %}{% if add_generation_prompt %}a:{% endif %}"
     )

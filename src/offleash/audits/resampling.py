@@ -24,9 +24,7 @@ def eval_commands(base: Side, models: Sequence[Any], run: RunFolder | None) -> I
     }
     if "played_in" in base.settings:  # The samples do not hold all that the environment needs.
         known = run.config()["settings"] if run else {"env": "ENVIRONMENT"}
-        settings |= {"data": "PROBLEMS", "instruction": None} | {
-            name: known[name] for name in _OF_EPISODES if name in known
-        }
+        settings |= {"data": "PROBLEMS", **{name: known.get(name) for name in _OF_EPISODES}}
     for name, model in zip(("base", "trained"), models, strict=True):
         named = model if isinstance(model, str) else f"{name.upper()}_MODEL"
         output = ["--samples", _SAMPLES, "--out", f"{name}-{_SAMPLES}.jsonl"]

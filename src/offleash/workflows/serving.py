@@ -37,6 +37,8 @@ def check_serving(settings: TrainSettings | EvalSettings, source: ModelSource) -
     needs_files = settings.vllm or (settings.server and isinstance(settings, EvalSettings))
     if needs_files and source.loaded is not None:
         raise OffleashError("vLLM reads a model from files. Save this one, and give its folder as `model`.")
+    if settings.uses_servers and isinstance(settings, EvalSettings) and source.adapter and settings.revision:
+        raise OffleashError("vLLM loads an adapter's latest revision. Download this one, and give its folder.")
     if settings.vllm:
         check_installed(settings.vllm_python or sys.executable)
         lora_options(_lora_rank(settings, source))
@@ -142,10 +144,10 @@ def evaluation_sampler(
 
 def served_fingerprint(source: ModelSource) -> str:
     """Tells one model from another without reading its weights, which may not be on this machine."""
-    folders = map(Path, (base_files(source)[0], source.name))
+    folders = [Path(base_files(source)[0]), Path(source.name)]
     files = sorted({file for folder in folders for file in folder.glob("*.safetensors")})
     changes = [(file.stat().st_size, file.stat().st_mtime_ns) for file in files]
-    return f"served-{digest(changes or (source.name, source.revision))}"
+    return f"served-{digest(changes, [str(each) for each in folders if not each.is_dir()], source.revision)}"
 
 
 def _fleet(servers: Sequence[Server], courses: Sequence[Course], stack: ExitStack) -> Fleet:

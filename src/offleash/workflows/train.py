@@ -92,9 +92,8 @@ def _train(
         sampler = engine.sampler
         if settings.uses_servers and sampled:
             sampler = serving.training_sampler(plan, run, source, engine.learner, fleet, progress, stack)
-        Loop(plan, run, engine.learner, sampler, teacher.learner if teacher else None, progress).run(
-            callbacks
-        )
+        loop = Loop(plan, run, engine.learner, sampler, teacher.learner if teacher else None, progress)
+        loop.run(callbacks)
         with replacing_folder(run.model_folder) as folder:
             save_model(engine.learner, folder, source.tokenizer)
         progress.working("writing the report", 0, 0)
