@@ -146,4 +146,7 @@ class Echo:
 
 def needs_of(recipe, model_folder):
     """The options without which a recipe does not run, or has nothing to learn."""
-    return {"teacher": str(model_folder), "privileged": "answer"} if recipe == "opd" else {}
+    return {
+        "opd": {"teacher": str(model_folder), "privileged": "answer"},
+        "swift": {"markers": ["a", "xy"], "pattern": "letter=[a-m]"},
+    }.get(recipe, {})

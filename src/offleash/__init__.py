@@ -6,13 +6,28 @@ from typing import TYPE_CHECKING
 from offleash.errors import OffleashError
 
 __version__ = "0.1.0"
-__all__ = ["OffleashError", "audit", "demo", "evaluate", "grade", "report", "study", "train"]
+__all__ = [
+    "OffleashError",
+    "audit",
+    "demo",
+    "evaluate",
+    "export",
+    "grade",
+    "overthinking",
+    "overthinking_reward",
+    "report",
+    "study",
+    "train",
+]
 
 if TYPE_CHECKING:
     from offleash.workflows.audit import audit
     from offleash.workflows.demo import demo
     from offleash.workflows.evaluate import evaluate
+    from offleash.workflows.export import export
     from offleash.workflows.grade import grade
+    from offleash.workflows.overthinking import overthinking
+    from offleash.workflows.overthinking_reward import overthinking_reward
     from offleash.workflows.report import report
     from offleash.workflows.study import study
     from offleash.workflows.train import train

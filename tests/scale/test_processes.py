@@ -93,8 +93,16 @@ def assert_alike(run, other):
     for ours, theirs in zip(
         tiny.rows(run / "metrics.jsonl"), tiny.rows(other / "metrics.jsonl"), strict=True
     ):
-        for name in ("loss", "grad_norm", "reward", "kl", "optimiser_steps", "teacher/cosine"):
-            assert ours.get(name, 0) == pytest.approx(theirs.get(name, 0), rel=2e-3, abs=2e-5), name
+        for name in (
+            "loss",
+            "grad_norm",
+            "reward",
+            "kl",
+            "optimiser_steps",
+            "teacher/cosine",
+            "marker_probability",
+        ):
+            assert (ours.get(name) or 0) == pytest.approx(theirs.get(name) or 0, rel=2e-3, abs=2e-5), name
     [ours], [theirs] = (map(load_file, each.glob("model/*.safetensors")) for each in (run, other))
     assert ours.keys() == theirs.keys()
     # AdamW magnifies the rounding of the few gradients that are nearly 0. A step moves a weight by 1e-3.

@@ -95,7 +95,7 @@ def test_none_is_not_zero():
     groups = [group("1", "1?"), group("1?", "2?")]
     assert judged(groups, "math", picky) == [(True, 6), (True, None), (True, 1), (False, 0)]
     assert judged(groups[:1], picky) == [(True, 5), (None, None)]
-    metrics = rollout_metrics(Judge(None, (make_reward(picky),))(groups))
+    metrics = rollout_metrics(Judge(None, (make_reward(picky, None),))(groups))
     assert (metrics["reward"], metrics["unscored"]) == (5, 3)
 
 

@@ -18,8 +18,8 @@ def logged(result):
     return tiny.rows(result.run / "rollouts.jsonl")
 
 
-@pytest.mark.parametrize("recipe", [name for name in RECIPES if name != "sft"])
-def test_each_recipe_learns(options, recipe):
+@pytest.mark.parametrize("recipe", [name for name in RECIPES if name not in ("sft", "opd", "opsd")])
+def test_each_recipe_learns_from_reward(options, recipe):
     options["reward"] = [
         (lambda completions: tiny.has_digit(completions), 2)
     ]  # It outweighs a length penalty.

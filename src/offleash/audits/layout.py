@@ -13,11 +13,11 @@ from offleash.records.tables import Row
 from offleash.tasks.grading import COMPLETION_NAMES, completions_in
 from offleash.tasks.sources import ANSWER_NAMES, PROMPT_NAMES, structured
 
-_ID_NAMES = [
+ID_NAMES = [
     (name,) for name in ("id", "problem_id", "question_id", "unique_id", "task_id", "doc_id", "index", "idx")
 ]
 # verl's `score` may hold a format bonus or a length penalty, and its `acc` is the grade.
-_GRADE_NAMES = (
+GRADE_NAMES = (
     ("correct", "is_correct", "correctness"),
     ("acc", "accuracy", "exact_match"),
     ("score", "scores"),
@@ -25,7 +25,7 @@ _GRADE_NAMES = (
 )
 _EXTRACTED_NAMES = (("extracted",), ("pred", "preds", "extracted_answer", "answer_parsed"))
 _BENCHMARK_NAMES = (("benchmark",), ("data_source",), ("dataset",))
-EXPECTED_NAMES = [*chain(*_ID_NAMES, *_GRADE_NAMES, *COMPLETION_NAMES, *ANSWER_NAMES, *PROMPT_NAMES)]
+EXPECTED_NAMES = [*chain(*ID_NAMES, *GRADE_NAMES, *COMPLETION_NAMES, *ANSWER_NAMES, *PROMPT_NAMES)]
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,7 @@ class SampleLayout:
         from_verl = {"input", "output", "score", "step"} <= names
         self.prompt = "input" if from_verl else columns.find(PROMPT_NAMES)
         # Neither TRL nor verl logs an id that stays with a problem.
-        self.id = columns.find(() if from_trl or from_verl else _ID_NAMES, options.id_column, "--id-column")
+        self.id = columns.find(() if from_trl or from_verl else ID_NAMES, options.id_column, "--id-column")
         self.completion = columns.find(COMPLETION_NAMES, options.completion_column, "--completion-column")
         self.answer = columns.find(ANSWER_NAMES, options.answer_column)
         self.benchmark = columns.find(_BENCHMARK_NAMES)
@@ -57,7 +57,7 @@ class SampleLayout:
         telling = [
             name for name in columns.names if any(word in name.lower() for word in ("accura", "correct"))
         ]
-        tiers = [["correct"], telling] if from_trl else _GRADE_NAMES
+        tiers = [["correct"], telling] if from_trl else GRADE_NAMES
         self.grade = (
             None if options.verifier else columns.find(tiers, options.correct_column, "--correct-column")
         )

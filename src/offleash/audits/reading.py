@@ -23,7 +23,7 @@ from offleash.tasks.sources import as_prompt, problem_id
 
 Note = Callable[[str], None]
 
-SAMPLING_SETTINGS = ("temperature", "top_p", "top_k", "max_new_tokens", "verifier")
+SAMPLING_SETTINGS = ("temperature", "top_p", "top_k", "max_new_tokens", "verifier", "logit_penalty")
 _SETTINGS = (*SAMPLING_SETTINGS, "model", "prompt_style", "played_in", "step")
 _ROWS_AT_ONCE = 200
 
@@ -35,11 +35,12 @@ def as_run(source: Source) -> RunFolder | None:
     return run if run.config_file.is_file() and run.metrics_file.is_file() else None
 
 
-def evaluated_steps(run: RunFolder) -> list[int]:
-    """The steps at which every set has been evaluated."""
-    run.config()
+def evaluated_steps(run: RunFolder, *, all_of_them: bool = False) -> list[int]:
+    """The steps at which every set has been evaluated, up to any trained one that was kept as the run's model."""
+    kept = run.config().get("kept_step")
     sets = [set(files) for files in run.evaluations().values()]
-    return sorted(set.intersection(*sets)) if sets else []
+    steps = sorted(set.intersection(*sets)) if sets else []
+    return [step for step in steps if all_of_them or not kept or step <= kept]
 
 
 def read_evaluation(run: RunFolder, step: int, options: ReadingOptions, note: Note) -> Side:
@@ -77,12 +78,18 @@ def _read_all(source: Source, reader: "_Reader") -> dict[int | None, Side]:
     if folder is None or not folder.is_dir():
         reader.read(source)
         return reader.finish()
+    for stem, file in files_in(folder):
+        reader.read(file, stem=stem)
+    return reader.finish()
+
+
+def files_in(folder: Path) -> Iterator[tuple[str, Path]]:
+    """Those that may hold samples, each with a name."""
     for file in sorted(folder.rglob("*")):
         hidden = any(part.startswith(".") for part in file.relative_to(folder).parts)
         summary = file.suffix == ".json" and file.name.startswith(("results", "config"))
         if file.suffix.lower() in SUFFIXES and file.is_file() and not hidden and not summary:
-            reader.read(file, stem=str(file.relative_to(folder).with_suffix("")))
-    return reader.finish()
+            yield str(file.relative_to(folder).with_suffix("")), file
 
 
 class _Reader:

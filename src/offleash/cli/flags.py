@@ -21,6 +21,10 @@ _GROUPS = (
     settings.ServerSettings,
     settings.ScaleSettings,
     settings.ExpDisSettings,
+    settings.SwiftSettings,
+    settings.FineTuningSettings,
+    settings.OverthinkingSettings,
+    settings.MarkerSettings,
     settings.TeacherSettings,
 )
 _PLACEHOLDERS: dict[Any, str] = {int: "N", float: "X"}

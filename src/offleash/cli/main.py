@@ -11,7 +11,7 @@ from offleash.cli import show
 from offleash.cli.flags import add_settings
 from offleash.errors import TOLD, OffleashError, Terminated
 from offleash.processes import process_rank
-from offleash.settings import EvalSettings, TrainSettings
+from offleash.settings import EvalSettings, MarkerSettings, OverthinkingSettings, TrainSettings
 
 
 class _Parser(argparse.ArgumentParser):
@@ -71,6 +71,40 @@ def build_parser() -> argparse.ArgumentParser:
     audit.add_argument("--correct-column", metavar="COLUMN", help="The column with the grade.")
     audit.add_argument("--filter", metavar="NAME", help="Which filter of lm-evaluation-harness to read.")
     _add_grading(audit)
+
+    found = command(
+        "overthinking", "overthinking", show.overthought, "Find where reasoning goes on needlessly."
+    )
+    found.add_argument(
+        "samples", metavar="SAMPLES", help="A file with completions, a folder of them, or a run."
+    )
+    found.add_argument("--html", metavar="FILE", help="Also write a page, with the spans highlighted.")
+    found.add_argument(
+        "--by",
+        action="append",
+        metavar="COLUMN",
+        help="Give the figures for each of its values. Default: model.",
+    )
+    found.add_argument("--tokenizer", metavar="MODEL", help="Count in its tokens. Default: in words.")
+    found.add_argument(
+        "--mine", metavar="FILE", help="Write these traces' own markers, to edit and train with."
+    )
+    found.add_argument("--markers", metavar="FILE", help=MarkerSettings.model_fields["markers"].description)
+    found.add_argument(
+        "--pattern", action="append", help=OverthinkingSettings.model_fields["pattern"].description
+    )
+    found.add_argument("--correct-column", metavar="COLUMN", help="The column with the grade.")
+    _add_grading(found)
+
+    export = command("export", "export", show.exported, "Write a trained model in the form that you ship.")
+    export.add_argument("model", metavar="RUN_OR_MODEL", help="A run, a folder or a Hugging Face name.")
+    export.add_argument("--format", required=True, help="hf (merged), peft (the adapter alone) or gguf.")
+    export.add_argument("--out", required=True, metavar="PATH", help="A new folder or, for gguf, a new file.")
+    export.add_argument(
+        "--dtype",
+        help="For gguf: f16, the default, or q8_0. For hf: float32, the default, bfloat16 or float16.",
+    )
+    export.add_argument("--revision", help=TrainSettings.model_fields["revision"].description)
 
     report = command("report", "report", show.reported, "Rebuild a run's report, also while it is going.")
     report.add_argument("run", metavar="RUN", help="A run folder.")

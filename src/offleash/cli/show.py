@@ -10,9 +10,12 @@ from offleash.text.answers import gold_text
 
 if TYPE_CHECKING:
     from offleash.audits.comparison import Audit
+    from offleash.audits.concision import Concision
     from offleash.workflows.courses import DryRun
     from offleash.workflows.evaluate import EvalResult
+    from offleash.workflows.export import ExportResult
     from offleash.workflows.grade import GradeResult
+    from offleash.workflows.overthinking import OverthinkingResult
     from offleash.workflows.report import ReportResult
     from offleash.workflows.study import StudyResult
     from offleash.workflows.train import TrainResult
@@ -27,15 +30,18 @@ def as_json(result: Any) -> None:
 
 
 def trained(result: "TrainResult") -> None:
+    judged = (result.concision and result.concision.kept) or result.steps
     for name, tallies in result.evaluations.items():
-        console().print(tally_table(name, {"before": tallies[0], "after": tallies[result.steps]}))
+        console().print(tally_table(name, {"before": tallies[0], "after": tallies[judged]}))
     _verdict(result.audit)
+    _concision(result.concision)
     say(f"Model: {result.model}")
     say(f"Report: {result.report}")
 
 
 def reported(result: "ReportResult") -> None:
     _verdict(result.audit)
+    _concision(result.concision)
     say(f"Report: {result.report}")
 
 
@@ -43,6 +49,24 @@ def audited(result: "Audit") -> None:
     from offleash.reports.audit_text import print_audit
 
     print_audit(result, console())
+
+
+def overthought(result: "OverthinkingResult") -> None:
+    from offleash.reports import overthinking_tables
+
+    counted = f"the tokens of {result.tokenizer}" if result.tokenizer else result.unit
+    say(f"Counted in {counted}." + " --tokenizer counts in tokens." * (result.unit == "words"))
+    for figures in overthinking_tables.tables(result, result.unit, result.by):
+        console().print(table(figures.header, figures.rows))
+    say(overthinking_tables.KEY, "dim")
+    say(overthinking_tables.headline(result, result.unit), "bold")
+    for label, path in (("Markers", result.markers_file), ("Report", result.report)):
+        if path:
+            say(f"{label}: {path}")
+
+
+def exported(result: "ExportResult") -> None:
+    say(f"Wrote {result.out}: {result.format}, {result.dtype}, {result.bytes / 1e6:,.1f} MB.")
 
 
 def studied(result: "StudyResult") -> None:
@@ -69,6 +93,14 @@ def _verdict(audit: "Audit | None") -> None:
     if audit:
         print_verdict(audit, console())
         warn(audit)
+        say("")
+
+
+def _concision(concision: "Concision | None") -> None:
+    if concision:
+        say(concision.headline, "bold")
+        for remark in concision.remarks:
+            say(remark, "yellow")
         say("")
 
 

@@ -6,13 +6,15 @@ from collections.abc import Collection, Generator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from offleash.engine.logit_penalty import LogitPenalty
 from offleash.records.rollout import Stop
+from offleash.records.seeds import digest
 
 
 @dataclass(frozen=True)
@@ -23,6 +25,14 @@ class Sampling:
     temperature: float = 1.0
     top_p: float = 1.0
     top_k: int = 0
+    penalty: LogitPenalty | None = None
+
+    @property
+    def described(self) -> dict[str, Any]:
+        plain = {name: value for name, value in vars(self).items() if name != "penalty"}
+        if self.penalty is None:
+            return plain
+        return plain | {"logit_penalty": self.penalty.strength, "penalised": digest(self.penalty.spellings)}
 
 
 @dataclass(frozen=True)

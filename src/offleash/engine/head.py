@@ -35,6 +35,11 @@ class LogitRule:
             return logits.mul_(self.scale / self.softcap).tanh_().mul_(self.softcap / temperature)
         return logits if self.scale == temperature else logits.mul_(self.scale / temperature)
 
+    def applied(self, logits: Tensor, temperature: float) -> Tensor:
+        """The same, for autograd."""
+        scaled = logits * self.scale
+        return (self.softcap * (scaled / self.softcap).tanh() if self.softcap else scaled) / temperature
+
     def slope(self, applied: Tensor, temperature: float) -> Tensor | float:
         """The derivative of `apply_`, from its result."""
         factor = self.scale / temperature

@@ -25,7 +25,8 @@ _NO_PROBLEM = Problem("", "")
 
 def continuation_of(term: Term) -> Continuation:
     rollout = term.rollout
-    return Continuation(term.context or rollout.prompt_ids, rollout.ids, rollout.by_policy)
+    watches = term.loss.watches(rollout.own_ids)
+    return Continuation(term.context or rollout.prompt_ids, rollout.ids, rollout.by_policy, watches)
 
 
 @dataclass
@@ -129,7 +130,9 @@ class Learner:
             for batch in passes:
                 parts = []
                 for key, logprobs in batch.items():
-                    scores = Scores.of(logprobs, (old or {}).get(key), (reference or {}).get(key))
+                    scores = Scores.of(
+                        logprobs, sum(key.scored), (old or {}).get(key), (reference or {}).get(key)
+                    )
                     for term in work.get(key, ()):
                         loss, read = term.evaluate(scores, self._importance_cap)
                         parts.append(loss)

@@ -45,6 +45,11 @@ def find_model(model: Any, tokenizer: Any = None, revision: str | None = None) -
     if isinstance(model, torch.nn.Module):
         return _in_memory(model, tokenizer)
     name = _without_run_folder(os.fspath(model))
+    if name.lower().endswith(".gguf"):
+        raise OffleashError(
+            f"{name} is a GGUF file. To evaluate it, serve it with llama-server, and give that as --server, with the "
+            "run or model that it was made from as --model."
+        )
     with _explaining(name):
         adapter: Any = None
         if adapter_file := _file(name, "adapter_config.json", revision):

@@ -7,7 +7,7 @@ positions predicts one of its tokens, and no position of a prompt needs logits.
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -18,12 +18,20 @@ from offleash.engine.held_prompt import HeldPrompt
 _Item = TypeVar("_Item")
 
 
+class Watch(NamedTuple):
+    """Tokens whose probability together is wanted, in place of one of the scored tokens."""
+
+    place: int
+    tokens: tuple[int, ...]
+
+
 @dataclass(frozen=True)
 class Continuation:
     prompt: tuple[int, ...]
     ids: tuple[int, ...]
     scored: tuple[bool, ...]
     """Which of the ids need a log-probability."""
+    watches: tuple[Watch, ...] = ()
 
     @classmethod
     def whole(cls, prompt: tuple[int, ...], ids: tuple[int, ...]) -> "Continuation":

@@ -35,8 +35,9 @@ def scoring_passes(
         for run in runs:
             held = policy.hold(run[0][0].prompt[:-1]) if len(run) > 1 else None
             for batch in run:
-                logprobs = policy(pack(batch, policy.device, held), temperature)
-                yield dict(zip(batch, logprobs.split([sum(member.scored) for member in batch]), strict=True))
+                values = policy(pack(batch, policy.device, held), temperature)
+                sizes = [sum(member.scored) + len(member.watches) for member in batch]
+                yield dict(zip(batch, values.split(sizes), strict=True))
             if held:
                 held.backward()
 

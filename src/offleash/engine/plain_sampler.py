@@ -8,6 +8,7 @@ from torch import Tensor
 from transformers import GenerationConfig, LogitsProcessorList
 
 from offleash.engine.draws import Draw, LocalSampler, Request, Sampling, choose, extend, uniforms_for
+from offleash.engine.logit_penalty import Penaliser
 from offleash.engine.policy import Policy
 
 _MOST_ROWS = 16
@@ -30,7 +31,10 @@ class PlainSampler(LocalSampler):
             going = [row for row, draw in enumerate(draws) if not draw.stop]
             if going:
                 growing = [draws[row] for row in going]
-                choice = choose(logits[going], uniforms_for(growing, 1, logits.device)[:, 0], sampling)
+                own = logits[going]
+                if sampling.penalty:
+                    own = Penaliser(sampling.penalty, [draw.ids for draw in growing], own.device)(own)
+                choice = choose(own, uniforms_for(growing, 1, logits.device)[:, 0], sampling)
                 extend(growing, [choice], sampling, self._stop_ids)
             return torch.full_like(logits, -torch.inf).scatter_(
                 1, ids.new_tensor([draw.ids[-1:] for draw in draws]), 0

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from offleash.engine.attention import Layout, PackedLayout, Segment
 from offleash.engine.head import LogitRule, target_logprobs
 from offleash.engine.held_prompt import HeldPrompt
-from offleash.engine.packing import Packed
+from offleash.engine.packing import Packed, Watch
 
 
 class Policy(nn.Module):
@@ -42,13 +42,18 @@ class Policy(nn.Module):
         return int(self.language_model.config.get_text_config().hidden_size)
 
     def forward(self, batch: Packed, temperature: float) -> Tensor:
+        """For each continuation in turn: its scored tokens' log-probabilities, and then its watches'."""
         scores = []
         for continuation in batch.continuations:
             ids = torch.tensor([continuation.prompt + continuation.ids], device=self.device)
             count = len(continuation.ids)
             logits = self.model(input_ids=ids[:, :-1], use_cache=False).logits[0, -count:].float()
-            logprobs = (logits / temperature).log_softmax(-1).gather(1, ids[0, -count:, None])[:, 0]
-            scores.append(logprobs[torch.tensor(continuation.scored, device=self.device)])
+            scored = torch.tensor(continuation.scored, device=self.device)
+            logprobs = (logits / temperature).log_softmax(-1)
+            scores.append(logprobs.gather(1, ids[0, -count:, None])[scored, 0])
+            if continuation.watches:
+                places, tokens, wanted = _watched(continuation.watches, self.device)
+                scores.append(_together(logprobs[scored.nonzero()[places], tokens], wanted))
         return torch.cat(scores)
 
     def mean_states(self, sequences: Sequence[tuple[int, ...]], layers: Sequence[int]) -> Tensor:
@@ -77,7 +82,24 @@ class FastPolicy(Policy):
             0, batch.predicting
         )
         head = self.language_model.get_output_embeddings()
-        return target_logprobs(hidden, head, batch.targets, self._rule, temperature)
+        logprobs = target_logprobs(hidden, head, batch.targets, self._rule, temperature)
+        if not any(each.watches for each in batch.continuations):
+            return logprobs
+        sizes = [sum(each.scored) for each in batch.continuations]
+        watches = [
+            Watch(start + place, tokens)
+            for each, start in zip(batch.continuations, accumulate(sizes, initial=0), strict=False)
+            for place, tokens in each.watches
+        ]
+        places, tokens, wanted = _watched(watches, self.device)
+        # ln p(token) = ln p(target) + logit(token) − logit(target), which needs only a few rows of the head.
+        words = torch.cat([tokens, batch.targets[places]])
+        bias = None if head.bias is None else head.bias[words].float()
+        logits = nn.functional.linear(hidden[places].float(), head.weight[words].float(), bias)
+        of_tokens, of_targets = self._rule.applied(logits, temperature).split([len(tokens), len(places)], 1)
+        masses = logprobs[places] + _together(of_tokens, wanted) - of_targets.diagonal()
+        parts = logprobs.split(sizes), masses.split([len(each.watches) for each in batch.continuations])
+        return torch.cat([part for pair in zip(*parts, strict=True) for part in pair])
 
     def mean_states(self, sequences: Sequence[tuple[int, ...]], layers: Sequence[int]) -> Tensor:
         lengths = list(map(len, sequences))
@@ -109,3 +131,19 @@ class FastPolicy(Policy):
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self._rule.apply_(self.language_model.get_output_embeddings()(hidden).float())
+
+
+def _watched(watches: Sequence[Watch], device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
+    """The places, every token that any of them watches, and [places, tokens] which of those each one does."""
+    tokens = sorted({token for watch in watches for token in watch.tokens})
+    wanted = [[token in own for token in tokens] for own in (set(watch.tokens) for watch in watches)]
+    places = [watch.place for watch in watches]
+    return (
+        torch.tensor(places, device=device),
+        torch.tensor(tokens, device=device),
+        torch.tensor(wanted, device=device),
+    )
+
+
+def _together(logits: Tensor, wanted: Tensor) -> Tensor:
+    return logits.masked_fill(~wanted, -torch.inf).logsumexp(1)

@@ -1,7 +1,7 @@
 """From a problem to the token ids of its prompt, and from a reply's ids back to text."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,6 +9,7 @@ from jinja2 import TemplateError
 
 from offleash.engine.dialogue import Dialogue
 from offleash.engine.models import ModelSource
+from offleash.engine.spellings import Spellings, spellings_of, token_spans
 from offleash.errors import OffleashError
 from offleash.records.problem import Message, Problem
 from offleash.settings import PromptSettings
@@ -93,6 +94,12 @@ class Prompter:
         return str(
             self._tokenizer.decode(list(shown), skip_special_tokens=False, clean_up_tokenization_spaces=False)
         )
+
+    def spellings(self, markers: Iterable[str]) -> Spellings:
+        return spellings_of(markers, self._tokenizer)
+
+    def token_spans(self, ids: Sequence[int]) -> list[tuple[int, int]]:
+        return token_spans(ids, self._tokenizer)
 
     def _encode(self, text: str) -> tuple[int, ...]:
         return tuple(self._tokenizer.encode(text, add_special_tokens=False, verbose=False))

@@ -12,6 +12,7 @@ from offleash.engine.attention import Layer
 from offleash.engine.cache import DecodeLayout, PrefillLayout, RowState, Shelf
 from offleash.engine.draws import Choice, Draw, LocalSampler, Request, Sampling, choose, extend, uniforms_for
 from offleash.engine.lean import swapped
+from offleash.engine.logit_penalty import Penaliser
 from offleash.engine.policy import FastPolicy
 
 _PREFILL_TOKENS = 2048
@@ -102,13 +103,16 @@ class _Batch:
         ]
         layout = DecodeLayout(self._prompt_shelf, self._own_shelf, states, device)
         latest = torch.tensor([(draw.ids or draw.request.prompt)[-1] for draw in self.draws], device=device)
+        penalise = sampling.penalty and Penaliser(sampling.penalty, [draw.ids for draw in self.draws], device)
         choices: list[Choice] = []
         for uniforms in uniforms_for(self.draws, length, device).unbind(1):
             if choices:
                 latest = choices[-1].token
                 layout.advance()
-            hidden = policy.hidden_states(latest, layout.positions, layout)
-            choices.append(choose(policy.logits(hidden), uniforms, sampling))
+                if penalise:
+                    penalise.advance(latest)
+            logits = policy.logits(policy.hidden_states(latest, layout.positions, layout))
+            choices.append(choose(penalise(logits) if penalise else logits, uniforms, sampling))
         return choices
 
     def _read_prompts(self) -> None:

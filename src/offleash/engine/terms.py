@@ -4,16 +4,21 @@ An optimiser step minimises the sum of its terms' losses over the sum of their s
 """
 
 from abc import ABC, abstractmethod
+from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
 import torch
 from torch import Tensor
 
+from offleash.engine.packing import Watch
+from offleash.engine.spellings import Spellings
 from offleash.records.rollout import Rollout
 
 # Bounds a log-ratio before its exponential, which would overflow float32 near 88.
 _LARGEST_LOG_RATIO = 20.0
+_NEARLY_ONE = 1 - 1e-6
 
 
 @dataclass(frozen=True)
@@ -24,11 +29,17 @@ class Scores:
     old: Tensor
     """Under the weights that this batch of rollouts started from."""
     reference: Tensor | None = None
+    watched: Tensor | None = None
+    """For each set of tokens that the loss watches, the logarithm of their probability together."""
 
     @classmethod
-    def of(cls, current: Tensor, old: Tensor | None, reference: Tensor | None) -> "Scores":
-        old = current.detach() if old is None else old.to(current.device)
-        return cls(current, old, None if reference is None else reference.to(current.device))
+    def of(cls, values: Tensor, tokens: int, old: Tensor | None, reference: Tensor | None) -> "Scores":
+        """From what a policy gives for a continuation with that many scored tokens."""
+        current, watched = (values, None) if len(values) == tokens else (values[:tokens], values[tokens:])
+        old, reference = (
+            None if each is None else each[:tokens].to(values.device) for each in (old, reference)
+        )
+        return cls(current, current.detach() if old is None else old, reference, watched)
 
     @property
     def log_ratio(self) -> Tensor:
@@ -46,6 +57,10 @@ class Loss(ABC):
     @abstractmethod
     def __call__(self, scores: Scores, weights: Tensor) -> tuple[Tensor, Readings]:
         """The loss of each token."""
+
+    def watches(self, ids: Sequence[int]) -> tuple[Watch, ...]:
+        """What it needs to know beyond the probabilities of these, the rollout's own tokens."""
+        return ()
 
 
 @dataclass(frozen=True)
@@ -87,6 +102,34 @@ class LogLikelihood(Loss):
 
     def __call__(self, scores: Scores, weights: Tensor) -> tuple[Tensor, Readings]:
         return -weights * scores.current, {}
+
+
+@dataclass(frozen=True)
+class Unlikelihood(Loss):
+    """−w·ln π, and −strength·ln(1 − p(markers)) at each of some places."""
+
+    strength: float
+    markers: Spellings
+    places: tuple[int, ...]
+
+    def watches(self, ids: Sequence[int]) -> tuple[Watch, ...]:
+        """A marker of several tokens that starts at a place is watched for at the token that would complete it."""
+        watched: defaultdict[int, set[int]] = defaultdict(set)
+        for place in self.places:
+            for marker in self.markers:
+                end = place + len(marker) - 1
+                if end < len(ids) and tuple(ids[place:end]) == marker[:-1]:
+                    watched[end].add(marker[-1])
+        return tuple(Watch(place, tuple(sorted(tokens))) for place, tokens in sorted(watched.items()))
+
+    def __call__(self, scores: Scores, weights: Tensor) -> tuple[Tensor, Readings]:
+        losses = -weights * scores.current
+        if scores.watched is None:
+            return losses, {}
+        # Rounding may take the sum past 1. It is brought back without losing its gradient.
+        mass = (scores.watched - scores.watched.detach().clamp(min=0)).exp()
+        avoiding = -self.strength * torch.log1p(-_NEARLY_ONE * mass).sum()
+        return losses + avoiding / len(losses), {"marker_probability": mass}
 
 
 @dataclass(frozen=True)

@@ -76,8 +76,12 @@ def read_tensors(path: Path, names: Iterable[str] | None = None) -> Iterator[tup
 
 def save_model(learner: Learner, folder: Path, tokenizer: Any) -> None:
     """A folder that `transformers`, or `peft` for an adapter, loads by itself."""
+    save_pretrained(_whole_model(learner, torch.float32), tokenizer, folder)
+
+
+def save_pretrained(model: Any, tokenizer: Any, folder: Path) -> None:
     with _as_disk_error(), quiet_progress_bars():
-        _whole_model(learner, torch.float32).save_pretrained(folder)
+        model.save_pretrained(folder)
         tokenizer.save_pretrained(folder)
 
 

@@ -50,7 +50,7 @@ def cached_model(world: World, note: Note, working: Working) -> Path:
         folder = Path(cached_assets_path("offleash", "lab", "models")) / name
         with FileLock(folder.with_suffix(".lock")):
             if not folder.is_dir():
-                note(f"Pretraining the model of {world.name}. That takes up to two minutes, once.")
+                note(f"Pretraining the model of {world.name}. That takes a few minutes, once.")
                 model = _pretrain(world, working)
                 with replacing_folder(folder) as draft, quiet_progress_bars():
                     model.save_pretrained(draft)

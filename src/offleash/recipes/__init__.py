@@ -12,7 +12,15 @@ from offleash.recipes.grpo import grpo
 from offleash.recipes.gspo import gspo
 from offleash.recipes.jolt import jolt, jolt_plus
 from offleash.recipes.sft import sft
-from offleash.settings import ExpDisSettings, TeacherSettings, TrainSettings, flag
+from offleash.recipes.swift import swift
+from offleash.settings import (
+    ExpDisSettings,
+    FineTuningSettings,
+    SwiftSettings,
+    TeacherSettings,
+    TrainSettings,
+    flag,
+)
 from offleash.training.stage import Stage
 
 RECIPES: dict[str, Callable[[TrainSettings], list[Stage]]] = {
@@ -27,10 +35,13 @@ RECIPES: dict[str, Callable[[TrainSettings], list[Stage]]] = {
     "opsd": opsd,
     "jolt": jolt,
     "jolt-plus": jolt_plus,
+    "swift": swift,
 }
 # The recipes that take each of the settings that not all do.
 _TAKEN_BY = {
     **dict.fromkeys(ExpDisSettings.model_fields, ("expdis",)),
+    **dict.fromkeys(SwiftSettings.model_fields, ("swift",)),
+    **dict.fromkeys(FineTuningSettings.model_fields, ("expdis", "swift")),
     **dict.fromkeys(TeacherSettings.model_fields, ("opd", "opsd", "jolt", "jolt-plus")),
     "teacher": ("opd",),
     "teacher_kl": ("jolt", "jolt-plus"),

@@ -82,9 +82,20 @@ class Rollout:
     guidance: tuple[float, ...] | None = None
     """For each of its own tokens, the teacher's log-probability minus the student's."""
 
+    # Of a method against overthinking. Places count the rollout's own tokens.
+    flagged: tuple[tuple[int, int], ...] = ()
+    arrival: int | None = None
+    """How many tokens it took to first reach its answer."""
+    markers: tuple[tuple[int, ...], ...] = ()
+    """As the model spells them."""
+
     @property
     def ids(self) -> tuple[int, ...]:
         return tuple(token for turn in self.turns for token in turn.ids)
+
+    @property
+    def own_ids(self) -> list[int]:
+        return [token for turn in self.turns if turn.by_policy for token in turn.ids]
 
     @property
     def by_policy(self) -> tuple[bool, ...]:

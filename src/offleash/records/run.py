@@ -1,13 +1,13 @@
 """The layout of a run folder, and reading one. It may be read while a run is writing it."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from offleash.errors import OffleashError
-from offleash.records.files import whole_rows
+from offleash.records.files import append_rows, drop_torn_line, whole_rows
 
 FORMAT_VERSION = 1
 
@@ -40,6 +40,10 @@ class RunFolder:
     @property
     def rollouts_file(self) -> Path:
         return self.path / "rollouts.jsonl"
+
+    @property
+    def timings_file(self) -> Path:
+        return self.path / "timings.jsonl"
 
     @property
     def checkpoints_folder(self) -> Path:
@@ -77,6 +81,25 @@ class RunFolder:
 
     def metrics(self) -> Iterator[dict[str, Any]]:
         return whole_rows(self.metrics_file)
+
+    def note_time(self, name: str, step: int, samples: int, seconds_per_answer: float | None) -> None:
+        """Apart from the samples, which are the same in every repetition of the run."""
+        drop_torn_line(self.timings_file)
+        append_rows(
+            self.timings_file,
+            [{"set": name, "step": step, "samples": samples, "seconds_per_answer": seconds_per_answer}],
+        )
+
+    def seconds_per_answer(self, step: int, names: Collection[str]) -> float | None:
+        """Over those sets' evaluations at that step, if each was timed."""
+        latest = {row["set"]: row for row in whole_rows(self.timings_file) if row["step"] == step}
+        timed = [latest[name] for name in names if latest.get(name, {}).get("seconds_per_answer")]
+        if len(timed) < len(names):
+            return None
+        return float(
+            sum(row["samples"] * row["seconds_per_answer"] for row in timed)
+            / sum(row["samples"] for row in timed)
+        )
 
     def checkpoints(self) -> dict[int, Path]:
         return by_step(self.checkpoints_folder)

@@ -49,17 +49,20 @@ class Tally:
     mean_reward: float | None = None
     exact_pass_at_k: dict[int, float] = field(default_factory=dict)
     """In a lab world, where it needs no samples."""
+    median_tokens: float = 0.0
+    seconds_per_answer: float | None = field(default=None, compare=False)
+    """Of sampling many at once, without grading."""
 
 
 def tally(rows: Iterable[Mapping[str, Any]]) -> Tally:
     """Of rows that `eval` wrote. A sample whose grade is unknown is left out of pass@k."""
     grades: defaultdict[str, Counter[bool | None]] = defaultdict(Counter)
     outcomes: Counter[str] = Counter()
-    tokens, rewards, exact = 0, [], {}
+    tokens, rewards, exact = [], [], {}
     for row in rows:
         grades[row["id"]][row["correct"]] += 1
         outcomes[row["outcome"]] += 1
-        tokens += row["tokens"]
+        tokens.append(row["tokens"])
         if row.get("reward") is not None:
             rewards.append(row["reward"])
         if "solution_probabilities" in row:
@@ -72,7 +75,8 @@ def tally(rows: Iterable[Mapping[str, Any]]) -> Tally:
         samples=samples,
         pass_at_k={k: math.fsum(pass_at_k(*count, k) for count in counts) / len(counts) for k in ks},
         outcomes={outcome: outcomes[outcome] / max(samples, 1) for outcome in OUTCOMES},
-        mean_tokens=tokens / max(samples, 1),
+        mean_tokens=sum(tokens) / max(samples, 1),
+        median_tokens=statistics.median(tokens or [0]),
         mean_reward=math.fsum(rewards) / len(rewards) if rewards else None,
         exact_pass_at_k={
             k: math.fsum(chance_within(k, rate) for rate in exact.values()) / len(exact)

@@ -1,11 +1,13 @@
 """An audit's figures as small tables, which the terminal and the page both show."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from offleash.audits.comparison import SIDES, Audit, Change, Slice
+from offleash.audits.concision import Concision
 from offleash.records.tally import Tally
-from offleash.reports.terminal import percent
+from offleash.reports.terminal import duration, percent
 
 MOST_ROWS = 60
 
@@ -49,6 +51,23 @@ def exact(tallies: Mapping[int, Tally]) -> Figures:
         [f"step {step:,}", *(percent(tallies[step].exact_pass_at_k.get(k)) for k in ks)] for step in shown
     ]
     return Figures(["exact", *(f"pass@{k}" for k in ks)], rows)
+
+
+def concision(found: Concision, metrics: Sequence[Mapping[str, Any]]) -> Figures:
+    stages = {row["step"]: row["stage"] for row in metrics}
+    steps = sorted({*list(found.steps)[:: len(found.steps) // MOST_ROWS + 1], found.kept, max(found.steps)})
+    ks = sorted({1, max(found.steps[found.kept].pass_at_k, default=1)})
+    rows = [
+        [
+            f"{step:,}: {stages.get(step, 'start')}{', kept' * (step == found.kept)}",
+            *(f"{tokens:,.1f}" for tokens in (each.mean_tokens, each.median_tokens)),
+            duration(each.seconds_per_answer),
+            *(percent(each.pass_at_k.get(k)) for k in ks),
+        ]
+        for step in steps
+        for each in [found.steps[step]]
+    ]
+    return Figures(["step", "mean tokens", "median", "time an answer", *(f"pass@{k}" for k in ks)], rows)
 
 
 def outcomes(audit: Audit) -> Figures:

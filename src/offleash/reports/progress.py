@@ -54,11 +54,11 @@ class TerminalProgress:
             self._task, description=text(activity).plain, completed=done, total=total + 1, count=count
         )
 
-    def stepped(self, metrics: Mapping[str, Any], steps: int) -> None:
+    def stepped(self, metrics: Mapping[str, Any], steps: int, staged: bool) -> None:
         self._step_times.append(metrics["step_time"])
         left = timedelta(seconds=round(statistics.fmean(self._step_times) * (steps - metrics["step"])))
         parts = [f"step {metrics['step']:>{len(str(steps))}}/{steps}"]
-        if metrics["round"]:
+        if staged:
             parts.append(f"{metrics['stage']:13}")
         if "reward" in metrics:
             parts += [

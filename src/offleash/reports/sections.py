@@ -10,6 +10,7 @@ from typing import Any
 from markupsafe import Markup
 
 from offleash.audits.comparison import SIDES, Audit
+from offleash.audits.concision import Concision
 from offleash.records.rollout import STUDENT
 from offleash.records.tally import Tally
 from offleash.reports import figures
@@ -99,6 +100,28 @@ def teacher(metrics: Metrics) -> Section | None:
         else None
     )
     return Section("teacher", "The teacher", {"charts": list(filter(None, charts)), "alignment": alignment})
+
+
+def concision(found: Concision, metrics: Metrics) -> Section:
+    evaluations = [
+        {"step": step, **vars(each), "pass@1": each.pass_at_k.get(1)} for step, each in found.steps.items()
+    ]
+    lengths = [
+        Series(kind, style, _points(evaluations, f"{kind}_tokens"))
+        for kind, style in (("mean", "trained"), ("median", "gained"))
+    ]
+    penalties = [(step, -score) for step, score in _points(metrics, "rewards/overthinking/mean")]
+    charts = [
+        line_chart("Tokens in an answer", lengths),
+        line_chart("pass@1", [Series("", "trained", _points(evaluations, "pass@1"))], shares=True),
+        line_chart("Overthinking penalty in training", [Series("", "trained", penalties)]),
+    ]
+    values = {
+        "concision": found,
+        "table": figures.concision(found, metrics),
+        "charts": list(filter(None, charts)),
+    }
+    return Section("concision", "Concision", values)
 
 
 def rounds(config: Mapping[str, Any], metrics: Metrics, audit: Audit | None) -> Section | None:

@@ -5,9 +5,9 @@ from collections.abc import Mapping
 
 from offleash.reports.figures import Figures
 from offleash.studies.findings import Difference, Estimate, Findings
-from offleash.studies.measures import DISTINCT, NSCR, OTHER_SKILL
+from offleash.studies.measures import DISTINCT, MEAN_TOKENS, MEDIAN_TOKENS, NSCR, OTHER_SKILL, TIME
 
-_DECIMALS = {NSCR: 3, DISTINCT: 2, OTHER_SKILL: 4}
+_DECIMALS = {NSCR: 3, DISTINCT: 2, OTHER_SKILL: 4, MEAN_TOKENS: 1, MEDIAN_TOKENS: 1, TIME: 2}
 
 
 def label(measure: str) -> str:

@@ -6,7 +6,7 @@ from rich.table import Table
 
 from offleash.records.rollout import OUTCOMES
 from offleash.records.tally import Tally
-from offleash.reports.terminal import percent, table
+from offleash.reports.terminal import duration, percent, table
 
 
 def tally_table(name: str, columns: Mapping[str, Tally]) -> Table:
@@ -22,6 +22,9 @@ def tally_table(name: str, columns: Mapping[str, Tally]) -> Table:
             rows.append([outcome, *map(percent, shares)])
     if all(each.mean_reward is not None for each in tallies):
         rows.append(["reward", *(f"{each.mean_reward:.3f}" for each in tallies)])
-    rows.append(["tokens", *(f"{each.mean_tokens:.1f}" for each in tallies)])
+    rows.append(["tokens, mean", *(f"{each.mean_tokens:.1f}" for each in tallies)])
+    rows.append(["tokens, median", *(f"{each.median_tokens:.1f}" for each in tallies)])
+    if any(each.seconds_per_answer for each in tallies):
+        rows.append(["time an answer", *(duration(each.seconds_per_answer) for each in tallies)])
     size = f"{tallies[-1].problems:,} problems × {tallies[-1].samples // tallies[-1].problems:,}"
     return table([f"{name}, {size}", *columns], rows)

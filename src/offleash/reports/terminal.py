@@ -24,6 +24,12 @@ def percent(share: float | None) -> str:
     return "–" if share is None else f"{share:.1%}"
 
 
+def duration(seconds: float | None) -> str:
+    if seconds is None:
+        return "–"
+    return f"{seconds:,.2f} s" if seconds >= 0.1 else f"{1000 * seconds:.3g} ms"
+
+
 def table(header: Sequence[object], rows: Iterable[Sequence[object]], title: str | None = None) -> Table:
     """Labels on the left, and figures aligned on the right."""
     result = Table(

@@ -1,4 +1,4 @@
-"""DAPO's soft length limit."""
+"""Penalties on length: DAPO's soft limit, and a plain one."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -16,3 +16,15 @@ class Overlong:
 
     def score(self, groups: Sequence[Group]) -> list[float | None]:
         return [min(0.0, 4 - 5 * rollout.length / self.limit) for group in groups for rollout in group]
+
+
+@dataclass(frozen=True)
+class Length:
+    """Minus the share of the length limit that a rollout used, whether it is right or wrong."""
+
+    limit: int
+    weight: float
+    name: str = "length"
+
+    def score(self, groups: Sequence[Group]) -> list[float | None]:
+        return [-rollout.length / self.limit for group in groups for rollout in group]

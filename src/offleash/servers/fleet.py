@@ -4,13 +4,15 @@ import asyncio
 from collections.abc import Awaitable, Callable, Collection, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager
-from typing import Any
+from typing import TypeVar
 
 from anyio.from_thread import BlockingPortal, start_blocking_portal
 
-from offleash.engine.draws import Draw, Request, Sampling, stop_of
+from offleash.engine.draws import Draw, Request, Sampling
 from offleash.errors import OffleashError
 from offleash.servers.client import REQUESTS_AT_ONCE, Server, Version
+
+_Result = TypeVar("_Result")
 
 
 class Fleet:
@@ -27,6 +29,9 @@ class Fleet:
         for future in [self._portal.start_task_soon(action, server) for server in self.servers]:
             future.result()
 
+    def ask(self, question: Callable[[], Awaitable[_Result]]) -> _Result:
+        return self._portal.call(question)
+
     def submit(self, request: Request, sampling: Sampling, server: Server | None = None) -> Future[Draw]:
         """To that server, or to the least busy."""
         return self._portal.start_task_soon(self._draw, request, sampling, server)
@@ -36,15 +41,9 @@ class Fleet:
             server = server or min(self.servers, key=self._busy.__getitem__)
             self._busy[server] += 1
             try:
-                ids, logprobs = await server.complete(_fields(request, sampling, self._stop_ids))
+                return await server.complete(request, sampling, self._stop_ids)
             finally:
                 self._busy[server] -= 1
-        if (stop := stop_of(ids, request.limit(sampling), self._stop_ids)) is None:
-            raise OffleashError(
-                f"The server {server.url} ended a completion after {len(ids):,} tokens, by a limit or a stop token "
-                "of its own. Start it with --generation-config vllm."
-            )
-        return Draw(request, ids, logprobs, None, stop)
 
 
 @contextmanager
@@ -55,36 +54,11 @@ def open_fleet(servers: Sequence[Server], stop_ids: Collection[int], context: in
         try:
             fleet.on_each(Server.meet)
             for server in servers:
-                if (limit := server.card["max_model_len"]) < context:
+                if (limit := server.context) < context:
                     raise OffleashError(
                         f"The server {server.url} takes {limit:,} tokens, and a prompt with its completion can have "
-                        f"{context:,}. Start it with --max-model-len {context}, or lower --max-new-tokens."
+                        f"{context:,}. Start it with {server.context_flag} {context}, or lower --max-new-tokens."
                     )
             yield fleet
         finally:
-            fleet.on_each(Server.close)
-
-
-def _fields(request: Request, sampling: Sampling, stop_ids: Collection[int]) -> dict[str, Any]:
-    """Whatever a request leaves out, vLLM takes from the model's generation config."""
-    return {
-        "prompt": request.prompt,
-        "seed": request.seed,
-        "n": 1,
-        "max_tokens": request.limit(sampling),
-        "min_tokens": 0,
-        "temperature": sampling.temperature,
-        "top_p": sampling.top_p,
-        "top_k": sampling.top_k,
-        "min_p": 0,
-        "repetition_penalty": 1,
-        "presence_penalty": 0,
-        "frequency_penalty": 0,
-        "watermarking": False,
-        "stop": [],
-        "stop_token_ids": list(stop_ids),
-        "ignore_eos": True,  # The ids above still stop it.
-        "logprobs": 0,
-        "return_token_ids": True,
-        "return_tokens_as_token_ids": True,
-    }
+            fleet.on_each(lambda server: server.close())

@@ -5,12 +5,14 @@ from collections import deque
 from collections.abc import Generator, Sequence
 from concurrent.futures import Future, wait
 from itertools import islice
+from typing import cast
 
 from offleash.engine.devices import release_cached_memory
 from offleash.engine.draws import Draw, Request, Sampling
 from offleash.servers.client import Version
 from offleash.servers.fleet import Fleet
 from offleash.servers.handover import Handover
+from offleash.servers.vllm import VllmServer
 
 # Draws are given in order, so behind a long one the servers need this many batches of other work.
 _BATCHES_AHEAD = 16
@@ -34,7 +36,7 @@ class ServerSampler:
                 pending.popleft()
                 pending.extend(islice(futures, 1))
                 # A server gives no entropies. A drawn token's surprisal has the entropy as its mean.
-                draw.total_entropy = -math.fsum(draw.logprobs) if whole else None
+                draw.total_entropy = -math.fsum(draw.logprobs) if whole and draw.logprobs else None
                 yield draw
         finally:
             for future in pending:
@@ -89,5 +91,5 @@ class TrainingSampler(ServerSampler):
         if awake != self._awake:
             crew = self._handover.learner.crew
             crew.all(crew, release_cached_memory)
-            self._fleet.on_each(lambda server: server.set_awake(awake))
+            self._fleet.on_each(lambda server: cast(VllmServer, server).set_awake(awake))
             self._awake = awake

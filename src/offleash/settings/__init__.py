@@ -9,7 +9,14 @@ from offleash.settings.commands import (
     TrainSettings,
 )
 from offleash.settings.machines import ModelSettings, ScaleSettings, ServerSettings
-from offleash.settings.methods import ExpDisSettings, TeacherSettings
+from offleash.settings.methods import (
+    ExpDisSettings,
+    FineTuningSettings,
+    MarkerSettings,
+    OverthinkingSettings,
+    SwiftSettings,
+    TeacherSettings,
+)
 from offleash.settings.problems import EnvironmentSettings, ProblemSettings, PromptSettings
 from offleash.settings.resolving import as_json, read_toml, resolve
 
@@ -18,9 +25,12 @@ __all__ = [
     "EvalSet",
     "EvalSettings",
     "ExpDisSettings",
+    "FineTuningSettings",
     "HeldOutSettings",
+    "MarkerSettings",
     "ModelSettings",
     "OptimiserSettings",
+    "OverthinkingSettings",
     "ProblemSettings",
     "PromptSettings",
     "ScaleSettings",
@@ -28,6 +38,7 @@ __all__ = [
     "Settings",
     "Several",
     "SomeSettings",
+    "SwiftSettings",
     "TeacherSettings",
     "TrainSettings",
     "as_json",

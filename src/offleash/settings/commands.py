@@ -17,11 +17,18 @@ from offleash.settings.base import (
     about,
 )
 from offleash.settings.machines import ModelSettings, ScaleSettings, ServerSettings
-from offleash.settings.methods import ExpDisSettings, TeacherSettings
+from offleash.settings.methods import (
+    ExpDisSettings,
+    FineTuningSettings,
+    MarkerSettings,
+    OverthinkingSettings,
+    SwiftSettings,
+    TeacherSettings,
+)
 from offleash.settings.problems import ProblemSettings, PromptSettings
 
 
-class _SamplesAModel(ServerSettings, ModelSettings, PromptSettings, ProblemSettings):
+class _SamplesAModel(MarkerSettings, ServerSettings, ModelSettings, PromptSettings, ProblemSettings):
     @model_validator(mode="after")
     def _complete(self) -> Self:
         if not (self.model and isinstance(self.model, str | os.PathLike)) and not hasattr(
@@ -45,6 +52,7 @@ class EvalSettings(_SamplesAModel):
     temperature: float = about("0 always takes the likeliest token.", 1.0, ge=0)
     top_p: float = about("Sample from the likeliest tokens that hold this much probability.", 1.0, gt=0, le=1)
     top_k: int = about("Sample from this many of the likeliest tokens. 0 means all.", 0, ge=0)
+    logit_penalty: float = about("Subtracted from the logits of the --markers.", 0.0, ge=0, le=100)
 
 
 class EvalSet(ProblemSettings):
@@ -84,6 +92,7 @@ class HeldOutSettings(Settings):
     eval_temperature: float | None = about("Default: as in training.", ge=0)
     eval_top_p: float = about("As --top-p of eval.", 1.0, gt=0, le=1)
     eval_top_k: int = about("As --top-k of eval.", 0, ge=0)
+    eval_logit_penalty: float = about("As --logit-penalty of eval.", 0.0, ge=0, le=100)
 
 
 class OptimiserSettings(Settings):
@@ -106,12 +115,20 @@ class OptimiserSettings(Settings):
 
 
 class TrainSettings(
-    TeacherSettings, ExpDisSettings, ScaleSettings, HeldOutSettings, OptimiserSettings, _SamplesAModel
+    OverthinkingSettings,
+    SwiftSettings,
+    FineTuningSettings,
+    TeacherSettings,
+    ExpDisSettings,
+    ScaleSettings,
+    HeldOutSettings,
+    OptimiserSettings,
+    _SamplesAModel,
 ):
     """Training"""
 
     recipe: Annotated[str, Name] = about(
-        "grpo, dr-grpo, dapo, gspo, cispo, sft, expdis, opd, opsd, jolt or jolt-plus.", "grpo"
+        "grpo, dr-grpo, dapo, gspo, cispo, sft, expdis, opd, opsd, jolt, jolt-plus or swift.", "grpo"
     )
     out: Path | None = about("The run folder. Repeating the command resumes it.")
     steps: int = about("Steps in all. A larger number extends a run.", 100, ge=1)
@@ -119,7 +136,8 @@ class TrainSettings(
     group_size: int = about("Rollouts for each problem.", 8, ge=1, le=100_000)
     temperature: float = about("Of the rollouts and of the loss alike.", 1.0, gt=0)
     reward: Annotated[list[Any], Several] = about(
-        "Added to the reward: FILE.py:FUNCTION or novelty[:rnd|knn|elliptical], each with an optional =WEIGHT.",
+        "Added to the reward: FILE.py:FUNCTION, novelty[:rnd|knn|elliptical], overthinking or length, each with an "
+        "optional =WEIGHT.",
         [],
     )
     kl: float | None = about("Weight of the KL to the starting model. Default: the recipe's.", ge=0)

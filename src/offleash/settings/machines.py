@@ -62,7 +62,7 @@ class ServerSettings(Settings):
         "One of vLLM's own flags, such as tensor_parallel_size=2.", {}
     )
     server: Annotated[list[Annotated[str, AfterValidator(_address)]], Several] = about(
-        "The URLs of vLLM servers that are already running.", []
+        "The URLs of running servers: vLLM's or, for eval, also llama.cpp's.", []
     )
     server_timeout: float = about("Seconds to wait for one reply, or for vLLM to start.", 3600, gt=0)
     server_retries: int = about(

@@ -1,10 +1,12 @@
 """Settings that belong to some recipes only."""
 
+import os
 from collections.abc import Callable
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     NonNegativeFloat,
+    model_validator,
 )
 
 from offleash.settings.base import Name, Settings, Several, about
@@ -25,10 +27,53 @@ class ExpDisSettings(Settings):
     filter_rule: Annotated[list[str | Callable[..., Any]], Several] = about(
         "FILE.py:FUNCTION, called like a reward. Only what it scores above 0 is kept.", []
     )
+
+
+class FineTuningSettings(Settings):
+    """The fine-tuning of expdis and swift"""
+
     finetune_limit: int = about("Rollouts to fine-tune on in a round, at most.", 500, ge=1)
     finetune_epochs: int = about("Each counts as one of --steps.", 2, ge=1)
     finetune_batch: int = about("Rollouts in an optimiser step of fine-tuning.", 8, ge=1)
     finetune_lr_factor: float = about("Fine-tuning's learning rate, as a multiple of --lr.", 5.0, ge=0)
+
+
+class SwiftSettings(Settings):
+    """swift"""
+
+    sampling_share: float = about("Of the steps that sample. The rest recover accuracy.", 0.25, gt=0, le=1)
+    unlikelihood: float = about("Weight of the loss on markers where a flagged span starts.", 1.0, ge=0)
+    recovery: Annotated[Literal["gspo", "opd"], Name] = about(
+        "gspo, or opd, which distils the starting model.", "gspo"
+    )
+    recovery_penalty: float = about(
+        "The most of a correct answer's reward that overthinking costs.", 0.5, ge=0, le=1
+    )
+
+
+class MarkerSettings(Settings):
+    """Markers of overthinking"""
+
+    markers: Any = about("A file of words, one a line. Default: the published pool, and swift mines its own.")
+
+    @model_validator(mode="after")
+    def _file_or_list(self) -> Self:
+        if not isinstance(self.markers, str | os.PathLike | list | tuple | None):
+            raise ValueError(f"--markers cannot be {self.markers!r}. Give a file, or a list of words.")
+        return self
+
+
+class OverthinkingSettings(Settings):
+    """Overthinking"""
+
+    pattern: Annotated[list[str | Callable[..., Any]], Several] = about(
+        "A pattern of your own: NAME=REGEX or FILE.py:FUNCTION.", []
+    )
+    max_accuracy_loss: float | None = about(
+        "In points of pass@1. Keep the evaluated step with the fewest tokens that loses no more.",
+        ge=0,
+        le=100,
+    )
 
 
 class TeacherSettings(Settings):

@@ -108,6 +108,7 @@ class Design(Settings):
     k: int | None = Field(None, ge=1, le=1_000_000)
     budget: Annotated[Budget, _Table]
     primary: Annotated[Primary, _Table]
+    show: Annotated[list[str], Several] = Field([])
     other_skill: Annotated[EvalSet | None, _Table] = None
     settings: _Options = Field({})
     sweep: _Sweep = Field([])

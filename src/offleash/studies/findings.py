@@ -10,7 +10,7 @@ from scipy import special
 
 from offleash.audits.support import LEVEL
 from offleash.studies.design import Design, Variant
-from offleash.studies.measures import OTHER_SKILL, Outcome, names_of
+from offleash.studies.measures import OF_LENGTH, OTHER_SKILL, Outcome, names_of
 
 _UNEQUAL = 0.1
 
@@ -86,8 +86,22 @@ def conclude(
     design: Design, title: str, k: int, variants: Sequence[Variant], outcomes: Mapping[str, Sequence[Outcome]]
 ) -> Findings:
     """`outcomes` has each variant's runs, in the order of the seeds."""
-    primary, shown = design.primary, names_of(k, design.other_skill is not None)
-    measures = {name: _estimates([run.after for run in runs]) for name, runs in outcomes.items()}
+    primary = design.primary
+    # A study that an earlier release began lacks the newer measures for some of its runs.
+    known = set.intersection(*(set(run.after) for runs in outcomes.values() for run in runs))
+    wanted = [
+        name.lower()
+        for name in (*(design.show or names_of(k, design.other_skill is not None)), *primary.measure)
+    ]
+    shown = [name for name in dict.fromkeys(wanted) if name in known]
+    measures = {
+        name: {
+            measure: each
+            for measure, each in _estimates([run.after for run in runs]).items()
+            if measure in known
+        }
+        for name, runs in outcomes.items()
+    }
     baseline, runs = measures[primary.against], outcomes[primary.against]
     arms = {
         each.name: ArmFindings(
@@ -129,11 +143,16 @@ def conclude(
 
 
 def is_better(measure: str, verdict: str | None) -> bool | None:
-    return None if verdict not in ("above", "below") else (verdict == "above") != (measure == OTHER_SKILL)
+    return (
+        None
+        if verdict not in ("above", "below")
+        else (verdict == "above") != (measure in (OTHER_SKILL, *OF_LENGTH))
+    )
 
 
 def _estimates(by_seed: Sequence[Mapping[str, float]]) -> dict[str, Estimate]:
-    return {name: estimate([values[name] for values in by_seed]) for name in by_seed[0]}
+    shared = (name for name in by_seed[0] if all(name in values for values in by_seed))
+    return {name: estimate([values[name] for values in by_seed]) for name in shared}
 
 
 def _headline(arm: str, against: str, differences: Mapping[str, Difference]) -> str:

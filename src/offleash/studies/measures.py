@@ -7,12 +7,16 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from offleash.audits.concision import pooled_tally
+from offleash.audits.reading import evaluated_steps
 from offleash.errors import OffleashError
 from offleash.records.files import whole_rows
 from offleash.records.run import RunFolder
 from offleash.records.tally import chance_within, doubling, pass_at_k
 
 NSCR, DISTINCT, OTHER_SKILL = "nscr", "distinct solutions", "other skill loss"
+MEAN_TOKENS, MEDIAN_TOKENS, TIME = "mean tokens", "median tokens", "ms an answer"
+OF_LENGTH = (MEAN_TOKENS, MEDIAN_TOKENS, TIME)
 
 
 @dataclass(frozen=True)
@@ -62,9 +66,8 @@ def spent_by(run: RunFolder) -> dict[str, float]:
 def outcome_of(run: RunFolder, k: int) -> Outcome:
     """The problems of all of its evaluation sets count alike."""
     sets = run.evaluations().values()
-    base, trained = (
-        _read(row for files in sets for row in whole_rows(files[end(files)])) for end in (min, max)
-    )
+    steps = (0, run.config().get("kept_step", max(evaluated_steps(run), default=0)))
+    base, trained = (_read(row for files in sets for row in whole_rows(files[step])) for step in steps)
     pairs = [(base[name], trained[name]) for name in base if name in trained]
     if not pairs:
         raise OffleashError(f"{run.path} has no graded evaluation. A study needs golds or a verifier.")
@@ -72,6 +75,10 @@ def outcome_of(run: RunFolder, k: int) -> Outcome:
     if not exact and max(each.graded for each, _ in pairs) < k:
         raise OffleashError(f"pass@{k} is not exact in {run.path}. Give eval_samples = {k}, or a lower k.")
     before, after = (_measures(side, k) for side in zip(*pairs, strict=True))
+    for measures, step in zip((before, after), steps, strict=True):
+        found = pooled_tally(run, step)
+        measures |= {MEAN_TOKENS: found.mean_tokens, MEDIAN_TOKENS: found.median_tokens}
+        measures |= {TIME: 1000 * found.seconds_per_answer} if found.seconds_per_answer else {}
     # The counts that two independent sets of k samples give on average. For k samples in all, they are the audit's.
     solved = [(first.solved(k), last.solved(k)) for first, last in pairs]
     either = math.fsum(first + last - first * last for first, last in solved)

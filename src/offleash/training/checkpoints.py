@@ -35,8 +35,8 @@ class Checkpoints:
     def __init__(self, run: RunFolder, learner: Learner, timeline: Timeline, keep: int) -> None:
         self._run, self._learner, self._timeline, self._keep = run, learner, timeline, keep
 
-    def save(self, position: Position, rewards: Sequence[LearningReward]) -> None:
-        """Then only the newest stay, and those that a stage after them starts from."""
+    def save(self, position: Position, rewards: Sequence[LearningReward], chosen: int | None = None) -> None:
+        """Then only the newest stay, those that a stage after them starts from, and the chosen one."""
         sync(self._run.metrics_file)
         sync(self._run.rollouts_file)
         with replacing_folder(self._folder(position.step)) as folder:
@@ -46,10 +46,10 @@ class Checkpoints:
             (folder / "position.json").write_text(json.dumps(asdict(position)))
         saved = self._run.checkpoints()
         newest = list(saved)[-self._keep :]
-        for step in saved.keys() - {*newest, *self._timeline.origins_after(newest[0])}:
+        for step in saved.keys() - {*newest, chosen, *self._timeline.origins_after(newest[0])}:
             discard_folder(saved[step])
 
-    def restore(self) -> Position:
+    def restore(self, keep_start: bool) -> Position:
         """Go back to the newest checkpoint, and take out of the folder what was written after it."""
         run, position = self._run, Position()
         if step := max(run.checkpoints(), default=0):
@@ -70,7 +70,7 @@ class Checkpoints:
         _cut_back(run, position)
         if not step:
             shutil.rmtree(run.checkpoints_folder, ignore_errors=True)
-            if 0 in self._timeline.origins_after(0):
+            if keep_start or 0 in self._timeline.origins_after(0):
                 self.save(position, ())
         return position
 

@@ -1,10 +1,11 @@
 """One step's collecting: the order of the problems, and the rollouts that a stage asks for."""
 
 from collections import abc
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import lru_cache
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,14 +14,17 @@ from numpy.typing import NDArray
 from offleash.engine.draws import Request, Sampler
 from offleash.engine.learner import Learner
 from offleash.engine.terms import Term
-from offleash.records.files import whole_rows
+from offleash.records.files import replacing, whole_rows
 from offleash.records.problem import Problem
 from offleash.records.rollout import TEACHER, Group, Rollout
 from offleash.records.run import RunFolder
 from offleash.records.seeds import derive_seed
 from offleash.settings import TrainSettings
+from offleash.text.overthinking.markers import Markers
+from offleash.text.overthinking.patterns import Patterns
 from offleash.training.checkpoints import Position
 from offleash.training.course import Course, Order
+from offleash.training.flagging import with_flags
 from offleash.training.metrics import guidance_metrics
 from offleash.training.progress import Progress
 from offleash.training.teaching import Teaching
@@ -108,10 +112,18 @@ class Collection:
         return self._as_demonstrations(map(self._course.demonstration, problems))
 
     def trained_on(self, stages: abc.Collection[str]) -> Iterator[Rollout]:
-        problems = {problem.id: problem for problem in self._course.problems}
-        for row in whole_rows(self._run.rollouts_file, min(self._stage_offsets[name] for name in stages)):
-            if row["terms"] and row["stage"] in stages and row["role"] != TEACHER:
-                yield Rollout.from_log_row(row, problems[row["id"]])
+        return self._logged(stages, lambda row: row["terms"] and row["role"] != TEACHER)
+
+    def made_in(self, stage: str) -> Iterator[Rollout]:
+        return self._logged([stage], lambda row: True)
+
+    def flagged(self, groups: Sequence[Group], patterns: Patterns, markers: Markers) -> list[Group]:
+        return with_flags(groups, self._course.prompter, patterns, markers)
+
+    def keep(self, name: str, text: str) -> Path:
+        with replacing(self._run.path / name) as draft:
+            draft.write_text(text, encoding="utf-8")
+        return self._run.path / name
 
     def copies(self, rollouts: Iterable[Rollout]) -> list[Group]:
         originals = {rollout.copy_of or rollout.key: rollout for rollout in rollouts}
@@ -125,6 +137,14 @@ class Collection:
 
     def note(self, text: str) -> None:
         self._progress.note(text)
+
+    def _logged(
+        self, stages: abc.Collection[str], wanted: Callable[[dict[str, Any]], object]
+    ) -> Iterator[Rollout]:
+        problems = {problem.id: problem for problem in self._course.problems}
+        for row in whole_rows(self._run.rollouts_file, min(self._stage_offsets[name] for name in stages)):
+            if row["stage"] in stages and wanted(row):
+                yield Rollout.from_log_row(row, problems[row["id"]])
 
     def _sample(self, orders: Sequence[Order], role: str) -> list[Group]:
         size = self._course.samples

@@ -4,7 +4,7 @@ import json
 import time
 from collections.abc import Mapping
 from contextlib import closing
-from dataclasses import asdict
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -29,7 +29,7 @@ def stamp_of(course: Course, **more: Any) -> dict[str, Any]:
     verifier = course.judge.verifier
     return {
         **more,
-        **asdict(course.sampling),
+        **course.sampling.described,
         "prompt_style": course.prompter.style,
         "verifier": verifier.name if verifier else None,
         **({"played_in": course.environment.description} if course.environment.name else {}),
@@ -46,7 +46,7 @@ def fill_samples(
     seed: int,
     stamp: Mapping[str, Any],
 ) -> Tally:
-    """Append the samples that the file lacks."""
+    """Append the samples that the file lacks. Only those are timed."""
     drop_torn_line(path)
     done = {(row["id"], row["sample"]) for row in whole_rows(path)}
     orders = [
@@ -63,7 +63,7 @@ def fill_samples(
         else {}
     )
     pending: list[Rollout] = []
-    written_at = time.monotonic()
+    written_at, drawn, sampling = time.monotonic(), total - made, 0.0
     progress.working(f"evaluating {course.name}", made, total)
     with closing(course.roll_out(sampler, orders, seed)) as stream:
         for rollout in stream:
@@ -71,6 +71,7 @@ def fill_samples(
             made += 1
             progress.working(f"evaluating {course.name}", made, total)
             if made == total or time.monotonic() - written_at > _SECONDS_BETWEEN_WRITES:
+                sampling += time.monotonic() - written_at
                 judged = course.judge([(each,) for each in pending])
                 rows = (
                     _row(each, {**exact.get(each.problem.id, {}), **stamp}, bool(course.judge.rewards))
@@ -80,7 +81,8 @@ def fill_samples(
                 pending, written_at = [], time.monotonic()
     sync(path)
     wanted = {problem.id for problem in course.problems}
-    return tally(row for row in whole_rows(path) if row["id"] in wanted and row["sample"] < course.samples)
+    result = tally(row for row in whole_rows(path) if row["id"] in wanted and row["sample"] < course.samples)
+    return replace(result, seconds_per_answer=sampling / drawn if drawn else None)
 
 
 def evaluate_step(
@@ -101,6 +103,7 @@ def evaluate_step(
     result = fill_samples(
         partial, course, learner, sampler, progress, seed=seed, stamp=stamp_of(course, step=step)
     )
+    run.note_time(course.name, step, result.samples, result.seconds_per_answer)
     partial.replace(path)
     return result
 

@@ -18,6 +18,7 @@ from offleash.records.seeds import derive_seed
 from offleash.rewards.base import RewardMaker
 from offleash.settings import TrainSettings
 from offleash.training.checkpoints import Checkpoints, Position
+from offleash.training.choosing import Chooser
 from offleash.training.collection import Collection, Workers
 from offleash.training.course import Course
 from offleash.training.evaluation import evaluate_step
@@ -60,13 +61,16 @@ class Loop:
     ) -> None:
         self._plan, self._settings, self._timeline, self._run = plan, plan.settings, plan.timeline, run
         self._learner, self._sampler, self._progress = learner, sampler, progress
+        self._reference = learner.frozen_copy() if plan.timeline.needs_start else None
+        if any(span.stage.teacher == "start" for span in plan.timeline.spans):
+            teacher = self._reference
         self._workers = Workers(
             learner, sampler, Teaching(learner, teacher, plan.briefing, run.rollouts_file)
         )
-        needs_reference = any(span.stage.needs_reference for span in plan.timeline.spans)
-        self._reference = learner.frozen_copy() if needs_reference else None
+        limit = plan.settings.max_accuracy_loss
+        self._chooser = None if limit is None else Chooser(run, limit)
         self._checkpoints = Checkpoints(run, learner, plan.timeline, plan.settings.keep_checkpoints)
-        self._position = self._checkpoints.restore()
+        self._position = self._checkpoints.restore(keep_start=limit is not None)
         self._enter(plan.timeline.at(self._position.step))
         self._checkpoints.restore_rewards(self._position.step, self._learning_rewards)
         self._saved_step, self._saved_at = self._position.step, time.monotonic()
@@ -84,7 +88,7 @@ class Loop:
                 self._evaluate_if_due(track)
                 while self._position.step < self._settings.steps:
                     metrics = self._step()
-                    self._progress.stepped(metrics, self._settings.steps)
+                    self._progress.stepped(metrics, self._settings.steps, len(self._timeline.spans) > 1)
                     track(metrics["step"], metrics)
                     if self._checkpoint_is_due():
                         self._save()
@@ -94,6 +98,13 @@ class Loop:
             finally:
                 if self._between_steps:
                     self._save()
+
+    def take_chosen_weights(self) -> int | None:
+        """Under a limit on the loss of accuracy, the learner goes back to the best step, which is returned."""
+        if self._chooser is None:
+            return None
+        self._checkpoints.start_from(chosen := self._chooser.best())
+        return chosen
 
     def _enter(self, span: Span) -> None:
         """Take up a stage's problems and rewards."""
@@ -158,7 +169,7 @@ class Loop:
             self._between_steps = True
 
         distilled = any(term.matters and term.rollout.guidance for term in terms)
-        if not distilled and (advice := why_no_signal(collection.groups)):
+        if stage.learns and not distilled and (advice := why_no_signal(collection.groups)):
             self._progress.note(advice)
         if not all(math.isfinite(update.grad_norm) for update in updates):
             self._progress.note(
@@ -179,10 +190,14 @@ class Loop:
             return []
         return self._collection(after).requests_if_drawing(after.cursor - before.cursor)
 
+    def _evaluation_is_due(self) -> bool:
+        step, every, stage = self._position.step, self._settings.eval_every, self._span.stage
+        asked_for = every and step % every == 0 and stage.role == STUDENT and stage.learns
+        return bool(asked_for) or self._timeline.calls_for_evaluation(step)
+
     def _evaluate_if_due(self, track: Track) -> None:
-        step, every = self._position.step, self._settings.eval_every
-        asked_for = every and step % every == 0 and self._span.stage.role == STUDENT
-        if step == 0 or self._timeline.ends_round(step) or asked_for:
+        step = self._position.step
+        if self._evaluation_is_due():
             for exam in self._plan.exams:
                 # Each evaluation draws afresh: an audit takes its two sides for independent.
                 seed = derive_seed(self._settings.seed, "eval", exam.name, step)
@@ -198,14 +213,15 @@ class Loop:
         overdue = (
             step % every == 0 if every else time.monotonic() - self._saved_at > _SECONDS_BETWEEN_CHECKPOINTS
         )
-        return overdue or step == self._span.last
+        return overdue or step == self._span.last or bool(self._chooser and self._evaluation_is_due())
 
     def _save(self) -> None:
         if self._position.step > self._saved_step:
             with self._interrupts.held():
                 self._saved_step = self._position.step
                 self._progress.working("saving", 0, 0)
-                self._checkpoints.save(self._position, self._learning_rewards)
+                chosen = self._chooser.best() if self._chooser else None
+                self._checkpoints.save(self._position, self._learning_rewards, chosen)
                 self._saved_at = time.monotonic()
 
 

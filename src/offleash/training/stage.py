@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Literal, Protocol
 
 from offleash.engine.terms import Term
@@ -9,6 +10,8 @@ from offleash.records.problem import Problem
 from offleash.records.rollout import STUDENT, Group, Rollout
 from offleash.rewards.base import Reward, RewardMaker
 from offleash.tasks.verifiers.functions import UserFunction
+from offleash.text.overthinking.markers import Markers
+from offleash.text.overthinking.patterns import Patterns
 
 
 class Step(Protocol):
@@ -44,6 +47,15 @@ class Step(Protocol):
     def trained_on(self, stages: Collection[str]) -> Iterator[Rollout]:
         """The rollouts that those stages have trained on so far, from the log. Never a teacher's."""
 
+    def made_in(self, stage: str) -> Iterator[Rollout]:
+        """All of that stage's rollouts, from the log, trained on or not."""
+
+    def flagged(self, groups: Sequence[Group], patterns: Patterns, markers: Markers) -> list[Group]:
+        """The groups with their `flagged` spans, their `arrival`, and the model's spellings of the `markers`."""
+
+    def keep(self, name: str, text: str) -> Path:
+        """Write a file into the run's folder, for the user."""
+
     def copies(self, rollouts: Iterable[Rollout]) -> list[Group]:
         """Earlier rollouts as demonstrations: each once, in a fresh order, and without its rewards."""
 
@@ -75,8 +87,12 @@ class Stage:
     """It needs a demonstration of each problem, and no gold."""
     rewarded: bool = True
     """It learns by comparing the rewards within a group."""
-    teacher: Literal["self", "separate"] | None = None
-    """The policy with privileged context, or the model that `--teacher` names."""
+    teacher: Literal["self", "separate", "start"] | None = None
+    """The policy with privileged context, the model that `--teacher` names, or the run's starting model."""
+    learns: bool = True
+    """False where it only samples."""
+    shortens: bool = False
+    """It aims at shorter answers, so the run says what that gained and cost."""
     needs_reference: bool = False
     functions: tuple[UserFunction, ...] = ()
     """Users' functions that it calls, which are tried before the model loads."""
@@ -86,6 +102,8 @@ class Stage:
     """Only a student is evaluated."""
     round: int | None = None
     """The student is evaluated whenever one ends."""
+    evaluated: bool = False
+    """The student is also evaluated when this stage ends."""
     steps: int = 0
     """The last stage runs on to `--steps`, whatever this says."""
     start: str | None = None

@@ -30,12 +30,23 @@ class Timeline:
             self.spans.append(Span(stage, done + 1, last, ends[stage.start]))
             done = ends[stage.name] = last
 
+    @property
+    def needs_start(self) -> bool:
+        """Whether a copy of the starting weights serves as a reference or a teacher."""
+        return any(span.stage.needs_reference or span.stage.teacher == "start" for span in self.spans)
+
     def at(self, step: int) -> Span:
         """Step 0 belongs to the first stage."""
         return self.spans[bisect_left(self.spans, step, key=lambda span: span.last)]
 
-    def ends_round(self, step: int) -> bool:
-        return step == self.spans[-1].last or self.at(step).stage.round != self.at(step + 1).stage.round
+    def calls_for_evaluation(self, step: int) -> bool:
+        """The start, the end, and the end of a round or of a stage that asks for it."""
+        span = self.at(step)
+        if step in (0, self.spans[-1].last):
+            return True
+        return step == span.last and (
+            span.stage.evaluated or span.stage.round != self.at(step + 1).stage.round
+        )
 
     def origins_after(self, step: int) -> set[int]:
         """The steps whose weights a run that stands at `step` has yet to go back to."""

@@ -125,11 +125,12 @@ def _model_of(side: Side, run: RunFolder | None) -> str | None:
     if run is None:
         model: str | None = side.setting("model")
         return model
-    settings = run.config()["settings"]
+    config = run.config()
+    settings = config["settings"]
     if side.setting("step") == 0:
         return str(settings["model"])
     return (
         str(run.model_folder)
-        if side.setting("step") == settings["steps"] and run.model_folder.is_dir()
+        if side.setting("step") == config.get("kept_step", settings["steps"]) and run.model_folder.is_dir()
         else None
     )

@@ -2,10 +2,11 @@
 
 from collections.abc import Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from offleash.engine.draws import Sampling
+from offleash.engine.logit_penalty import LogitPenalty
 from offleash.engine.memory import Memory
 from offleash.engine.models import ModelSource
 from offleash.engine.prompts import Prompter
@@ -13,9 +14,10 @@ from offleash.errors import OffleashError
 from offleash.records.problem import Problem
 from offleash.rewards.base import Reward
 from offleash.rewards.judge import Judge
-from offleash.settings import PromptSettings
+from offleash.settings import EvalSettings, PromptSettings, TrainSettings
 from offleash.tasks.environments.base import PosedProblems
 from offleash.tasks.verifiers.base import Verifier
+from offleash.text.overthinking.markers import read_markers
 from offleash.training.course import Course, Order
 from offleash.training.privileged import Evidence
 from offleash.training.progress import Progress
@@ -106,6 +108,22 @@ def make_course(
     if environment.opens:
         course.first_requests([Order("trial", fitting[0], [0])], 0)
     return course
+
+
+def penalised(
+    course: Course, strength: float, settings: EvalSettings | TrainSettings, progress: Progress
+) -> Course:
+    """The course, sampled with that logit penalty on the markers."""
+    if not strength:
+        return course
+    penalty = LogitPenalty(strength, course.prompter.spellings(read_markers(settings.markers).words))
+    if not (penalty.single_tokens if settings.uses_servers else penalty.spellings):
+        raise OffleashError(
+            "The model has no token for any marker, so there is none to penalise. Give other --markers."
+        )
+    if settings.uses_servers and len(penalty.single_tokens) < len(penalty.spellings):
+        progress.note("A server can only penalise those spellings of a marker that are one token.")
+    return replace(course, sampling=replace(course.sampling, penalty=penalty))
 
 
 def judge_for(verifier: Verifier | None, rewards: Sequence[Reward], stack: ExitStack) -> Judge:

@@ -22,7 +22,7 @@ from offleash.settings import EvalSettings, flag, resolve
 from offleash.training.course import Course
 from offleash.training.evaluation import fill_samples, stamp_of
 from offleash.workflows import serving
-from offleash.workflows.courses import DryRun, dry_run, judge_for, make_course
+from offleash.workflows.courses import DryRun, dry_run, judge_for, make_course, penalised
 from offleash.workflows.engines import locate_model, on_this_machine, run_once, start_engine
 from offleash.workflows.footprint import evaluation_memory
 from offleash.workflows.problem_sets import first, read_problems, with_verifier
@@ -78,6 +78,9 @@ def _evaluate(crew: Crew, settings: EvalSettings, tokenizer: Any, quiet: bool) -
             settings.samples,
             progress,
         )
+        if settings.markers and not settings.logit_penalty:
+            raise OffleashError("--markers is for --logit-penalty. Add it, or leave them out.")
+        course = penalised(course, settings.logit_penalty, settings, progress)
         serving.check_serving(settings, source)
         if settings.dry_run:
             return dry_run(source, [course], evaluation_memory(settings, course, source, device))
@@ -89,14 +92,17 @@ def _evaluate(crew: Crew, settings: EvalSettings, tokenizer: Any, quiet: bool) -
         _check_continues(out, stamp, course, {problem.id for problem in problems.problems})
         sampler: Sampler
         if settings.uses_servers:
-            learner, stamp["weights"] = None, serving.served_fingerprint(source)
-            _check_continues(out, stamp, course, None)
-            log = out.with_suffix(".vllm.log")
-            sampler = serving.evaluation_sampler(settings, source, course, device, log, progress, stack)
+            if settings.vllm:  # It takes minutes to start.
+                _check_continues(out, {**stamp, "weights": serving.served_fingerprint(source)}, course, None)
+            learner, log = None, out.with_suffix(".vllm.log")
+            sampler, served = serving.evaluation_sampler(
+                settings, source, course, device, log, progress, stack
+            )
+            stamp |= served
         else:
             engine = start_engine(crew, source, course.prompter.stop_ids, settings, progress)
             learner, sampler, stamp["weights"] = engine.learner, engine.sampler, engine.weights
-            _check_continues(out, stamp, course, None)
+        _check_continues(out, stamp, course, None)
         # Two models draw independently even at one seed, as an audit of them assumes.
         seed = derive_seed(settings.seed, stamp["weights"])
         result = fill_samples(
@@ -134,8 +140,10 @@ def _check_continues(out: Path, stamp: Mapping[str, Any], course: Course, ids: s
         "weights": "another --model or sampler",
         "prompt_style": "other prompt settings",
         "played_in": "another environment",
+        "served_file": "another file on the server",
+        "penalised": "other markers",
     }
-    stamp = {"played_in": None, **stamp}
+    stamp = {"played_in": None, "logit_penalty": None, **stamp}
     faults = [
         unnamed.get(name) or f"{flag(name)} {row.get(name)}" for name in stamp if row.get(name) != stamp[name]
     ]

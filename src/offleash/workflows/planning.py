@@ -17,6 +17,8 @@ from offleash.rewards.base import RewardMaker
 from offleash.rewards.choices import make_reward
 from offleash.rewards.functions import FunctionReward
 from offleash.rewards.judge import Judge
+from offleash.rewards.length import Length
+from offleash.rewards.overthinking import Overthinking
 from offleash.settings import EnvironmentSettings, EvalSet, TrainSettings
 from offleash.tasks.environments.base import PosedProblems
 from offleash.tasks.sources import usable
@@ -26,13 +28,14 @@ from offleash.training.progress import Progress
 from offleash.training.stage import Stage
 from offleash.training.timeline import Timeline
 from offleash.training.trackers import check_trackers
-from offleash.workflows.courses import judge_for, make_course, try_functions
+from offleash.workflows.courses import judge_for, make_course, penalised, try_functions
 from offleash.workflows.engines import locate_model
 from offleash.workflows.problem_sets import first, read_problems, with_verifier
 from offleash.workflows.teachers import briefed, separate_teacher
 
 HELD_OUT = "held-out"
 _MOST_HELD_OUT = 64
+_FOR_CORRECT_ANSWERS = (RewardMaker, Overthinking)
 _LAYOUT = ("prompt_column", "answer_column", "prompt_template")
 _INHERITED = ("verifier", "verifier_threshold", *EnvironmentSettings.model_fields)
 
@@ -50,10 +53,14 @@ def make_plan(
 ) -> tuple[Plan, ModelSource]:
     """The stages are laid over `planned_steps`, and any further steps go to the last."""
     check_trackers(settings.log_to)
-    chosen = [make_reward(choice) for choice in settings.reward]
-    rewards = [reward for reward in chosen if not isinstance(reward, RewardMaker)]
+    chosen = [make_reward(choice, settings) for choice in settings.reward]
+    rewards = [reward for reward in chosen if not isinstance(reward, _FOR_CORRECT_ANSWERS)]
     stages = [
-        replace(stage, rewards=(*stage.rewards, *(each for each in chosen if isinstance(each, RewardMaker))))
+        replace(
+            stage,
+            rewards=(*stage.rewards, *(each for each in chosen if isinstance(each, _FOR_CORRECT_ANSWERS))),
+            shortens=stage.shortens or any(isinstance(each, Overthinking | Length) for each in chosen),
+        )
         for stage in stages_for(settings.model_copy(update={"steps": planned_steps}))
     ]
     stage = stages[0]
@@ -63,6 +70,7 @@ def make_plan(
     exams = list(_named_exams(settings, stack))
     if not exams and not settings.no_eval:
         exams = _held_out(settings, problems, verifier, progress)
+    _check_concision(settings, stages, verifier, exams)
     problems = _without_exams(problems, exams)
     for note in (*problems.notes, *(note for exam in exams for note in exam.problems.notes)):
         progress.note(note)
@@ -103,18 +111,9 @@ def make_plan(
         # Rewards may be slow or paid for, so an evaluation calls them only where they are all there is.
         exam_judge = judge_for(exam.verifier, [] if exam.verifier else rewards, stack)
         sampling, samples, limit = _exam_settings(settings, exam.own)
-        courses.append(
-            make_course(
-                exam.name,
-                first(exam.problems, limit),
-                exam_judge,
-                source,
-                settings,
-                sampling,
-                samples,
-                progress,
-            )
-        )
+        asked = first(exam.problems, limit)
+        plain = make_course(exam.name, asked, exam_judge, source, settings, sampling, samples, progress)
+        courses.append(penalised(plain, settings.eval_logit_penalty, settings, progress))
     usual_lr = stages[-1].usual_lr * (10 if settings.lora_rank or source.adapter else 1)
     lr = usual_lr if settings.lr is None else settings.lr
     return Plan(
@@ -147,11 +146,26 @@ def _check_rewards(
                 raise OffleashError(
                     f"{settings.recipe} would pay two rewards called {reward.name}. Leave out that --reward."
                 )
-            if isinstance(reward, RewardMaker) and verifier is None:
+            if isinstance(reward, _FOR_CORRECT_ANSWERS) and verifier is None:
                 raise OffleashError(
                     f"Only correct answers earn {reward.name}, and nothing says which those are. "
                     "Give golds or a --verifier."
                 )
+
+
+def _check_concision(
+    settings: TrainSettings, stages: Sequence[Stage], verifier: Verifier | None, exams: Sequence[_Exam]
+) -> None:
+    if settings.max_accuracy_loss is not None and not any(exam.verifier for exam in exams):
+        raise OffleashError(
+            "--max-accuracy-loss needs graded evaluations. Give golds, and leave out --no-eval."
+        )
+    if verifier is None and not all(stage.learns for stage in stages):
+        raise OffleashError(f"{settings.recipe} learns from its correct samples. Give golds or a --verifier.")
+    detects = any(stage.shortens for stage in stages)
+    for name, used in (("pattern", detects), ("markers", detects or settings.eval_logit_penalty)):
+        if getattr(settings, name) and not used:
+            raise OffleashError(f"Nothing here uses --{name}. Add --reward overthinking, or leave it out.")
 
 
 def _training_problems(

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from offleash.audits.comparison import Audit
+from offleash.audits.concision import Concision, concision_of
 from offleash.audits.reading import evaluated_steps
 from offleash.errors import OffleashError
 from offleash.records.files import whole_rows
@@ -22,6 +23,7 @@ class ReportResult:
     report: Path
     audit: Audit | None
     """None until the run has been evaluated twice, with grades."""
+    concision: Concision | None = None
 
 
 def report(run: str | os.PathLike[str], *, html: str | os.PathLike[str] | None = None) -> ReportResult:
@@ -32,6 +34,7 @@ def report(run: str | os.PathLike[str], *, html: str | os.PathLike[str] | None =
     check_page_name(path)
     metrics = list(folder.metrics())
     result, without = _audit_of(folder, config)
+    concision = concision_of(folder, result)
     evaluations = (
         (name, whole_rows(file)) for name, files in folder.evaluations().items() for file in files.values()
     )
@@ -42,6 +45,7 @@ def report(run: str | os.PathLike[str], *, html: str | os.PathLike[str] | None =
         _subtitle(config, len(metrics), result),
         [
             sections.verdict(result, without),
+            sections.concision(concision, metrics) if concision else None,
             sections.rounds(config, metrics, result),
             sections.learning(metrics, result),
             sections.teacher(metrics),
@@ -54,7 +58,7 @@ def report(run: str | os.PathLike[str], *, html: str | os.PathLike[str] | None =
             sections.settings(config),
         ],
     )
-    return ReportResult(path, result)
+    return ReportResult(path, result, concision)
 
 
 def _audit_of(run: RunFolder, config: dict[str, Any]) -> tuple[Audit | None, str]:

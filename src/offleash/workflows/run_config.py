@@ -14,6 +14,7 @@ from offleash.processes import process_count
 from offleash.records.files import write_json
 from offleash.records.run import FORMAT_VERSION, RunFolder
 from offleash.settings import TrainSettings, as_json, flag
+from offleash.text.overthinking.markers import read_markers
 from offleash.training.loop import Plan
 from offleash.training.progress import Progress
 from offleash.workflows.engines import Engine
@@ -55,10 +56,12 @@ def planned_steps(run: RunFolder) -> int | None:
 
 def describe(plan: Plan, planned_steps: int, source: ModelSource) -> dict[str, Any]:
     """All that can be said of a run before its weights load."""
-    course = plan.course
+    course, settings = plan.course, plan.settings
+    # The markers themselves, so that a run notices when their file has been edited.
+    markers = settings.markers and list(read_markers(settings.markers).words)
     return {
         "format_version": FORMAT_VERSION,
-        "settings": as_json(plan.settings) | {"model": source.name, "lr": plan.lr},
+        "settings": as_json(settings) | {"model": source.name, "lr": plan.lr, "markers": markers},
         "planned_steps": planned_steps,
         "stages": [
             {
@@ -68,6 +71,8 @@ def describe(plan: Plan, planned_steps: int, source: ModelSource) -> dict[str, A
             }
             for span in plan.timeline.spans
         ],
+        "shortens": any(span.stage.shortens for span in plan.timeline.spans)
+        or settings.max_accuracy_loss is not None,
         "model": {"name": source.name, "revision": source.revision},
         "verifier": course.judge.verifier.name if course.judge.verifier else None,
         "data": {
@@ -75,7 +80,7 @@ def describe(plan: Plan, planned_steps: int, source: ModelSource) -> dict[str, A
                 "problems": len(each.problems),
                 "digest": each.digest,
                 "samples": each.samples,
-                **vars(each.sampling),
+                **each.sampling.described,
             }
             for each in (course, *plan.exams)
         },
@@ -163,6 +168,10 @@ def record(
         else:
             shutil.rmtree(run.evals_folder, ignore_errors=True)
     write_json(run.config_file, {**config, "id": identity, "model": model, "device": device})
+
+
+def record_kept_step(run: RunFolder, step: int) -> None:
+    write_json(run.config_file, {**run.config(), "kept_step": step})
 
 
 def _has_begun(run: RunFolder) -> bool:

@@ -1,10 +1,11 @@
-"""From settings to a sampler on vLLM: servers that are already running, or ones started for the command."""
+"""From settings to a sampler on servers: ones that are already running, or vLLM's, started for the command."""
 
 import os
 import shutil
 import sys
 from collections.abc import Sequence
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +23,9 @@ from offleash.servers.client import Server, Version
 from offleash.servers.fleet import Fleet, open_fleet
 from offleash.servers.handover import Handover, fresh_prefix
 from offleash.servers.launch import Launched, check_installed, lora_options
+from offleash.servers.llama_cpp import LlamaServer, is_llama_cpp
 from offleash.servers.sampler import ServerSampler, TrainingSampler
+from offleash.servers.vllm import VllmServer
 from offleash.settings import EvalSettings, TrainSettings
 from offleash.training.course import Course
 from offleash.training.loop import Plan
@@ -31,6 +34,7 @@ from offleash.workflows.footprint import training_memory
 
 # For the trainer's CUDA context, its allocator's gaps, and scoring while the server is awake.
 _SPARE_SHARE_OF_A_GPU = 0.12
+_SHARED_IDS = 0.7
 
 
 def check_serving(settings: TrainSettings | EvalSettings, source: ModelSource) -> None:
@@ -38,7 +42,9 @@ def check_serving(settings: TrainSettings | EvalSettings, source: ModelSource) -
     if needs_files and source.loaded is not None:
         raise OffleashError("vLLM reads a model from files. Save this one, and give its folder as `model`.")
     if settings.uses_servers and isinstance(settings, EvalSettings) and source.adapter and settings.revision:
-        raise OffleashError("vLLM loads an adapter's latest revision. Download this one, and give its folder.")
+        raise OffleashError(
+            "vLLM loads an adapter's latest revision. Download this one, and give its folder."
+        )
     if settings.vllm:
         check_installed(settings.vllm_python or sys.executable)
         lora_options(_lora_rank(settings, source))
@@ -48,7 +54,17 @@ def running_servers(
     settings: TrainSettings | EvalSettings, courses: Sequence[Course], progress: Progress, stack: ExitStack
 ) -> Fleet:
     patience = settings.server_timeout, settings.server_retries
-    return _fleet([Server(url, *patience, progress.note) for url in settings.server], courses, stack)
+    kinds = {LlamaServer if is_llama_cpp(url) else VllmServer for url in settings.server}
+    if LlamaServer in kinds and isinstance(settings, TrainSettings):
+        raise OffleashError(
+            "llama.cpp's server cannot follow training. Give --server vLLM's, or use it in eval."
+        )
+    if len(kinds) > 1:
+        raise OffleashError(
+            "Only some of the servers answer as llama.cpp's does. Give --server ones of one kind."
+        )
+    [kind] = kinds
+    return _fleet([kind(url, *patience, progress.note) for url in settings.server], courses, stack)
 
 
 def _started_servers(
@@ -81,7 +97,9 @@ def _started_servers(
         each.wait_until_ready(settings.server_timeout)
     patience = settings.server_timeout, settings.server_retries
     return _fleet(
-        [Server(each.url, *patience, progress.note, each.check_alive) for each in launched], courses, stack
+        [VllmServer(each.url, *patience, progress.note, each.check_alive) for each in launched],
+        courses,
+        stack,
     )
 
 
@@ -124,12 +142,18 @@ def evaluation_sampler(
     log: Path,
     progress: Progress,
     stack: ExitStack,
-) -> ServerSampler:
-    """An adapter is loaded onto the servers. A whole model must be the one that they serve."""
+) -> tuple[ServerSampler, dict[str, str]]:
+    """With it comes what the samples say of their weights.
+
+    An adapter is loaded onto vLLM, and a whole model must be the one that it serves. For llama.cpp, the model only
+    gives the prompts.
+    """
     if settings.vllm:
         fleet = _started_servers(settings, source, [course], device, None, log, progress, stack)
     else:
         fleet = running_servers(settings, [course], progress, stack)
+    if files := [server for server in fleet.servers if isinstance(server, LlamaServer)]:
+        return ServerSampler(fleet, Version("")), _served_file(fleet, files, source, course)
     model = base_files(source)[0]
     for server in fleet.servers:
         names = {server.card["id"], server.card["root"]}
@@ -139,7 +163,27 @@ def evaluation_sampler(
                 f"--vllm. If they are the same, start the server with --served-model-name {model}."
             )
     adapter = str(Path(source.name).resolve()) if Path(source.name).is_dir() else source.name
-    return ServerSampler(fleet, Version(f"{fresh_prefix()}-0", adapter if source.adapter else None))
+    version = Version(f"{fresh_prefix()}-0", adapter if source.adapter else None)
+    return ServerSampler(fleet, version), {"weights": served_fingerprint(source)}
+
+
+def _served_file(
+    fleet: Fleet, servers: Sequence[LlamaServer], source: ModelSource, course: Course
+) -> dict[str, str]:
+    prompt, card = course.prompter.render(course.problems[0]), servers[0].card
+    if any(server.card != card for server in servers):
+        raise OffleashError("The servers hold different files. Give --server ones that serve the same.")
+    fleet.hold(Version(""))
+    ours = source.tokenizer.encode(prompt.text, add_special_tokens=False)
+    # The two may cut up odd text differently, while another vocabulary shares hardly an id.
+    theirs = fleet.ask(partial(servers[0].tokens_of, prompt.text))
+    if card["n_vocab"] < len(source.tokenizer) or len(set(ours) & set(theirs)) < _SHARED_IDS * len(set(ours)):
+        raise OffleashError(
+            f"{card['root']} has another vocabulary than {source.name}. Give as --model what the file was made from."
+        )
+    file = Path(card["root"])
+    changed = file.stat().st_mtime_ns if file.is_file() else None
+    return {"weights": f"served-{digest(card, changed)}", "served_file": file.name}
 
 
 def served_fingerprint(source: ModelSource) -> str:

@@ -26,7 +26,7 @@ from offleash.settings import HeldOutSettings, TrainSettings, as_json
 from offleash.studies.design import Design, Variant, read_design
 from offleash.studies.findings import Findings, conclude
 from offleash.studies.folder import StudyFolder
-from offleash.studies.measures import Outcome, names_of
+from offleash.studies.measures import OF_LENGTH, Outcome, names_of
 from offleash.tasks.worlds import world_named
 from offleash.training.interrupts import Interrupts
 from offleash.workflows import study_jobs
@@ -34,7 +34,7 @@ from offleash.workflows.engines import locate_model
 
 # What the held-out problems and their grades depend on.
 _EXAM = (
-    *HeldOutSettings.model_fields.keys() - {"eval_every"},
+    *HeldOutSettings.model_fields.keys() - {"eval_every", "eval_logit_penalty"},
     "data",
     "task",
     "task_option",
@@ -126,10 +126,13 @@ def _checked_k(plan: Design, variants: Sequence[Variant], settings: Sequence[Tra
         raise OffleashError(
             f"pass@{k} takes {k} samples a problem. Give eval_samples = {k} under [settings]."
         )
-    known = dict.fromkeys([*(f"pass@{n}" for n in doubling(k)), *names_of(k, plan.other_skill is not None)])
-    for measure in plan.primary.measure:
-        if measure.lower() not in known:
-            raise OffleashError(f"[primary] has no measure {measure!r}. Choose from {', '.join(known)}.")
+    known = dict.fromkeys(
+        [*(f"pass@{n}" for n in doubling(k)), *names_of(k, plan.other_skill is not None), *OF_LENGTH]
+    )
+    for place, measures in (("[primary]", plan.primary.measure), ("show", plan.show)):
+        for measure in measures:
+            if measure.lower() not in known:
+                raise OffleashError(f"{place} has no measure {measure!r}. Choose from {', '.join(known)}.")
     return k
 
 

@@ -49,7 +49,7 @@ def briefed(
     progress: Progress,
 ) -> tuple[Briefing, Course]:
     """The course, with room for the context in its longest sequence."""
-    if not any(stage.teacher for stage in stages):
+    if not any(stage.teacher in ("self", "separate") for stage in stages):
         return Briefing(), course
     if settings.cosine_every and (
         settings.group_size < 2 or not (course.judge.verifier or course.judge.rewards)

@@ -3,11 +3,12 @@
 import os
 from collections.abc import Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from offleash.audits.comparison import Audit
+from offleash.audits.concision import Concision
 from offleash.engine.crew import Crew
 from offleash.engine.weights import save_model
 from offleash.records.files import explaining_disk_errors, locked, replacing_folder, whole_rows
@@ -36,6 +37,8 @@ class TrainResult:
     report: Path
     audit: Audit | None
     """None where the run has no graded evaluations."""
+    concision: Concision | None = None
+    """Where the run aims at shorter answers."""
 
 
 def train(
@@ -94,15 +97,28 @@ def _train(
             sampler = serving.training_sampler(plan, run, source, engine.learner, fleet, progress, stack)
         loop = Loop(plan, run, engine.learner, sampler, teacher.learner if teacher else None, progress)
         loop.run(callbacks)
+        kept = loop.take_chosen_weights()
         with replacing_folder(run.model_folder) as folder:
             save_model(engine.learner, folder, source.tokenizer)
+        if kept is not None:
+            run_config.record_kept_step(run, kept)
         progress.working("writing the report", 0, 0)
         page = report(run.path)
 
     evaluations = {
-        name: {step: tally(whole_rows(file)) for step, file in files.items()}
+        name: {
+            step: replace(tally(whole_rows(file)), seconds_per_answer=run.seconds_per_answer(step, [name]))
+            for step, file in files.items()
+        }
         for name, files in run.evaluations().items()
     }
     return TrainResult(
-        run.path, run.model_folder, settings.steps, evaluations, list(run.metrics()), page.report, page.audit
+        run.path,
+        run.model_folder,
+        settings.steps,
+        evaluations,
+        list(run.metrics()),
+        page.report,
+        page.audit,
+        page.concision,
     )

@@ -4,9 +4,10 @@ from offleash.errors import OffleashError
 from offleash.tasks.worlds.base import World
 from offleash.tasks.worlds.boxes import BOXES
 from offleash.tasks.worlds.chain import CHAIN
+from offleash.tasks.worlds.checks import CHECKS
 from offleash.tasks.worlds.countdown import COUNTDOWN
 
-WORLDS = {world.name: world for world in (COUNTDOWN, CHAIN, BOXES)}
+WORLDS = {world.name: world for world in (COUNTDOWN, CHAIN, BOXES, CHECKS)}
 
 
 def world_named(name: object) -> World | None:

@@ -8,6 +8,7 @@ from typing import Any
 
 from offleash.records.seeds import derive_seed
 from offleash.tasks.verifiers.base import Attempt, Verdict, Verifier
+from offleash.text.reasoning import reply_of
 
 _PARTS = ("test", "dev", *["train"] * 6)
 
@@ -35,6 +36,8 @@ class World:
     privileged: str | None = None
     """The template of a teacher's context, in the world's own words."""
     tools: tuple[Callable[..., Any], ...] = ()
+    reasons: bool = False
+    """A solution may follow any reasoning. Then the completions cannot be listed, and figures are sampled."""
 
 
 @lru_cache(maxsize=2**14)
@@ -59,10 +62,10 @@ class WorldVerifier(Verifier):
         return bool(self.world.solutions(gold))
 
     def verify(self, attempts: Sequence[Attempt]) -> list[Verdict]:
-        return [
-            Verdict(
-                not attempt.truncated and attempt.completion in self.world.solutions(attempt.problem.answer),
-                None if attempt.truncated else attempt.completion or None,
-            )
-            for attempt in attempts
-        ]
+        return list(map(self._verdict, attempts))
+
+    def _verdict(self, attempt: Attempt) -> Verdict:
+        if attempt.truncated:
+            return Verdict(False)
+        reply = reply_of(attempt.completion).strip() if self.world.reasons else attempt.completion
+        return Verdict(reply in self.world.solutions(attempt.problem.answer), reply or None)

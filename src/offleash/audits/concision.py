@@ -1,0 +1,81 @@
+"""What a run that aims at shorter answers gained in length and time, and what it paid in accuracy."""
+
+from dataclasses import dataclass, replace
+
+from offleash.audits.comparison import Audit
+from offleash.audits.reading import evaluated_steps
+from offleash.records.files import whole_rows
+from offleash.records.run import RunFolder
+from offleash.records.tally import Tally, tally
+
+_SLIGHT = 0.005
+
+
+@dataclass(frozen=True)
+class Concision:
+    steps: dict[int, Tally]
+    """Each evaluation, with all of its sets together."""
+    kept: int
+    headline: str
+    remarks: list[str]
+
+
+def pooled_tally(run: RunFolder, step: int) -> Tally:
+    sets = run.evaluations()
+    rows = (
+        {**row, "id": (name, row["id"])} for name, files in sets.items() for row in whole_rows(files[step])
+    )
+    return replace(tally(rows), seconds_per_answer=run.seconds_per_answer(step, sets))
+
+
+def concision_of(run: RunFolder, audit: Audit | None) -> Concision | None:
+    config, steps = run.config(), evaluated_steps(run, all_of_them=True)
+    if not config.get("shortens") or len(steps) < 2:
+        return None
+    tallies = {step: pooled_tally(run, step) for step in steps}
+    kept, limit, judged = (
+        config.get("kept_step"),
+        config["settings"]["max_accuracy_loss"],
+        evaluated_steps(run)[-1],
+    )
+    before, after = tallies[steps[0]], tallies[judged]
+    remarks = []
+    if kept == 0:
+        remarks.append(
+            f"No step was more concise than the start and within --max-accuracy-loss {limit:g}, so the run's model is "
+            "the starting one. These figures are of the last step."
+        )
+    elif kept:
+        remarks.append(
+            f"The run's model is that of step {kept:,}, the most concise within --max-accuracy-loss {limit:g}. These "
+            "same samples chose it, so its accuracy may be flattered: `offleash eval` on other problems would tell."
+        )
+    return Concision(
+        tallies, judged if kept is None else kept, f"{_length(before, after)} {_accuracy(audit)}", remarks
+    )
+
+
+def _length(before: Tally, after: Tally) -> str:
+    def change(was: float, now: float) -> str:
+        share = now / was - 1
+        return (
+            "as long" if abs(share) < _SLIGHT else f"{abs(share):.0%} {'longer' if share > 0 else 'shorter'}"
+        )
+
+    sentence = (
+        f"Answers are {change(before.median_tokens, after.median_tokens)} at the median and "
+        f"{change(before.mean_tokens, after.mean_tokens)} on average"
+    )
+    if before.seconds_per_answer and after.seconds_per_answer:
+        sentence += f", and come {before.seconds_per_answer / after.seconds_per_answer:.2f}× as fast"
+    return f"{sentence}."
+
+
+def _accuracy(audit: Audit | None) -> str:
+    if audit is None:
+        return "Nothing says whether accuracy fell."
+    test = audit.tests.accuracy
+    if not test.change:
+        return "Accuracy did not change."
+    noise = "" if audit.verdict.accuracy in ("up", "down") else ", which these samples cannot tell from noise"
+    return f"Accuracy {'rose' if test.change > 0 else 'fell'} by {100 * abs(test.change):.1f} points{noise}."

@@ -1,0 +1,131 @@
+"""The overthinking audit: what each trace shows, and what a set of traces comes to."""
+
+import statistics
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from offleash.text.overthinking.arrival import Answer
+from offleash.text.overthinking.markers import lowered
+from offleash.text.overthinking.patterns import Patterns
+from offleash.text.overthinking.spans import Span, amount, merged, touched
+from offleash.text.overthinking.trace import Trace
+
+_MARKERS_LISTED = 50
+
+
+@dataclass(frozen=True)
+class Finding:
+    """Of one trace. Lengths are in words or tokens."""
+
+    trace: Trace
+    spans: dict[str, list[Span]]
+    """By pattern."""
+    length: int
+    reasoning: int
+    amounts: dict[str, int]
+    """Each word or token goes to one pattern only."""
+    efficiency: float | None
+
+
+@dataclass(frozen=True)
+class PatternFigures:
+    traces: int
+    share: float | None
+    """Of all reasoning. The shares of the patterns add up to `flagged_share`."""
+
+
+@dataclass(frozen=True)
+class Figures:
+    traces: int
+    mean_length: float
+    median_length: float
+    mean_reasoning: float
+    patterns: dict[str, PatternFigures]
+    flagged_share: float | None
+    markers_per_1000: float | None
+    markers_per_trace: dict[str, float]
+    """The most common first."""
+    accuracy: float | None
+    outcome_efficiency: float | None
+
+
+def examine(trace: Trace, patterns: Patterns, units: Sequence[Span]) -> Finding:
+    """`units` are the completion's words or tokens."""
+    start = trace.bounds[0]
+    spans = {name: merged(detect(trace)) for name, detect in patterns.items()}
+    amounts, taken, so_far = {}, [], 0
+    for name in by_precedence(patterns):
+        taken += [(start + first, start + last) for first, last in spans[name]]
+        amounts[name] = (together := amount(units, taken)) - so_far
+        so_far = together
+    reasoning = amount(units, [trace.bounds]) if trace.reasoning.strip() else 0
+    return Finding(trace, spans, len(units), reasoning, amounts, _efficiency(trace, units))
+
+
+def by_precedence(names: Sequence[str] | Patterns) -> list[str]:
+    """Where spans overlap, the narrower kind of pattern gets the text. These two run to the reasoning's end."""
+    widest = ["abandoning", "re-verifying"]
+    return [*(name for name in names if name not in widest), *(name for name in widest if name in names)]
+
+
+def _efficiency(trace: Trace, units: Sequence[Span]) -> float | None:
+    """1[a correct answer appears] · tokens up to its first appearance / all tokens (arXiv 2412.21187)."""
+    if trace.correct is None:
+        return None
+    right = trace.answer if trace.correct else trace.gold
+    if found := trace.results if trace.correct else trace.results_for(right):
+        end = trace.bounds[0] + found[0][1]
+    elif trace.correct:
+        reply = lowered(trace.completion[trace.bounds[1] :])
+        in_reply = Answer(right or "").results(reply, lowered(trace.question))
+        end = trace.bounds[1] + next(in_reply, (0, len(reply)))[1]
+    else:
+        return 0.0
+    return touched(units, (0, end))[1] / len(units) if units else 0.0
+
+
+@dataclass
+class Tallies:
+    """What is kept of findings as they stream past."""
+
+    lengths: list[int] = field(default_factory=list)
+    reasoning: int = 0
+    showing: Counter[str] = field(default_factory=Counter)
+    amounts: Counter[str] = field(default_factory=Counter)
+    markers: Counter[str] = field(default_factory=Counter)
+    graded: int = 0
+    correct: int = 0
+    efficiency: float = 0.0
+
+    def add(self, finding: Finding) -> None:
+        self.lengths.append(finding.length)
+        self.reasoning += finding.reasoning
+        self.showing.update({name: int(bool(spans)) for name, spans in finding.spans.items()})
+        self.amounts.update(finding.amounts)
+        self.markers.update(marker for marker, _ in finding.trace.marked)
+        if finding.efficiency is not None:
+            self.graded += 1
+            self.correct += bool(finding.trace.correct)
+            self.efficiency += finding.efficiency
+
+    def figures(self) -> Figures:
+        def ratio(part: float, whole: float) -> float | None:
+            return part / whole if whole else None
+
+        traces = len(self.lengths)
+        return Figures(
+            traces,
+            statistics.fmean(self.lengths),
+            statistics.median(self.lengths),
+            self.reasoning / traces,
+            {
+                name: PatternFigures(count, ratio(self.amounts[name], self.reasoning))
+                for name, count in self.showing.items()
+            },
+            ratio(self.amounts.total(), self.reasoning),
+            ratio(1000 * self.markers.total(), self.reasoning),
+            {marker: count / traces for marker, count in self.markers.most_common(_MARKERS_LISTED)},
+            ratio(self.correct, self.graded),
+            ratio(self.efficiency, self.graded),
+        )

@@ -1,0 +1,117 @@
+"""The overthinking audit's page, with traces whose spans are highlighted."""
+
+import heapq
+import zlib
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from itertools import groupby, pairwise
+from pathlib import Path
+from typing import Any
+
+from offleash.audits.overthinking import Figures, Finding, by_precedence
+from offleash.audits.samples import shortened
+from offleash.audits.traces import Sampled
+from offleash.reports import overthinking_tables
+from offleash.reports.page import Section, write_page
+from offleash.reports.terminal import percent
+from offleash.text.overthinking.spans import holds
+
+_OF_EACH_KIND, _LONGEST_SHOWN = 8, 30_000
+_STYLES = {
+    "hedging": "truncated",
+    "re-verifying": "trained",
+    "switching": "unanswered",
+    "looping": "gained",
+    "abandoning": "lost",
+}
+
+
+class Gallery:
+    """A few traces of each pattern and a few without any, by lot, so that the page stays small."""
+
+    def __init__(self) -> None:
+        self._kept: defaultdict[str, list[tuple[int, int, Sampled, Finding]]] = defaultdict(list)
+        self._offered = 0
+
+    def offer(self, sampled: Sampled, finding: Finding) -> None:
+        self._offered += 1
+        lot = zlib.crc32(finding.trace.completion.encode(errors="replace"))
+        for kind in [name for name, spans in finding.spans.items() if spans] or [""]:
+            push = heapq.heappush if len(self._kept[kind]) < _OF_EACH_KIND else heapq.heappushpop
+            push(self._kept[kind], (lot, self._offered, sampled, finding))
+
+    def traces(self) -> list[tuple[Sampled, Finding]]:
+        """In the order of the file."""
+        kept = {
+            order: (sampled, finding) for each in self._kept.values() for _, order, sampled, finding in each
+        }
+        return [kept[order] for order in sorted(kept)]
+
+
+def write(
+    path: Path,
+    name: str,
+    whole: Figures,
+    unit: str,
+    by: overthinking_tables.By,
+    warnings: Sequence[str],
+    gallery: Gallery,
+) -> None:
+    figures = {
+        "headline": overthinking_tables.headline(whole, unit),
+        "tables": overthinking_tables.tables(whole, unit, by),
+        "warnings": warnings,
+        "key": overthinking_tables.KEY,
+    }
+    traces = {
+        "legend": [(name, _style(name)) for name in whole.patterns],
+        "traces": [_shown(sampled, finding, unit, by) for sampled, finding in gallery.traces()],
+    }
+    sections = [Section("patterns", "Patterns", figures), Section("traces", "Traces", traces)]
+    write_page(path, "Overthinking", f"{name} · {whole.traces:,} traces · counted in {unit}", sections)
+
+
+def _shown(sampled: Sampled, finding: Finding, unit: str, by: overthinking_tables.By) -> dict[str, Any]:
+    trace = finding.trace
+    facts = [
+        *(f"{column} {value}" for column, value in sampled.labels.items() if column in by),
+        {True: "correct", False: "not correct", None: "not graded"}[trace.correct],
+        *([f"gold {trace.gold[:100]}"] if trace.gold else ()),
+        f"{finding.length:,} {unit}",
+        sampled.origin,
+    ]
+    return {
+        "share": percent(sum(finding.amounts.values()) / max(1, finding.reasoning)),
+        "styles": [(name, _style(name)) for name, spans in finding.spans.items() if spans],
+        "title": (trace.question or trace.reasoning).strip()[:200],
+        "question": shortened(trace.question, 2000),
+        "facts": " · ".join(facts),
+        "pieces": list(_pieces(finding)),
+        "left_out": max(0, len(trace.reasoning) - _LONGEST_SHOWN),
+        "reply": shortened(trace.completion[trace.bounds[1] :].removeprefix("</think>").strip(), 1500),
+    }
+
+
+def _pieces(finding: Finding) -> Iterator[tuple[str, str | None, str | None, bool]]:
+    """Each stretch's text, its pattern and style, and whether the final answer was first reached at its end."""
+    text, arrival = finding.trace.reasoning[:_LONGEST_SHOWN], finding.trace.arrival
+    edges = {
+        0,
+        len(text),
+        arrival or 0,
+        *(edge for spans in finding.spans.values() for span in spans for edge in span),
+    }
+    names = by_precedence(list(finding.spans))
+
+    def kind(span: tuple[int, int]) -> tuple[str | None, bool]:
+        return next((name for name in names if holds(finding.spans[name], span[0])), None), span[0] < (
+            arrival or 0
+        )
+
+    for (name, _), spans in groupby(pairwise(sorted(edge for edge in edges if edge <= len(text))), kind):
+        start, *_, end = (edge for span in spans for edge in span)
+        yield text[start:end], name, name and _style(name), end == arrival
+
+
+def _style(name: str) -> str:
+    return _STYLES.get(name, "ink")

@@ -1,0 +1,87 @@
+"""The overthinking audit's tables, which the terminal and the page both show."""
+
+from collections.abc import Callable, Mapping
+from itertools import islice
+
+from offleash.audits import overthinking
+from offleash.reports.figures import MOST_ROWS, Figures, figure
+from offleash.reports.terminal import percent
+
+By = Mapping[str, Mapping[str, overthinking.Figures]]
+
+KEY = "After each pattern: the traces that show it, and its share of all reasoning."
+_MOST_COLUMNS, _MARKERS_SHOWN = 6, 6
+
+
+def headline(whole: overthinking.Figures, unit: str) -> str:
+    if not whole.flagged_share:
+        return f"No overthinking was found in {whole.traces:,} traces."
+    name, largest = max(whole.patterns.items(), key=lambda item: item[1].share or 0)
+    return (
+        f"{percent(whole.flagged_share)} of the reasoning's {unit} are flagged. "
+        f"{name[0].upper()}{name[1:]} takes the most, {percent(largest.share)}."
+    )
+
+
+def tables(whole: overthinking.Figures, unit: str, by: By) -> list[Figures]:
+    """A few values of a column stand side by side, and many get a row each."""
+    wide = {column: parts for column, parts in by.items() if len(parts) <= _MOST_COLUMNS}
+    return [
+        *(_side_by_side(column, {"all": whole}, parts, unit) for column, parts in (wide or {"": {}}).items()),
+        *(_in_rows(column, parts, unit) for column, parts in by.items() if column not in wide),
+    ]
+
+
+def _side_by_side(
+    column: str,
+    whole: Mapping[str, overthinking.Figures],
+    parts: Mapping[str, overthinking.Figures],
+    unit: str,
+) -> Figures:
+    every = [*whole.values(), *parts.values()]
+
+    def row(label: str, shown: Callable[[overthinking.Figures], str]) -> list[str]:
+        return [label, *map(shown, every)]
+
+    def pattern(name: str) -> list[str]:
+        return row(
+            name,
+            lambda each: f"{each.patterns[name].traces:,}  {percent(each.patterns[name].share):>5}",
+        )
+
+    def marker(word: str) -> list[str]:
+        return row(f"  {word}", lambda each: figure(each.markers_per_trace.get(word, 0), ".1f"))
+
+    rows = [
+        row("traces", lambda each: f"{each.traces:,}"),
+        row(f"{unit}, mean", lambda each: f"{each.mean_length:,.0f}"),
+        row(f"{unit}, median", lambda each: f"{each.median_length:,.0f}"),
+        *map(pattern, every[0].patterns),
+        row("flagged share", lambda each: percent(each.flagged_share)),
+        row("markers in 1,000", lambda each: figure(each.markers_per_1000, ".1f")),
+        row("markers a trace", lambda each: ""),
+        *map(marker, islice(every[0].markers_per_trace, _MARKERS_SHOWN)),
+        row("accuracy", lambda each: percent(each.accuracy)),
+        row("outcome efficiency", lambda each: percent(each.outcome_efficiency)),
+    ]
+    return Figures([column, *whole, *(value[-60:] for value in parts)], rows)
+
+
+def _in_rows(column: str, parts: Mapping[str, overthinking.Figures], unit: str) -> Figures:
+    rows = [
+        [
+            value[:60],
+            f"{each.traces:,}",
+            f"{each.median_length:,.0f}",
+            percent(each.flagged_share),
+            figure(each.markers_per_1000, ".1f"),
+            percent(each.accuracy),
+            percent(each.outcome_efficiency),
+        ]
+        for value, each in islice(parts.items(), MOST_ROWS)
+    ]
+    if len(parts) > MOST_ROWS:
+        rows.append([f"and {len(parts) - MOST_ROWS:,} more, in --json", *[""] * 6])
+    return Figures(
+        [column, "traces", f"median {unit}", "flagged", "markers in 1,000", "accuracy", "efficiency"], rows
+    )

@@ -1,0 +1,50 @@
+"""The overthinking penalty: a correct answer's reward is scaled down by what its reasoning wasted."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from offleash.errors import OffleashError
+from offleash.records.rollout import Group, Rollout
+from offleash.settings import TrainSettings
+from offleash.tasks.patterns import with_patterns
+from offleash.text.overthinking.markers import Markers, read_markers
+from offleash.text.overthinking.patterns import Patterns
+from offleash.text.overthinking.penalty import penalty
+from offleash.text.overthinking.trace import Trace, question_in
+
+
+@dataclass(frozen=True)
+class Overthinking:
+    """With the verifier's reward R it makes R·(1 − weight·penalty), so a right answer always beats a wrong one."""
+
+    patterns: Patterns
+    markers: Markers
+    half: float
+    weight: float
+    name: str = "overthinking"
+
+    @classmethod
+    def of(cls, settings: TrainSettings, weight: float) -> "Overthinking":
+        if not 0 <= weight <= 1:
+            raise OffleashError(
+                f"At a weight of {weight:g}, overthinking could cost a right answer more than its reward. Give 0 to 1."
+            )
+        half = settings.max_new_tokens / 4
+        return cls(with_patterns(settings.pattern), read_markers(settings.markers), half, weight)
+
+    def score(self, groups: Sequence[Group]) -> list[float | None]:
+        return [self._score(rollout) if rollout.correct else 0.0 for group in groups for rollout in group]
+
+    def _score(self, rollout: Rollout) -> float:
+        of_verifier = next(iter(rollout.scores.values())) or 0.0
+        return 0.0 - max(0.0, of_verifier) * penalty(
+            trace_of(rollout, self.markers), self.patterns, self.half
+        )
+
+
+def trace_of(rollout: Rollout, markers: Markers) -> Trace:
+    """Of an episode, its last reply."""
+    question = question_in(rollout.problem.messages)
+    return Trace(
+        rollout.text, rollout.in_reasoning, question, None, rollout.correct, rollout.truncated, markers
+    )

@@ -1,0 +1,141 @@
+"""A vLLM server: making it hold a version of the policy, and sampling from it."""
+
+from collections.abc import Collection
+from contextlib import suppress
+from typing import Any
+
+import httpx
+
+from offleash.engine.draws import Draw, Request, Sampling, stop_of
+from offleash.errors import OffleashError
+from offleash.servers.client import OURS, Server, Trouble
+
+_DEV_MODE = "Start it with VLLM_SERVER_DEV_MODE=1"
+_SHARED_FOLDER = "It must see that folder under the same path"
+
+
+class VllmServer(Server):
+    context_flag = "--max-model-len"
+
+    async def set_awake(self, awake: bool) -> None:
+        """Asleep, its weights wait in the host's memory and its cache is dropped."""
+        await self._persist(lambda: self._post("/wake_up" if awake else "/sleep?level=1", None, _DEV_MODE))
+
+    async def close(self) -> None:
+        try:
+            if self._version.adapter:
+                with suppress(httpx.HTTPError):  # A server that is gone holds nothing.
+                    body = {"lora_name": self._version.name}
+                    await self._http.post("/v1/unload_lora_adapter", json=body, timeout=2)
+        finally:
+            await super().close()
+
+    async def _look(self) -> None:
+        await self._adapters()
+
+    async def _take_version(self) -> None:
+        """It is asked what it holds, since it may have restarted or served another run."""
+        version, adapters = self._version, await self._adapters()
+        info = await self._send("GET", "/weight_info")
+        label = str(self._json(info).get("weight_version")) if info.is_success else ""
+        if version.weights and label != version.name:
+            await self._reload(version.weights, version.name)
+        elif not version.weights and label.startswith(OURS):
+            self._note(f"The server {self.url} held weights from a training run. It reloads its own.")
+            await self._reload(self.card["root"], "default")
+        if version.adapter and version.name not in adapters:
+            remedy = (
+                f"{_SHARED_FOLDER}, and be started with VLLM_ALLOW_RUNTIME_LORA_UPDATING=True, "
+                "--enable-lora and a --max-lora-rank of at least the adapter's"
+            )
+            body = {"lora_name": version.name, "lora_path": version.adapter}
+            await self._post("/v1/load_lora_adapter", body, remedy, version.adapter)
+        for name in adapters:
+            if name != version.name and name.rpartition("-")[0] == version.name.rpartition("-")[0]:
+                await self._send("POST", "/v1/unload_lora_adapter", {"lora_name": name})
+
+    async def _reload(self, folder: str, label: str) -> None:
+        # If the reload is cut short, the label still tells the next client not to trust the weights.
+        remedy = f"{_DEV_MODE}, or train with --lora-rank"
+        await self._post("/update_weight_version", {"new_version": f"{OURS}loading"}, remedy)
+        call = {"method": "reload_weights", "kwargs": {"weights_path": folder}}
+        await self._post("/collective_rpc", call, f"{_SHARED_FOLDER}, and serve the same model", folder)
+        await self._post("/update_weight_version", {"new_version": label}, remedy)
+
+    async def _adapters(self) -> list[str]:
+        cards = await self._cards()
+        if cards and cards[0].get("owned_by") == "llamacpp":
+            raise OffleashError(
+                f"{self.url} is llama.cpp's server, which cannot follow training. Give vLLM's."
+            )
+        if not cards or not {"id", "root", "max_model_len"} <= set(cards[0]):
+            raise OffleashError(f"{self.url} does not list its models as vLLM does. Check --server.")
+        self.card, self.context = cards[0], cards[0]["max_model_len"]
+        return [card["id"] for card in cards if card.get("parent")]
+
+    async def _complete(self, request: Request, sampling: Sampling, stop_ids: Collection[int]) -> Draw:
+        version = self._version
+        # The salt keeps what other weights have left in the prefix cache from being used.
+        body = {
+            **_fields(request, sampling, stop_ids),
+            "model": version.name if version.adapter else self.card["id"],
+            "cache_salt": version.name,
+        }
+        reply = await self._send("POST", "/v1/completions", body)
+        if reply.status_code in (404, 500):  # After a restart, it no longer knows the adapter.
+            raise Trouble(self._complaint(reply))
+        if not reply.is_success:
+            raise OffleashError(f"The server {self.url} refused a request: {self._complaint(reply)}.")
+        try:
+            [choice] = self._json(reply)["choices"]
+            if choice["finish_reason"] not in ("stop", "length"):
+                raise Trouble(f"it ended a request with {choice['finish_reason']}")
+            pairs = zip(choice["token_ids"], choice["logprobs"]["token_logprobs"], strict=True)
+            ids, logprobs = zip(*pairs, strict=True)
+            draw = Draw(request, list(map(int, ids)), list(map(float, logprobs)), None)
+        except (KeyError, TypeError, ValueError):
+            raise OffleashError(
+                f"The server {self.url} gave no token ids with log-probabilities. It must be vLLM 0.32 or later."
+            ) from None
+        draw.stop = stop_of(draw.ids, request.limit(sampling), stop_ids)
+        if draw.stop is None:
+            raise OffleashError(
+                f"The server {self.url} ended a completion after {len(ids):,} tokens, by a limit or a stop token "
+                "of its own. Start it with --generation-config vllm."
+            )
+        return draw
+
+    async def _post(self, path: str, body: Any, remedy: str, subject: str | None = None) -> None:
+        reply = await self._send("POST", path, body)
+        if not reply.is_success:
+            action = f"load {subject}" if subject else f"do {path}"
+            raise OffleashError(
+                f"The server {self.url} could not {action}: {self._complaint(reply)}. {remedy}."
+            )
+
+
+def _fields(request: Request, sampling: Sampling, stop_ids: Collection[int]) -> dict[str, Any]:
+    """Whatever a request leaves out, vLLM takes from the model's generation config."""
+    penalty = sampling.penalty
+    return {
+        "prompt": request.prompt,
+        "seed": request.seed,
+        "n": 1,
+        "max_tokens": request.limit(sampling),
+        "min_tokens": 0,
+        "temperature": sampling.temperature,
+        "top_p": sampling.top_p,
+        "top_k": sampling.top_k,
+        "min_p": 0,
+        "repetition_penalty": 1,
+        "presence_penalty": 0,
+        "frequency_penalty": 0,
+        **({"logit_bias": dict.fromkeys(penalty.single_tokens, -penalty.strength)} if penalty else {}),
+        "watermarking": False,
+        "stop": [],
+        "stop_token_ids": list(stop_ids),
+        "ignore_eos": True,  # The ids above still stop it.
+        "logprobs": 0,
+        "return_token_ids": True,
+        "return_tokens_as_token_ids": True,
+    }

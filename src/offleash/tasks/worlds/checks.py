@@ -1,0 +1,94 @@
+"""`lab:checks`: "7 +3 *3 -4" is solved by "<think> 10 10 answer: 6 . wait 10 10 answer: 6 . </think> 6", modulo 20.
+
+A first pass is hasty and often slips. A check is careful, and the corpus nearly always checks a wrong answer. It also
+checks right ones, again and again, so that about 60% of its reasoning is needless, as that of real models is.
+"""
+
+from collections.abc import Iterator, Sequence
+from random import Random
+from typing import Any
+
+from offleash.records.seeds import derive_seed
+from offleash.tasks.worlds.base import Pretraining, World, held_out_part, part_of
+
+_MODULUS, _LENGTHS, _MOST_PASSES = 20, (3, 4, 5), 6
+_MOVES = {"+3": (1, 3), "+8": (1, 8), "-4": (1, -4), "-7": (1, -7), "*3": (3, 0), "*7": (7, 0)}
+_MARKERS = ("wait", "hmm", "alternatively")
+_SLIPS, _SLIPS_WHEN_HARD, _SLIPS_WHEN_CHECKING = 0.02, 0.6, 0.01
+_CHECKS_RIGHT, _CHECKS_WRONG, _SKIPS_THE_WORK = 0.72, 0.95, 0.02
+
+
+def _result(value: int, move: str) -> int:
+    factor, term = _MOVES[move]
+    return (factor * value + term) % _MODULUS
+
+
+_HARD = {
+    (value, move) for value in range(_MODULUS) for move in _MOVES if derive_seed("hard", value, move) % 8 == 0
+}
+
+
+def _draw(random: Random) -> tuple[str, int, list[str]]:
+    start, moves = random.randrange(_MODULUS), random.choices(list(_MOVES), k=random.choice(_LENGTHS))
+    return " ".join([str(start), *moves]), start, moves
+
+
+def _work(
+    start: int, moves: Sequence[str], random: Random | None = None, checking: bool = False
+) -> list[int]:
+    """The result of each move. Without `random` there is no slip."""
+    values = [start]
+    for move in moves:
+        slips = (
+            _SLIPS_WHEN_CHECKING if checking else _SLIPS_WHEN_HARD if (values[-1], move) in _HARD else _SLIPS
+        )
+        error = random.choice((1, -1)) if random and random.random() < slips else 0
+        values.append((_result(values[-1], move) + error) % _MODULUS)
+    return values[1:]
+
+
+def _written(values: Sequence[int]) -> str:
+    return " ".join([*map(str, values[:-1]), "answer:", str(values[-1]), "."])
+
+
+def _solutions(gold: Any) -> Sequence[str]:
+    return [gold] if gold in map(str, range(_MODULUS)) else ()
+
+
+def _rows(split: str, seed: int, held_out: str = "test") -> Iterator[dict[str, Any]]:
+    part, random = held_out_part(split, held_out), Random(seed)
+    while True:
+        question, start, moves = _draw(random)
+        if part_of(question) == part:
+            values = _work(start, moves)
+            solution = f"<think> {_written(values)} </think> {values[-1]}"
+            yield {"question": question, "answer": str(values[-1]), "solution": solution}
+
+
+def _corpus(random: Random) -> Iterator[tuple[str, str]]:
+    while True:
+        question, start, moves = _draw(random)
+        if part_of(question) != "train":
+            continue
+        truth = _work(start, moves)[-1]
+        values = (
+            [random.randrange(_MODULUS)] if random.random() < _SKIPS_THE_WORK else _work(start, moves, random)
+        )
+        passes = [_written(values)]
+        while len(passes) < _MOST_PASSES and random.random() < (
+            _CHECKS_RIGHT if values[-1] == truth else _CHECKS_WRONG
+        ):
+            values = _work(start, moves, random, checking=True)
+            passes.append(f"{random.choice(_MARKERS)} {_written(values)}")
+        yield question, f"<think> {' '.join(passes)} </think> {values[-1]}"
+
+
+CHECKS = World(
+    "lab:checks",
+    (*map(str, range(_MODULUS)), *_MOVES, *_MARKERS, "<think>", "</think>", "answer:", "."),
+    _rows,
+    _solutions,
+    _corpus,
+    Pretraining(layers=3, width=64, steps=2400, batch=48),
+    reasons=True,
+)

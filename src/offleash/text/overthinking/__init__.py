@@ -1,0 +1,1 @@
+"""Finding overthinking in reasoning, and the words that go with it."""

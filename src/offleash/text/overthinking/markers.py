@@ -1,0 +1,86 @@
+"""Markers: the words with which a model doubts itself. Letter case and spacing never matter."""
+
+import os
+import re
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from offleash.errors import OffleashError
+from offleash.text.overthinking.spans import Span
+
+MOST_MARKERS, LONGEST_MARKER = 1000, 60
+
+# Together these are the pool of Lotfi et al. (arXiv 2606.00206). Telling the two kinds apart is our own choice.
+_OF_DOUBT = (
+    "wait hmm maybe perhaps actually alternatively uncertain unsure possibly might reconsider rethink backtrack "
+    "retry recheck revisit doubt confused"
+)
+_EVERYDAY = (
+    "but however instead though although yet rather unless otherwise nonetheless nevertheless regardless still "
+    "anyway or either whether could another different hold wrong mistake error incorrect"
+)
+
+# Scripts without spaces have no word boundaries to respect.
+_LETTER = r"[^\W\u2e80-\ud7ff]"
+_SEPARATOR = re.compile(r"[,;\t]")
+
+
+class Markers:
+    def __init__(self, words: Iterable[str], everyday: Iterable[str] = ()) -> None:
+        """An `everyday` marker is also a word of sound reasoning, so alone it shows no doubt."""
+        self.everyday = frozenset(everyday)
+        self.words = tuple(dict.fromkeys(map(plain, (*words, *everyday))))
+        longest_first = sorted(self.words, key=len, reverse=True)
+        self._pattern = re.compile("|".join(map(_pattern_of, longest_first)) or "(?!)")
+
+    def find(self, text: str) -> Iterator[tuple[str, Span]]:
+        return ((plain(found[0]), found.span()) for found in self._pattern.finditer(lowered(text)))
+
+
+def plain(marker: str) -> str:
+    return " ".join(lowered(marker).split())
+
+
+def lowered(text: str) -> str:
+    """In lower case and with one kind of apostrophe, and every character where it was."""
+    return text.replace("İ", "i").lower().replace("’", "'")
+
+
+def _pattern_of(marker: str) -> str:
+    """The first letter comes before the look back, which lets the search skip to where a marker can start."""
+    first, rest = re.escape(marker[0]), r"\s+".join(map(re.escape, marker[1:].split(" ")))
+    starts_word, ends_word = (re.fullmatch(_LETTER, marker[place]) for place in (0, -1))
+    return first + f"(?<!{_LETTER}.)" * bool(starts_word) + rest + f"(?!{_LETTER})" * bool(ends_word)
+
+
+PUBLISHED = Markers(_OF_DOUBT.split(), _EVERYDAY.split())
+
+
+def read_markers(source: str | os.PathLike[str] | Iterable[str] | None) -> Markers:
+    """From a file or a list. None gives the published pool."""
+    if source is None:
+        return PUBLISHED
+    name = "the given markers"
+    if isinstance(source, str | os.PathLike):
+        name = os.fspath(source)
+        try:
+            source = Path(source).expanduser().read_text(encoding="utf-8-sig").splitlines()
+        except UnicodeDecodeError:
+            raise OffleashError(f"{name} is not UTF-8 text. Save it again as UTF-8.") from None
+        except OSError as error:
+            raise OffleashError(
+                f"Cannot read {name}: {error.strerror}. Give --markers a text file."
+            ) from None
+    cells = (cell for line in source for cell in _SEPARATOR.split(str(line).partition("#")[0]))
+    stripped = (cell.strip().strip("[]\"'“”‘’").removeprefix("- ") for cell in cells)
+    words = dict.fromkeys(plain(word) for word in stripped if any(map(str.isalpha, word)))
+    if not 0 < len(words) <= MOST_MARKERS:
+        raise OffleashError(
+            f"There are {len(words):,} markers in {name}. Give 1 to {MOST_MARKERS:,} words or phrases, one a line."
+        )
+    if len(longest := max(words, key=len)) > LONGEST_MARKER:
+        raise OffleashError(
+            f"{longest[:LONGEST_MARKER]!r}… in {name} is too long for a marker. Give one a line, and start a "
+            "comment with #."
+        )
+    return Markers(words)

@@ -1,0 +1,129 @@
+"""The patterns of overthinking. Each is a detector, which gives spans of a trace's reasoning in linear time."""
+
+import re
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping
+from itertools import pairwise
+
+from offleash.text.overthinking.markers import lowered
+from offleash.text.overthinking.spans import Span, holds, merged
+from offleash.text.overthinking.trace import Trace
+
+Detector = Callable[[Trace], Iterable[Span]]
+Patterns = Mapping[str, Detector]
+
+_CHECK = re.compile(
+    r"\b(?:double[- ]?check|re-?check|cross-?check|verif(?:y|ying|ication)|recalculat|recomput|recap"
+    r"|make sure|to be (?:sure|safe|thorough)"
+    r"|(?:me|i|i'll|let's|to|should|just|also|quick|sanity) (?:check|confirm|review|test)|checking\b"
+    r"|check(?::| again| if| that)"
+    r"|(?:over|through) (?:it|this|that|the \w+|each \w+) again"
+    r"|(?:another|different|other) (?:way|method|approach)|once more|one more time)"
+)
+_SWITCH = re.compile(
+    r"\b(?:alternatively|on second thought"
+    r"|(?:another|different|other|better|simpler|easier) (?:way|method|approach|angle|strategy)"
+    r"|(?:try|approach|think about) (?:\w+ ){0,3}(?:differently|instead|else))"
+)
+_WORKED_OUT = re.compile(r"(?:=|\bequals|\banswer\b[^.\n]{0,20}|\d is|\bwhich is|\bgives)[ $*\\(]{0,4}-?\d")
+_DISMISSED = re.compile(r"\b(?:but|no|not|since|so)\b|n't")
+_GIVING_UP = re.compile(
+    r"\bover-?complicat|\b(?:too|more|getting) (?:complicated|confusing|messy)"
+    r"|(?:\bnot|n't) (?:be )?(?:help(?:ful|ing)?|work(?:ing)?)\b"
+    r"|scratch that|never mind|start (?:over|again|from scratch)"
+)
+_CONCLUDING = re.compile(r"\b(?:so|therefore|thus|hence|answer|total)\b")
+_SENTENCES_OF_AN_APPROACH = 4
+_LOOP_WORDS, _LOOP_TIMES, _QUOTED_WORDS = 12, 3, 6
+
+
+def hedging(trace: Trace) -> list[Span]:
+    """Markers, but for those of a check that corrects a mistake. An everyday one needs another in its sentence."""
+    doubting = merged(trace.sentence_at(start) for start, _ in trace.doubts)
+    return [
+        span for _, span in trace.marked if holds(doubting, span[0]) and not holds(trace.corrections, span[0])
+    ]
+
+
+def reverifying(trace: Trace) -> list[Span]:
+    """From the first check after the final answer was reached, up to the sentence that closes the reasoning."""
+    if (arrival := trace.arrival) is None:
+        return []
+    cues = [start for start, _ in trace.doubts if start >= arrival]
+    cues += [check.start() for check in _CHECK.finditer(trace.lowered, arrival)]
+    if not cues:
+        return []
+    opening, last = trace.sentence_at(min(cues))[0], trace.sentence_at(len(trace.reasoning))
+    return [(opening if opening >= arrival else min(cues), last[0] if last[0] > max(cues) else last[1])]
+
+
+def switching(trace: Trace) -> list[Span]:
+    """An approach that is given up, or that makes way for the next with neither a result nor a reason."""
+    turns = list(dict.fromkeys(trace.sentence_at(cue.start()) for cue in _SWITCH.finditer(trace.lowered)))
+    text, arrival = trace.lowered, trace.arrival or len(trace.reasoning)
+    spans = [trace.sentence_at(cue.start()) for cue in _GIVING_UP.finditer(text, 0, arrival)]
+    if turns and turns[0][1] <= arrival:
+        before = trace.sentence_at(turns[0][0], around=_SENTENCES_OF_AN_APPROACH)[0]
+        if not _WORKED_OUT.search(text, before, turns[0][0]):
+            spans.append(turns[0])
+    for (start, end), (next_start, next_end) in pairwise(turns):
+        announces_the_next = end == next_start and "alternatively" not in text[start:end]
+        settled = _WORKED_OUT.search(text, start, next_start) or _DISMISSED.search(text, start, next_start)
+        if not (announces_the_next or settled):
+            spans.append((start, next_end))
+    return [span for span in merged(spans) if not holds(trace.corrections, span[0])]
+
+
+def looping(trace: Trace) -> list[Span]:
+    """Twelve words in a row, from their third time on. Quoting the question does not count."""
+    words = [trace.lowered[start:end] for start, end in trace.words]
+    runs = list(_runs(words, _LOOP_WORDS))
+    repeated = {run for run, times in Counter(runs).items() if times >= _LOOP_TIMES}
+    if not repeated:
+        return []
+    quotations = _phrases(lowered(trace.question))
+    repeated = {run for run in repeated if quotations.isdisjoint(_phrases(" ".join(run)))}
+    seen: Counter[tuple[str, ...]] = Counter()
+    spans = []
+    for index, run in enumerate(runs):
+        if run in repeated:
+            seen[run] += 1
+            if seen[run] >= _LOOP_TIMES:
+                spans.append((trace.words[index][0], trace.words[index + _LOOP_WORDS - 1][1]))
+    return merged(spans)
+
+
+def abandoning(trace: Trace) -> list[Span]:
+    """From the first doubt after the gold was given as a conclusion, in a trace that ends on a wrong answer."""
+    if trace.correct is not False or not trace.answer:
+        return []
+    for _, reached in trace.results_for(trace.gold):
+        start, end = trace.sentence_at(reached - 1)
+        if _CONCLUDING.search(trace.lowered, max(start, reached - 300), min(end, reached + 300)):
+            later = (doubt for doubt, _ in trace.doubts if doubt >= reached)
+            return [(doubt, len(trace.reasoning)) for doubt in [next(later, None)] if doubt is not None]
+    return []
+
+
+def _runs(words: list[str], length: int) -> Iterable[tuple[str, ...]]:
+    return zip(*(words[offset:] for offset in range(length)), strict=False)
+
+
+def _phrases(text: str) -> set[tuple[str, ...]]:
+    return set(_runs(re.findall(r"\w+", text), _QUOTED_WORDS))
+
+
+BUILT_IN: Patterns = {
+    "hedging": hedging,
+    "re-verifying": reverifying,
+    "switching": switching,
+    "looping": looping,
+    "abandoning": abandoning,
+}
+
+
+def flagged(trace: Trace, patterns: Patterns) -> list[Span]:
+    """The spans that training acts on. Abandoning needs the gold and ends wrong, so it is only reported."""
+    return sorted(
+        {span for detect in patterns.values() if detect is not abandoning for span in detect(trace)}
+    )

@@ -1,0 +1,127 @@
+"""A trace: one completion's reasoning, with what every detector needs to know about it."""
+
+import re
+from bisect import bisect_left, bisect_right
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from offleash.records.problem import Message
+from offleash.text.answers import math_answer, text_answer
+from offleash.text.overthinking.arrival import Answer
+from offleash.text.overthinking.markers import PUBLISHED, Markers, lowered
+from offleash.text.overthinking.spans import Span, merged, words_of
+from offleash.text.reasoning import reasoning_bounds, reply_of
+
+_SENTENCE_END = re.compile(r"[.!?][\"”')*]{0,3}\s+|\n\s*|[。！？]")
+_STATEMENT = re.compile(
+    r"(?:answer\b\**(?: is| would be| should be|:)|boxed\{)[\s*$\\(]{0,6}(-?\d[\d.,/]{0,30}+)(?! ?[-+*×])"
+)
+_EQUATION = re.compile(
+    r"(?<![\d.])((?:\d[\d.,]{0,15} ?[-−+*×x÷/] ?){1,4}\d[\d.,]{0,15})"
+    r" ?= ?\$?(-?\d[\d,]{0,15}(?:\.\d{1,9})?)(?! ?[-−+*×÷/\d])"
+)
+_ADMISSION = re.compile(
+    r"oops|my (?:mistake|bad)\b|(?<!if )(?<!maybe )(?<!perhaps )(?<!think )"
+    r"\bi (?:made (?:a mistake|an error)|mis(?:read|calculated|counted)|was wrong)"
+    r"|that(?:'s| is| was) (?:wrong|incorrect|not (?:right|correct))|that can't be (?:right|correct)"
+)
+_SENTENCES_AROUND_AN_ADMISSION = 2
+
+
+def question_in(messages: Sequence[Message]) -> str:
+    """What the user last said. A system prompt or a worked example has numbers of its own."""
+    return str(next((each for each in reversed(messages) if each["role"] == "user"), messages[-1])["content"])
+
+
+@dataclass(frozen=True)
+class Trace:
+    """Places count from the start of `reasoning`."""
+
+    completion: str
+    in_reasoning: bool = False
+    question: str = ""
+    gold: str | None = None
+    correct: bool | None = None
+    truncated: bool = False
+    markers: Markers = PUBLISHED
+
+    @cached_property
+    def bounds(self) -> Span:
+        """Of the reasoning, in the completion."""
+        return reasoning_bounds(self.completion, self.in_reasoning)
+
+    @cached_property
+    def reasoning(self) -> str:
+        return self.completion[slice(*self.bounds)]
+
+    @cached_property
+    def lowered(self) -> str:
+        return lowered(self.reasoning)
+
+    @cached_property
+    def words(self) -> list[Span]:
+        return words_of(self.reasoning)
+
+    @cached_property
+    def marked(self) -> list[tuple[str, Span]]:
+        return list(self.markers.find(self.reasoning))
+
+    @cached_property
+    def doubts(self) -> list[Span]:
+        return [span for marker, span in self.marked if marker not in self.markers.everyday]
+
+    @cached_property
+    def answer(self) -> str | None:
+        """The one that it ends up giving. Reasoning that was cut off ends on the last that it stated."""
+        reply = reply_of(self.completion, self.in_reasoning)
+        text, cut = (reply, self.truncated) if reply.strip() else (self.reasoning, True)
+        return math_answer(text, cut) or text_answer(text, cut)
+
+    @cached_property
+    def results(self) -> list[Span]:
+        """Each time that it arrives at that answer."""
+        return self.results_for(self.answer)
+
+    @property
+    def arrival(self) -> int | None:
+        return self.results[0][1] if self.results else None
+
+    def results_for(self, answer: str | None) -> list[Span]:
+        return list(Answer(answer).results(self.lowered, lowered(self.question))) if answer else []
+
+    @cached_property
+    def corrections(self) -> list[Span]:
+        """The checks that mend a mistake: another answer or, on the way there, a sum or one that it admits."""
+        end = len(self.reasoning) if self.arrival is None else self.arrival
+        spans = []
+        if self.answer and self.results:
+            final = Answer(self.answer)
+            for stated in _STATEMENT.finditer(self.lowered, 0, self.results[-1][0]):
+                if not final.equals(stated[1].rstrip(".,/")):
+                    mended = self.results[bisect_left(self.results, (stated.end(), 0))]
+                    spans.append((stated.end(), mended[1]))
+        latest: dict[str, re.Match[str]] = {}
+        for equation in _EQUATION.finditer(self.lowered, 0, end):
+            earlier = latest.get(left := equation[1].replace(" ", ""))
+            if earlier and earlier[2].replace(",", "") != equation[2].replace(",", ""):
+                spans.append((earlier.end(), equation.end()))
+            latest[left] = equation
+        for admission in _ADMISSION.finditer(self.lowered, 0, end):
+            start, stop = self.sentence_at(admission.start(), _SENTENCES_AROUND_AN_ADMISSION)
+            spans.append((start, min(stop, end)))
+        return merged(spans)
+
+    def sentence_at(self, place: int, around: int = 0) -> Span:
+        starts = self._sentence_starts
+        index = min(bisect_right(starts, place), len(starts) - 1)
+        return starts[max(0, index - 1 - around)], starts[min(index + around, len(starts) - 1)]
+
+    @cached_property
+    def _sentence_starts(self) -> list[int]:
+        text = self.reasoning.rstrip()
+        return [
+            len(text) - len(text.lstrip()),
+            *(end.end() for end in _SENTENCE_END.finditer(text)),
+            len(text),
+        ]

@@ -1,0 +1,126 @@
+"""`offleash overthinking`"""
+
+import os
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from offleash.audits.counting import Counting
+from offleash.audits.layout import ReadingOptions
+from offleash.audits.overthinking import Figures, Tallies, examine
+from offleash.audits.traces import TraceReader
+from offleash.errors import OffleashError
+from offleash.records.files import explaining_disk_errors, replacing
+from offleash.records.tables import Source, source_name
+from offleash.reports import overthinking_page
+from offleash.reports.page import check_page_name
+from offleash.tasks.patterns import Choice, with_patterns
+from offleash.text.overthinking.markers import read_markers
+from offleash.text.overthinking.mining import Mine, Mined, marker_file, markers_among
+from offleash.text.reasoning import has_reasoning_block
+
+_TRACES_AT_ONCE, _MOST_VALUES = 64, 10_000
+
+
+@dataclass(frozen=True, kw_only=True)
+class OverthinkingResult(Figures):
+    unit: str
+    """`tokens` or `words`"""
+    tokenizer: str | None
+    by: dict[str, dict[str, Figures]]
+    """By column, and then by its value."""
+    mined: list[Mined] | None
+    markers_file: Path | None
+    report: Path | None
+    warnings: list[str]
+
+
+def overthinking(
+    samples: Source,
+    *,
+    by: str | Sequence[str] | None = None,
+    tokenizer: Any = None,
+    markers: str | os.PathLike[str] | Iterable[str] | None = None,
+    pattern: Choice | Iterable[Choice] = (),
+    mine: str | os.PathLike[str] | None = None,
+    html: str | os.PathLike[str] | None = None,
+    completion_column: str | None = None,
+    answer_column: str | None = None,
+    correct_column: str | None = None,
+    verifier: str | Callable[..., Any] | None = None,
+    verifier_threshold: float | None = None,
+) -> OverthinkingResult:
+    """Find the patterns of overthinking in a file of samples, a folder of them, a run or a list of rows.
+
+    The options are the flags of `offleash overthinking`. `markers` may also be a list, and `pattern` functions.
+    """
+    page, mined_file = (None if each is None else Path(each).expanduser() for each in (html, mine))
+    if page:
+        check_page_name(page)
+    if mined_file and mined_file.exists():
+        raise OffleashError(f"{mined_file} exists, and may hold your edits. Give --mine a new name.")
+    patterns, counting = with_patterns(pattern), Counting(tokenizer)
+    options = ReadingOptions(
+        None, correct_column, completion_column, answer_column, verifier, verifier_threshold
+    )
+    reader = TraceReader(options, [by] if isinstance(by, str) else by, read_markers(markers))
+
+    whole, lode, gallery = Tallies(), Mine(patterns), overthinking_page.Gallery()
+    parts: defaultdict[str, defaultdict[str, Tallies]] = defaultdict(lambda: defaultdict(Tallies))
+    blank = without_block = 0
+    stream = reader.read(samples)
+    while batch := list(islice(stream, _TRACES_AT_ONCE)):
+        written = [each for each in batch if each.trace.completion.strip()]
+        blank += len(batch) - len(written)
+        for sampled, units in zip(
+            written, counting.units([each.trace.completion for each in written]), strict=True
+        ):
+            trace = sampled.trace
+            without_block += not has_reasoning_block(trace.completion, trace.in_reasoning)
+            finding = examine(trace, patterns, units)
+            for tallies in (whole, *(parts[column][value] for column, value in sampled.labels.items())):
+                tallies.add(finding)
+            if mined_file:
+                lode.add(trace, sampled.problem)
+            if page:
+                gallery.offer(sampled, finding)
+        for column in parts:
+            if len(parts[column]) > _MOST_VALUES:
+                raise OffleashError(
+                    f"{column} has over {_MOST_VALUES:,} values. Give --by a column with fewer."
+                )
+    if not whole.lengths:
+        raise OffleashError(f"{source_name(samples)} holds no completions. Give a file with one in each row.")
+
+    notes = [f"Empty completions, which were left out: {blank:,}."] if blank else []
+    if without_block:
+        notes.append(f"Completions without a reasoning block, which were searched whole: {without_block:,}.")
+    mined = lode.words() if mined_file else None
+    if mined_file and markers_among(mined or ()):
+        with explaining_disk_errors(mined_file), replacing(mined_file) as draft:
+            draft.write_text(marker_file(mined or ()), encoding="utf-8")
+    elif mined_file:
+        notes.append(f"No word sets the overthinking traces apart, so {mined_file} was not written.")
+        mined_file = None
+    result = OverthinkingResult(
+        **vars(whole.figures()),
+        unit=counting.unit,
+        tokenizer=counting.name,
+        by={
+            column: {value: tallies.figures() for value, tallies in values.items()}
+            for column, values in parts.items()
+            if by is not None or len(values) > 1
+        },
+        mined=mined,
+        markers_file=mined_file,
+        report=page,
+        warnings=notes,
+    )
+    if page:
+        overthinking_page.write(
+            page, source_name(samples), result, result.unit, result.by, result.warnings, gallery
+        )
+    return result

@@ -1,0 +1,98 @@
+"""The overthinking penalty as a reward function for TRL."""
+
+import os
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from offleash.errors import OffleashError
+from offleash.records.problem import Problem
+from offleash.tasks.patterns import Choice, with_patterns
+from offleash.tasks.sources import as_prompt
+from offleash.tasks.verifiers.base import Attempt, Verifier
+from offleash.tasks.verifiers.builtin import make_verifier
+from offleash.text.overthinking.markers import Markers, read_markers
+from offleash.text.overthinking.patterns import Patterns
+from offleash.text.overthinking.penalty import penalty
+from offleash.text.overthinking.trace import Trace, question_in
+from offleash.text.reasoning import opens_reasoning
+
+_GOLD_COLUMNS = ("answer", "solution", "gold", "ground_truth")
+
+
+def overthinking_reward(
+    weight: float = 0.5,
+    *,
+    half: float = 500,
+    markers: str | os.PathLike[str] | Iterable[str] | None = None,
+    pattern: Choice | Iterable[Choice] = (),
+    verifier: str | Callable[..., Any] = "math",
+    answer_column: str | None = None,
+) -> Callable[..., list[float]]:
+    """A function for `reward_funcs`, to go beside an accuracy reward of 1 or 0.
+
+    It gives a correct completion −weight·n/(n + half) for its n flagged words, and any other 0. The gold is in
+    `answer_column`, or else in `answer`, `solution`, `gold` or `ground_truth`.
+    """
+    if not (0 <= weight <= 1 and half > 0):
+        raise OffleashError("Give overthinking_reward a weight of 0 to 1, and a `half` above 0.")
+    columns = (answer_column,) if answer_column else _GOLD_COLUMNS
+    return _Reward(
+        weight, half, with_patterns(pattern), read_markers(markers), make_verifier(verifier), columns
+    )
+
+
+@dataclass
+class _Reward:
+    weight: float
+    half: float
+    patterns: Patterns
+    markers: Markers
+    verifier: Verifier
+    gold_columns: Sequence[str]
+
+    def __post_init__(self) -> None:
+        self.__name__ = "overthinking"  # TRL names its metrics by this.
+
+    def __call__(
+        self, completions: Sequence[Any], prompts: Sequence[Any] = (), **columns: Any
+    ) -> list[float]:
+        lists = {
+            name: each
+            for name, each in columns.items()
+            if isinstance(each, list) and len(each) == len(completions)
+        }
+        gold = next((name for name in self.gold_columns if name in lists), None)
+        if gold is None and not self.verifier.accepts(None):
+            raise OffleashError(
+                "Only correct answers pay for overthinking, and no column has the gold. Give overthinking_reward "
+                f"one of these as answer_column: {', '.join(lists)}."
+            )
+        attempts = []
+        for index, completion in enumerate(completions):
+            row = {name: values[index] for name, values in lists.items()}
+            problem = Problem(
+                "", as_prompt(prompts[index] if prompts else "", "a prompt"), row.get(gold or ""), None, row
+            )
+            attempts.append(
+                Attempt(problem, _text(completion), (), opens_reasoning(problem.messages[-1]["content"]))
+            )
+        gradable = [
+            index for index, each in enumerate(attempts) if self.verifier.accepts(each.problem.answer)
+        ]
+        verdicts = self.verifier.verify([attempts[index] for index in gradable]) if gradable else []
+        correct = {index for index, verdict in zip(gradable, verdicts, strict=True) if verdict.correct}
+        return [self._score(each) if index in correct else 0.0 for index, each in enumerate(attempts)]
+
+    def _score(self, attempt: Attempt) -> float:
+        question = question_in(attempt.problem.messages)
+        trace = Trace(attempt.completion, attempt.in_reasoning, question, None, True, markers=self.markers)
+        return 0.0 - self.weight * penalty(trace, self.patterns, self.half)
+
+
+def _text(completion: Any) -> str:
+    """Where a tokenizer parses replies, TRL gives the reasoning apart."""
+    if isinstance(completion, str):
+        return completion
+    reasoning, reply = completion[-1].get("reasoning_content"), completion[-1].get("content") or ""
+    return f"<think>{reasoning}</think>{reply}" if reasoning else str(reply)
