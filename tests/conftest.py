@@ -3,11 +3,12 @@ import subprocess
 import sys
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 
 import chromium
 import pytest
 
-# Tests use models and files that they make themselves.
+# Tests download nothing.
 os.environ.update(
     HF_HUB_OFFLINE="1", WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", OMP_NUM_THREADS="1"
 )
@@ -64,11 +65,38 @@ def options(model_folder, problems_file, tmp_path):
     }
 
 
+def missing(reason):
+    (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+
+
 @pytest.fixture
 def browser():
     if chromium.PROGRAM is None:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("needs Chromium on the PATH")
+        missing("needs Chromium on the PATH")
     return chromium.opened
+
+
+@pytest.fixture
+def llama_server():
+    import llama
+
+    if llama.PROGRAM is None:
+        missing("needs llama.cpp's llama-server on the PATH")
+    return llama.serving
+
+
+@pytest.fixture
+def hub_model():
+    """The folder of a model that has been downloaded before."""
+    from transformers.utils.hub import cached_file
+
+    def folder(name):
+        try:
+            return Path(cached_file(name, "model.safetensors")).parent
+        except OSError:
+            missing(f"needs {name} in Hugging Face's cache, as `make demo` leaves it")
+
+    return folder
 
 
 @pytest.fixture(scope="session")
@@ -79,7 +107,7 @@ def sandbox():
     try:
         Sandbox().check()
     except OffleashError as error:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(str(error))
+        missing(str(error))
     return Sandbox()
 
 

@@ -130,7 +130,10 @@ class StandIn(ThreadingHTTPServer):
         generator, ids, logprobs = torch.Generator().manual_seed(body["seed"]), [], []
         while len(ids) < body["max_tokens"] and not set(ids[-1:]) & set(body["stop_token_ids"]):
             raw = model(input_ids=torch.tensor([body["prompt"] + ids]), use_cache=False).logits[0, -1]
-            logits = raw / asked["temperature"]
+            logits = raw.clone()
+            for token, bias in body.get("logit_bias", {}).items():
+                logits[int(token)] += bias
+            logits /= asked["temperature"]
             if asked["top_k"]:
                 logits = logits.masked_fill(logits < logits.topk(asked["top_k"]).values[-1], -torch.inf)
             ids.append(int(logits.softmax(0).multinomial(1, generator=generator)))

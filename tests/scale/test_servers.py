@@ -77,7 +77,11 @@ def test_every_server_samples_each_new_policy_and_inherits_no_setting(options, s
 @pytest.mark.parametrize("overlap", [False, True])
 def test_every_recipe_runs_on_a_server(options, recipe, overlap):
     rows = [{"prompt": f"{n}+1", "answer": "1", "completion": "1"} for n in range(20)]
-    stages = {"steps": 8, "rounds": 1, "explorers": 2} if recipe == "expdis" else {"steps": 2}
+    stages = (
+        {"steps": 8, "rounds": 1, "explorers": 2}
+        if recipe == "expdis"
+        else {"steps": 4 if recipe == "swift" else 2}
+    )
     result = offleash.train(
         recipe,
         **options | stages | {"data": rows},

@@ -1,6 +1,7 @@
 """llama.cpp's server, which samples from a GGUF file as it is."""
 
 import asyncio
+import json
 from collections.abc import Collection
 from typing import Any
 
@@ -11,6 +12,8 @@ from offleash.errors import OffleashError
 from offleash.servers.client import Server, Trouble, way_to
 
 _SEEDS = 2**32 - 1  # The next number asks for a random one.
+# Its usual parser of the reply fails the request if the text holds half a character. This one reads nothing.
+_NO_PARSER = json.dumps({"parsers": [{"type": "epsilon"}], "rules": {}, "root": 0})
 
 
 def is_llama_cpp(url: str) -> bool:
@@ -96,5 +99,6 @@ def _fields(request: Request, sampling: Sampling) -> dict[str, Any]:
         "stop": [],
         "ignore_eos": False,
         "return_tokens": True,
+        "chat_parser": _NO_PARSER,
         "response_fields": ["tokens", "stop_type"],
     }

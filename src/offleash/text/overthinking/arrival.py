@@ -20,6 +20,7 @@ _CONCLUDED = re.compile(
     r"|leaves?|leaving|totall?(?:s|ing)?|total of|results? in|resulting in|to|so|that's|it's|needs?))"
     rf"{_DRESS}{_ROUGHLY}{_DRESS}$"
 )
+_MINUS = re.compile(r"(?<![\w)])[-−]\$?$")
 _SUMMING_UP = re.compile(r"\b(?:therefore|thus|hence)\b[^.\n]*$")
 _OPERAND = re.compile(
     r" ?(?:[-−+*×÷/^] ?[\d($\\]|\\(?:times|div|cdot)|(?:plus|minus|times \d|divided|multiplied)\b)"
@@ -66,10 +67,9 @@ class Answer:
             inside_word = self._text[-1].isalpha() and text[end : end + 1].isalpha()
             if inside_word or re.search(r"(?:[\w/^]|\d[.,])$", before):
                 continue
-            if not negative:
-                yield start, end
-            elif sign := re.search(r"[-−]\$?$", before):
-                yield start - len(sign[0]), end
+            sign = _MINUS.search(text, max(0, start - 2), start)
+            if bool(sign) == negative:
+                yield sign.start() if sign else start, end
 
     def results(self, text: str, question: str) -> Iterator[Span]:
         """The mentions that give it as a result. What the question holds must be worked out, or called the answer."""
