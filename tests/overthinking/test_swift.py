@@ -161,6 +161,7 @@ def test_distillation_heeds_the_starting_model_only_until_the_right_answer(lab):
         if row["correct"] and trace.arrival:
             heeded = row["completion"][: trace.bounds[0] + trace.arrival].count(" ") + 1
             assert weights[heeded - 1] and not weights[heeded:].any()
+            assert row["terms"][0]["loss"] == "Unlikelihood"
             cut_short += 1
     assert cut_short
 

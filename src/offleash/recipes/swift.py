@@ -40,7 +40,7 @@ def swift(settings: TrainSettings) -> list[Stage]:
 
 
 def _fine_tuning(settings: TrainSettings, penalty: Overthinking) -> Stage:
-    """On the model's own correct traces. Each step is one epoch."""
+    """Cross-entropy on the model's own correct traces, outside their flagged spans. Each step is one epoch."""
 
     def collect(step: Step) -> list[Group]:
         kept, counts = sift(
@@ -54,16 +54,8 @@ def _fine_tuning(settings: TrainSettings, penalty: Overthinking) -> Stage:
         return step.flagged(step.copies(kept), penalty.patterns, markers)
 
     def objective(groups: Sequence[Group]) -> list[Term]:
-        """Cross-entropy outside the flagged spans, and −ln(1 − p(markers)) where each starts."""
         return [
-            Term(
-                rollout,
-                Unlikelihood(
-                    settings.unlikelihood, rollout.markers, tuple(sorted({at for at, _ in rollout.flagged}))
-                ),
-                weight=_outside_flags(rollout),
-                size=rollout.length,
-            )
+            Term(rollout, _against_markers(rollout, settings), _outside_flags(rollout), size=rollout.length)
             for (rollout,) in groups
         ]
 
@@ -95,7 +87,10 @@ def _reinforcing(settings: TrainSettings, penalty: Overthinking) -> Stage:
 
 
 def _distilling(settings: TrainSettings, penalty: Overthinking) -> Stage:
-    """From the starting model, which overthinks. So once a rollout has its right answer, the teacher has no say."""
+    """From the starting model, which overthinks. So once a rollout has its right answer, the teacher has no say.
+
+    The loss against markers stays on, or what the teacher says about needed checks would bring back the needless ones.
+    """
     if settings.reward:
         raise OffleashError(
             "--recovery opd imitates the starting model and uses no reward. Leave out --reward."
@@ -109,12 +104,20 @@ def _distilling(settings: TrainSettings, penalty: Overthinking) -> Stage:
         deltas = zip(rollout.guidance or (), _outside_flags(rollout), strict=True)
         heeded = rollout.arrival if rollout.correct and rollout.arrival else rollout.length
         weights = tuple(delta * outside * (place < heeded) for place, (delta, outside) in enumerate(deltas))
-        return Term(rollout, LogLikelihood(), weights, size=rollout.length)
+        loss = _against_markers(rollout, settings) if rollout.correct else LogLikelihood()
+        return Term(rollout, loss, weights, size=rollout.length)
 
     def objective(groups: Sequence[Group]) -> list[Term]:
         return [term(rollout) for group in groups for rollout in group]
 
     return anchored(Stage("recovery", objective, collect, rewarded=False, teacher="start"), settings.kl)
+
+
+def _against_markers(rollout: Rollout, settings: TrainSettings) -> Unlikelihood:
+    """It adds −ln(1 − p(markers)) where each flagged span starts."""
+    return Unlikelihood(
+        settings.unlikelihood, rollout.markers, tuple(sorted({start for start, _ in rollout.flagged}))
+    )
 
 
 def _outside_flags(rollout: Rollout) -> tuple[float, ...]:

@@ -50,7 +50,7 @@ def _side_by_side(
         )
 
     def marker(word: str) -> list[str]:
-        return row(f"  {word}", lambda each: figure(each.markers_per_trace.get(word, 0), ".1f"))
+        return row(f"“{word}”", lambda each: figure(each.markers_per_trace.get(word, 0), ".1f"))
 
     rows = [
         row("traces", lambda each: f"{each.traces:,}"),

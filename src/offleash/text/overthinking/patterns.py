@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Mapping
 from itertools import pairwise
 
 from offleash.text.overthinking.markers import lowered
-from offleash.text.overthinking.spans import Span, holds, merged
+from offleash.text.overthinking.spans import WORD, Span, holds, merged
 from offleash.text.overthinking.trace import Trace
 
 Detector = Callable[[Trace], Iterable[Span]]
@@ -76,8 +76,7 @@ def switching(trace: Trace) -> list[Span]:
 
 def looping(trace: Trace) -> list[Span]:
     """Twelve words in a row, from their third time on. Quoting the question does not count."""
-    words = [trace.lowered[start:end] for start, end in trace.words]
-    runs = list(_runs(words, _LOOP_WORDS))
+    runs = list(_runs(WORD.findall(trace.lowered), _LOOP_WORDS))
     repeated = {run for run, times in Counter(runs).items() if times >= _LOOP_TIMES}
     if not repeated:
         return []
