@@ -124,10 +124,7 @@ class Server(ABC):
         await self._take_version()
 
     async def _cards(self) -> list[dict[str, Any]]:
-        reply = await self._send("GET", "/v1/models")
-        if reply.status_code in (401, 403):
-            raise OffleashError(f"The server {self.url} wants a key. Put it in VLLM_API_KEY.")
-        return list(self._json(reply).get("data") or ())
+        return list(self._json(await self._send("GET", "/v1/models")).get("data") or ())
 
     async def _send(self, method: str, path: str, body: Any = None) -> httpx.Response:
         try:
@@ -136,6 +133,8 @@ class Server(ABC):
             raise Trouble("no reply came within --server-timeout") from None
         except httpx.RequestError as error:
             raise Trouble(str(error).rstrip(".") or type(error).__name__) from None
+        if reply.status_code in (401, 403):
+            raise OffleashError(f"The server {self.url} wants a key. Put it in VLLM_API_KEY.")
         if reply.status_code in (429, 502, 503, 504):
             raise Trouble(self._complaint(reply))
         return reply

@@ -20,8 +20,8 @@ def is_llama_cpp(url: str) -> bool:
     """One that does not answer is taken for vLLM's, and meeting it says what is wrong."""
     try:
         with httpx.Client(**way_to(url), timeout=10) as client:
-            return bool(client.get("/v1/models").headers.get("server") == "llama.cpp")
-    except httpx.HTTPError:
+            return bool(client.get("/v1/models").json()["data"][0]["owned_by"] == "llamacpp")
+    except (httpx.HTTPError, ValueError, LookupError, TypeError):
         return False
 
 

@@ -64,10 +64,6 @@ class VllmServer(Server):
 
     async def _adapters(self) -> list[str]:
         cards = await self._cards()
-        if cards and cards[0].get("owned_by") == "llamacpp":
-            raise OffleashError(
-                f"{self.url} is llama.cpp's server, which cannot follow training. Give vLLM's."
-            )
         if not cards or not {"id", "root", "max_model_len"} <= set(cards[0]):
             raise OffleashError(f"{self.url} does not list its models as vLLM does. Check --server.")
         self.card, self.context = cards[0], cards[0]["max_model_len"]
