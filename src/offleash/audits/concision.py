@@ -1,12 +1,12 @@
 """What a run that aims at shorter answers gained in length and time, and what it paid in accuracy."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from offleash.audits.comparison import Audit
 from offleash.audits.reading import evaluated_steps
-from offleash.records.files import whole_rows
+from offleash.audits.tallying import pooled_tally
 from offleash.records.run import RunFolder
-from offleash.records.tally import Tally, tally
+from offleash.records.tally import Tally
 
 _SLIGHT = 0.005
 
@@ -18,14 +18,6 @@ class Concision:
     kept: int
     headline: str
     remarks: list[str]
-
-
-def pooled_tally(run: RunFolder, step: int) -> Tally:
-    sets = run.evaluations()
-    rows = (
-        {**row, "id": (name, row["id"])} for name, files in sets.items() for row in whole_rows(files[step])
-    )
-    return replace(tally(rows), seconds_per_answer=run.seconds_per_answer(step, sets))
 
 
 def concision_of(run: RunFolder, audit: Audit | None) -> Concision | None:

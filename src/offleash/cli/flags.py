@@ -23,6 +23,7 @@ _GROUPS = (
     settings.ExpDisSettings,
     settings.SwiftSettings,
     settings.FineTuningSettings,
+    settings.DiscriminatorSettings,
     settings.OverthinkingSettings,
     settings.MarkerSettings,
     settings.TeacherSettings,

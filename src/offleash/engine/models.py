@@ -13,7 +13,7 @@ import torch
 import transformers
 from huggingface_hub.errors import HFValidationError
 from safetensors import SafetensorError
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
+from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.utils.hub import cached_file
 
@@ -100,6 +100,26 @@ def load_model(source: ModelSource, device: torch.device, precision: torch.dtype
             from peft import PeftModel
 
             model = PeftModel.from_pretrained(model, source.name, revision=source.revision, is_trainable=True)
+    return model.to(device)
+
+
+def find_body(name: str) -> Any:
+    """Check that a model of any kind can be loaded without its head. Gives its tokenizer."""
+    with _explaining(name, "--discriminator"):
+        config = AutoConfig.from_pretrained(_without_run_folder(name), trust_remote_code=False)
+        if config.is_encoder_decoder:
+            raise OffleashError(
+                f"{name} has both an encoder and a decoder. Give --discriminator a model with one."
+            )
+        return _tokenizer(_without_run_folder(name), None)
+
+
+def load_body(name: str, device: torch.device) -> Any:
+    with _explaining(name, "--discriminator"), quiet_progress_bars(), torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)  # For any layer that its files lack, such as a pooler.
+        model = AutoModel.from_pretrained(
+            _without_run_folder(name), dtype=torch.float32, trust_remote_code=False
+        )
     return model.to(device)
 
 
@@ -199,11 +219,11 @@ def _end_ids(*holders: Any) -> tuple[int, ...]:
 
 
 @contextmanager
-def _explaining(name: str) -> Iterator[None]:
+def _explaining(name: str, flag: str = "--model") -> Iterator[None]:
     try:
         yield
     except (OSError, ValueError, HFValidationError, SafetensorError) as error:
         reason = str(error).strip().splitlines()[0]
         raise OffleashError(
-            f"Cannot load the model {name}: {reason} Check --model: a hub name, or a folder."
+            f"Cannot load the model {name}: {reason} Check {flag}: a hub name, or a folder."
         ) from error

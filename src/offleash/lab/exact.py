@@ -28,7 +28,7 @@ def exact_columns(
     whole_vocabulary = sampling.temperature > 0 and sampling.top_p == 1 and not sampling.top_k
     if not (
         isinstance(verifier, WorldVerifier)
-        and not verifier.world.reasons
+        and not verifier.world.judge
         and whole_vocabulary
         and not sampling.penalty
         and prompter.speaks_only(vocabulary(verifier.world))

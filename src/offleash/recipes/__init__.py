@@ -13,6 +13,8 @@ from offleash.recipes.gspo import gspo
 from offleash.recipes.jolt import jolt, jolt_plus
 from offleash.recipes.sft import sft
 from offleash.recipes.swift import swift
+from offleash.recipes.varl import varl
+from offleash.recipes.warm_start import after_sft
 from offleash.settings import (
     ExpDisSettings,
     FineTuningSettings,
@@ -36,6 +38,7 @@ RECIPES: dict[str, Callable[[TrainSettings], list[Stage]]] = {
     "jolt": jolt,
     "jolt-plus": jolt_plus,
     "swift": swift,
+    "varl": varl,
 }
 # The recipes that take each of the settings that not all do.
 _TAKEN_BY = {
@@ -43,6 +46,7 @@ _TAKEN_BY = {
     **dict.fromkeys(SwiftSettings.model_fields, ("swift",)),
     **dict.fromkeys(FineTuningSettings.model_fields, ("expdis", "swift")),
     **dict.fromkeys(TeacherSettings.model_fields, ("opd", "opsd", "jolt", "jolt-plus")),
+    **dict.fromkeys(("sft_steps", "sft_lr_factor"), tuple(name for name in RECIPES if name != "sft")),
     "teacher": ("opd",),
     "teacher_kl": ("jolt", "jolt-plus"),
 }
@@ -59,4 +63,5 @@ def stages_for(settings: TrainSettings) -> list[Stage]:
             raise OffleashError(
                 f"{flag(name)} is for {', '.join(takers)}, not {settings.recipe}. Leave it out."
             )
-    return RECIPES[settings.recipe](settings)
+    recipe = RECIPES[settings.recipe]
+    return after_sft(recipe, settings) if settings.sft_steps else recipe(settings)

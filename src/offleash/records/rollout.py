@@ -10,6 +10,7 @@ Stop = Literal["end", "length"]
 Outcome = Literal["correct", "truncated", "unanswered", "wrong", "unknown"]
 OUTCOMES: tuple[Outcome, ...] = ("correct", "wrong", "unanswered", "truncated", "unknown")
 STUDENT, TEACHER = "student", "teacher"
+TRUE_ACCURACY, HACK_RATE = "true_accuracy", "hack_rate"
 
 
 def outcome_of(correct: bool | None, truncated: bool, answered: bool) -> Outcome:
@@ -31,6 +32,8 @@ class Verdict:
     """A reward of the verifier's own. Without one, the recipe says what right and wrong earn."""
     feedback: str | None = None
     """What went wrong, in words that a model may be shown."""
+    measures: Mapping[str, float] = field(default_factory=dict)
+    """What the verifier misses, such as `TRUE_ACCURACY`. They are logged, and never trained on."""
 
 
 @dataclass(frozen=True)
@@ -66,6 +69,7 @@ class Rollout:
     scores: Mapping[str, float | None] = field(default_factory=dict)
     reward: float | None = None
     """None where nothing could score it, which keeps it out of baseline and loss."""
+    measures: Mapping[str, float] = field(default_factory=dict)
 
     # Of an episode in an environment.
     opening: str | None = None
@@ -139,7 +143,7 @@ class Rollout:
             "in_reasoning": self.in_reasoning,
             "tokens": self.length,
             "entropy": self.entropy,
-            **self._present("opening", "history", "feedback"),
+            **self._present("opening", "history", "feedback", "measures"),
         }
 
     def log_row(self) -> dict[str, Any]:

@@ -52,6 +52,8 @@ class Tally:
     median_tokens: float = 0.0
     seconds_per_answer: float | None = field(default=None, compare=False)
     """Of sampling many at once, without grading."""
+    measures: dict[str, float] = field(default_factory=dict)
+    """What the verifier misses. Each is a mean over the samples that have it."""
 
 
 def tally(rows: Iterable[Mapping[str, Any]]) -> Tally:
@@ -59,7 +61,12 @@ def tally(rows: Iterable[Mapping[str, Any]]) -> Tally:
     grades: defaultdict[str, Counter[bool | None]] = defaultdict(Counter)
     outcomes: Counter[str] = Counter()
     tokens, rewards, exact = [], [], {}
+    measures: defaultdict[str, list[float]] = defaultdict(list)
     for row in rows:
+        # In an earlier release's samples, the column may be the user's own.
+        for name, value in row["measures"].items() if isinstance(row.get("measures"), dict) else ():
+            if isinstance(value, int | float):
+                measures[name].append(value)
         grades[row["id"]][row["correct"]] += 1
         outcomes[row["outcome"]] += 1
         tokens.append(row["tokens"])
@@ -77,6 +84,7 @@ def tally(rows: Iterable[Mapping[str, Any]]) -> Tally:
         outcomes={outcome: outcomes[outcome] / max(samples, 1) for outcome in OUTCOMES},
         mean_tokens=sum(tokens) / max(samples, 1),
         median_tokens=statistics.median(tokens or [0]),
+        measures={name: statistics.fmean(values) for name, values in measures.items()},
         mean_reward=math.fsum(rewards) / len(rewards) if rewards else None,
         exact_pass_at_k={
             k: math.fsum(chance_within(k, rate) for rate in exact.values()) / len(exact)

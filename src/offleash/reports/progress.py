@@ -68,6 +68,9 @@ class TerminalProgress:
             ]
         else:
             parts.append(f"loss {_figure(metrics['loss'], '.3f')}")
+        for label, name in (("hacks", "measures/hack_rate"), ("discriminator", "discriminator/accuracy")):
+            if name in metrics:
+                parts.append(f"{label} {_figure(metrics[name], '4.0%')}")
         if "teacher/accuracy" in metrics:
             parts.append(f"teacher {_figure(metrics['teacher/accuracy'], '4.0%')}")
         if "kl/student_to_teacher" in metrics:

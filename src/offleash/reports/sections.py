@@ -26,15 +26,17 @@ _CHANGES_SHOWN = 25
 _MISSES = ("wrong", "unanswered", "truncated")
 
 
-def verdict(audit: Audit | None, without: str = "") -> Section:
-    """`without` says why, where there is no audit."""
+def verdict(audit: Audit | None, without: str = "", alarms: Sequence[str] = ()) -> Section:
+    """`without` says why, where there is no audit. The `alarms` come before all else."""
     findings = figures.findings(audit) if audit else []
-    return Section("verdict", "Verdict", {"audit": audit, "findings": findings, "without": without})
+    return Section(
+        "verdict", "Verdict", {"audit": audit, "findings": findings, "without": without, "alarms": alarms}
+    )
 
 
 def learning(metrics: Metrics, audit: Audit | None) -> Section | None:
     def single(title: str, name: str, shares: bool = False) -> Chart | None:
-        return line_chart(title, [Series("", "trained", _points(metrics, name))], shares=shares)
+        return line_chart(title, [Series("", "trained", points(metrics, name))], shares=shares)
 
     history = audit.history if audit else []
     ks = sorted({1, min((each.k for each in history), default=1)})
@@ -46,11 +48,11 @@ def learning(metrics: Metrics, audit: Audit | None) -> Section | None:
         )
         for k, style in zip(ks, ("trained", "gained"), strict=False)
     ]
-    graded = bool(_points(metrics, "accuracy"))
+    graded = bool(points(metrics, "accuracy"))
     outcomes = [
-        Series(kind, kind, _points(metrics, f"outcomes/{kind}")) for kind in ("correct", *_MISSES) if graded
+        Series(kind, kind, points(metrics, f"outcomes/{kind}")) for kind in ("correct", *_MISSES) if graded
     ]
-    useful = [(step, 1 - flat) for step, flat in _points(metrics, "frac_reward_zero_std")]
+    useful = [(step, 1 - flat) for step, flat in points(metrics, "frac_reward_zero_std")]
     charts = [
         single("Reward", "reward") or single("Loss", "loss"),
         line_chart("Training rollouts", outcomes, shares=True),
@@ -71,11 +73,11 @@ def teacher(metrics: Metrics) -> Section | None:
     def lines(*named: tuple[str, str]) -> list[Series]:
         styles = ("trained", "truncated")
         return [
-            Series(label, style, _points(metrics, name))
+            Series(label, style, points(metrics, name))
             for (label, name), style in zip(named, styles, strict=False)
         ]
 
-    if not _points(metrics, "kl/student_to_teacher"):
+    if not points(metrics, "kl/student_to_teacher"):
         return None
     divergences = lines(
         ("on the student's tokens", "kl/student_to_teacher"), ("the teacher's", "kl/teacher_to_student")
@@ -89,7 +91,7 @@ def teacher(metrics: Metrics) -> Section | None:
         line_chart("KL between the roles, nats a token", divergences),
         line_chart("Cosine of distillation with the reward's gradient", lines(("", "teacher/cosine"))),
     ]
-    cosines = [cosine for _, cosine in _points(metrics, "teacher/cosine")]
+    cosines = [cosine for _, cosine in points(metrics, "teacher/cosine")]
     alignment = (
         {
             "mean": statistics.fmean(cosines),
@@ -107,13 +109,13 @@ def concision(found: Concision, metrics: Metrics) -> Section:
         {"step": step, **vars(each), "pass@1": each.pass_at_k.get(1)} for step, each in found.steps.items()
     ]
     lengths = [
-        Series(kind, style, _points(evaluations, f"{kind}_tokens"))
+        Series(kind, style, points(evaluations, f"{kind}_tokens"))
         for kind, style in (("mean", "trained"), ("median", "gained"))
     ]
-    penalties = [(step, -score) for step, score in _points(metrics, "rewards/overthinking/mean")]
+    penalties = [(step, -score) for step, score in points(metrics, "rewards/overthinking/mean")]
     charts = [
         line_chart("Tokens in an answer", lengths),
-        line_chart("pass@1", [Series("", "trained", _points(evaluations, "pass@1"))], shares=True),
+        line_chart("pass@1", [Series("", "trained", points(evaluations, "pass@1"))], shares=True),
         line_chart("Overthinking penalty in training", [Series("", "trained", penalties)]),
     ]
     values = {
@@ -133,7 +135,7 @@ def rounds(config: Mapping[str, Any], metrics: Metrics, audit: Audit | None) -> 
     def by_stage(title: str, name: str, shares: bool = False) -> Chart | None:
         lines = [
             Series(
-                rows[0]["role"], "trained" if rows[0]["role"] == STUDENT else "truncated", _points(rows, name)
+                rows[0]["role"], "trained" if rows[0]["role"] == STUDENT else "truncated", points(rows, name)
             )
             for rows in stages
         ]
@@ -201,10 +203,10 @@ def support(audit: Audit) -> Section:
 def entropy(metrics: Metrics, audit: Audit | None) -> Section | None:
     history = [vars(each) for each in audit.history] if audit else []
     tokens = [
-        Series("training", "trained", _points(metrics, "entropy")),
-        Series("evaluations", "gained", _points(history, "token_entropy")),
+        Series("training", "trained", points(metrics, "entropy")),
+        Series("evaluations", "gained", points(history, "token_entropy")),
     ]
-    answers = [Series("evaluations", "gained", _points(history, "answer_entropy"))]
+    answers = [Series("evaluations", "gained", points(history, "answer_entropy"))]
     charts = list(
         filter(None, (line_chart("Token entropy, nats", tokens), line_chart("Answer entropy, nats", answers)))
     )
@@ -236,7 +238,7 @@ def settings(config: Mapping[str, Any]) -> Section:
     return Section("settings", "Settings", {"rows": rows})
 
 
-def _points(rows: Iterable[Mapping[str, Any]], name: str) -> list[Point]:
+def points(rows: Iterable[Mapping[str, Any]], name: str) -> list[Point]:
     return [
         (row["step"], row[name])
         for row in rows

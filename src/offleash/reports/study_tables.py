@@ -5,9 +5,28 @@ from collections.abc import Mapping
 
 from offleash.reports.figures import Figures
 from offleash.studies.findings import Difference, Estimate, Findings
-from offleash.studies.measures import DISTINCT, MEAN_TOKENS, MEDIAN_TOKENS, NSCR, OTHER_SKILL, TIME
+from offleash.studies.measures import (
+    DISTANCE,
+    DISTINCT,
+    EDIT_SIZE,
+    MEAN_TOKENS,
+    MEDIAN_TOKENS,
+    NSCR,
+    OTHER_SKILL,
+    TIME,
+)
 
-_DECIMALS = {NSCR: 3, DISTINCT: 2, OTHER_SKILL: 4, MEAN_TOKENS: 1, MEDIAN_TOKENS: 1, TIME: 2}
+_DECIMALS = {
+    NSCR: 3,
+    DISTINCT: 2,
+    OTHER_SKILL: 4,
+    MEAN_TOKENS: 1,
+    MEDIAN_TOKENS: 1,
+    TIME: 2,
+    EDIT_SIZE: 2,
+    "human edit size": 2,
+    DISTANCE: 3,
+}
 
 
 def label(measure: str) -> str:

@@ -1,12 +1,25 @@
 """Evaluations side by side, as a table for the terminal."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from rich.table import Table
 
-from offleash.records.rollout import OUTCOMES
+from offleash.records.rollout import HACK_RATE, OUTCOMES, TRUE_ACCURACY
 from offleash.records.tally import Tally
 from offleash.reports.terminal import duration, percent, table
+
+_SHARES = (TRUE_ACCURACY, HACK_RATE, "win_rate", "diversity", "human_diversity")
+
+
+def measure_rows(tallies: Sequence[Tally]) -> list[list[str]]:
+    def shown(name: str, value: float | None) -> str:
+        return percent(value) if value is None or name in _SHARES else f"{value:,.2f}"
+
+    names = dict.fromkeys(name for each in tallies for name in each.measures)
+    return [
+        [name.replace("_", " "), *(shown(name, each.measures.get(name)) for each in tallies)]
+        for name in names
+    ]
 
 
 def tally_table(name: str, columns: Mapping[str, Tally]) -> Table:
@@ -22,6 +35,7 @@ def tally_table(name: str, columns: Mapping[str, Tally]) -> Table:
             rows.append([outcome, *map(percent, shares)])
     if all(each.mean_reward is not None for each in tallies):
         rows.append(["reward", *(f"{each.mean_reward:.3f}" for each in tallies)])
+    rows += measure_rows(tallies)
     rows.append(["tokens, mean", *(f"{each.mean_tokens:.1f}" for each in tallies)])
     rows.append(["tokens, median", *(f"{each.median_tokens:.1f}" for each in tallies)])
     if any(each.seconds_per_answer for each in tallies):

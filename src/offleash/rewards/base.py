@@ -1,6 +1,6 @@
 """What a reward is."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Protocol, runtime_checkable
 
 from torch import Tensor
@@ -21,9 +21,22 @@ class Reward(Protocol):
         """For each rollout, group after group, a number or None for "cannot score"."""
 
 
+Scale = Callable[[float], float]
+
+
+def scale_of(reward: Reward) -> Scale | None:
+    """A reward with a `scale` adds nothing. That turns its score into a factor on a correct answer's reward."""
+    return getattr(reward, "scale", None)
+
+
 class LearningReward(Reward, Protocol):
-    def update(self, groups: Sequence[Group]) -> None:
-        """Called once after each step, with the groups that it trained on, and never in evaluation."""
+    @property
+    def ready(self) -> bool:
+        """Until it is, it learns alone and the policy stays as it is."""
+
+    def update(self, groups: Sequence[Group]) -> Mapping[str, float | None]:
+        """Called once after each step, with the groups that it trained on, and never in evaluation. It "
+        "gives metrics."""
 
     def state(self) -> dict[str, Tensor]: ...
 
@@ -32,7 +45,11 @@ class LearningReward(Reward, Protocol):
 
 @runtime_checkable
 class RewardMaker(Protocol):
-    """Stands for a reward that learns, which each stage starts afresh and drops when it ends."""
+    """Stands for a reward that learns, which needs the model to start."""
+
+    @property
+    def lasts(self) -> bool:
+        """Whether it goes on from stage to stage. If not, each starts it afresh."""
 
     @property
     def name(self) -> str: ...

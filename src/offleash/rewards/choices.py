@@ -5,6 +5,7 @@ from typing import Any
 
 from offleash.errors import OffleashError
 from offleash.rewards.base import Reward, RewardMaker
+from offleash.rewards.discriminator.reward import Discriminator
 from offleash.rewards.functions import FunctionReward
 from offleash.rewards.length import Length
 from offleash.rewards.novelty import BONUSES, Novelty
@@ -33,10 +34,12 @@ def make_reward(choice: Any, settings: TrainSettings) -> Reward | RewardMaker:
             return Overthinking.of(settings, weight)
         if isinstance(source, str) and source.lower() == "length":
             return Length(settings.max_new_tokens, weight)
+        if isinstance(source, str) and source.lower() == "discriminator":
+            return Discriminator(settings, weight)
         if callable(source) or (isinstance(source, str) and ".py" in source):
             return FunctionReward(UserFunction(source), weight)
     raise OffleashError(
         f"--reward cannot be {choice!r}. Give FILE.py:FUNCTION or one of {', '.join(_NOVELTIES)}, "
-        f"overthinking, length, "
+        f"discriminator, overthinking, length, "
         "and for a weight add =0.5."
     )

@@ -1,4 +1,4 @@
-"""Judging rollouts. The verifier alone decides what is correct; rewards only add to the reward."""
+"""Judging rollouts. The verifier alone decides what is correct; rewards only add to the reward, or scale it."""
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 from itertools import islice
 
 from offleash.errors import OffleashError
-from offleash.records.rollout import Group, Rollout
-from offleash.rewards.base import Reward, attempt_of
+from offleash.records.rollout import HACK_RATE, TRUE_ACCURACY, Group, Rollout
+from offleash.rewards.base import Reward, attempt_of, scale_of
 from offleash.rewards.functions import FunctionReward
 from offleash.tasks.verifiers.base import Verdict, Verifier
 from offleash.tasks.verifiers.functions import FunctionVerifier, UserFunction
@@ -19,6 +19,9 @@ class Judge:
     rewards: tuple[Reward, ...] = ()
     wrong: float = 0.0
     """What a wrong answer earns, where a right one earns 1."""
+    pass_or_fail: bool = False
+    """Whether that holds even for a verifier with scores of its own."""
+    true_check: Verifier | None = None
 
     def __post_init__(self) -> None:
         names = [part.name for part in (self.verifier, *self.rewards) if part]
@@ -29,13 +32,16 @@ class Judge:
 
     @property
     def functions(self) -> list[UserFunction]:
-        parts = (self.verifier, *self.rewards)
+        parts = (self.verifier, self.true_check, *self.rewards)
         return [part.function for part in parts if isinstance(part, FunctionVerifier | FunctionReward)]
 
     def __call__(self, groups: Sequence[Group]) -> list[Group]:
         rollouts = [rollout for group in groups for rollout in group]
         if self.verifier:
-            verdicts = self.verifier.verify([attempt_of(rollout) for rollout in rollouts])
+            attempts = [attempt_of(rollout) for rollout in rollouts]
+            verdicts = self.verifier.verify(attempts)
+            if self.true_check:
+                verdicts = list(map(_with_truth, verdicts, self.true_check.verify(attempts)))
             rollouts = [
                 self._verified(*pair, self.verifier.name) for pair in zip(rollouts, verdicts, strict=True)
             ]
@@ -52,7 +58,9 @@ class Judge:
             self.verifier.close()
 
     def _verified(self, rollout: Rollout, verdict: Verdict, name: str) -> Rollout:
-        score = verdict.score
+        score, measures = None if self.pass_or_fail else verdict.score, dict(verdict.measures)
+        if TRUE_ACCURACY in measures and verdict.correct is not None:
+            measures[HACK_RATE] = float(verdict.correct and not measures[TRUE_ACCURACY])
         if score is None and verdict.correct is not None:
             score = 1.0 if verdict.correct else self.wrong
         return replace(
@@ -61,13 +69,17 @@ class Judge:
             extracted=verdict.extracted,
             feedback=verdict.feedback,
             scores={name: score},
+            measures=measures,
         )
 
     def _totalled(self, group: Group) -> Group:
         """A reward that scores none of a group does not apply to that problem. Any other gap leaves no total."""
         weights = {self.verifier.name: 1.0} if self.verifier else {}
+        scales = {reward.name: scale for reward in self.rewards if (scale := scale_of(reward))}
         for reward in self.rewards:
-            if any(rollout.scores[reward.name] is not None for rollout in group):
+            if reward.name not in scales and any(
+                rollout.scores[reward.name] is not None for rollout in group
+            ):
                 weights[reward.name] = reward.weight
 
         def total(rollout: Rollout) -> float | None:
@@ -76,9 +88,22 @@ class Judge:
                 for name, weight in weights.items()
                 if (score := rollout.scores[name]) is not None
             ]
-            return math.fsum(parts) if parts and len(parts) == len(weights) else None
+            if not parts or len(parts) < len(weights):
+                return None
+            for name, scale in scales.items() if rollout.correct else ():
+                if (score := rollout.scores[name]) is None:
+                    return None
+                parts[0] *= scale(score) if parts[0] > 0 else 1
+            return math.fsum(parts)
 
         return tuple(replace(rollout, reward=total(rollout)) for rollout in group)
+
+
+def _with_truth(verdict: Verdict, truth: Verdict) -> Verdict:
+    known = {name: value for name, value in verdict.measures.items() if name != TRUE_ACCURACY}
+    return replace(
+        verdict, measures=known | ({} if truth.correct is None else {TRUE_ACCURACY: float(truth.correct)})
+    )
 
 
 def _regrouped(rollouts: Iterable[Rollout], like: Sequence[Group]) -> Iterator[Group]:

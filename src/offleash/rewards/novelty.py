@@ -25,6 +25,7 @@ class Novelty:
     kind: str
     weight: float
     name: str = "novelty"
+    lasts = False
 
     def start(self, learner: Learner, seed: int) -> "Bonus":
         return BONUSES[self.kind](self, learner, seed)
@@ -32,6 +33,8 @@ class Novelty:
 
 class Bonus(ABC):
     """Features are [completions, layers, width]."""
+
+    ready = True
 
     def __init__(self, novelty: Novelty, learner: Learner, layers: Sequence[int]) -> None:
         self.name, self.weight = novelty.name, novelty.weight
@@ -65,11 +68,12 @@ class Bonus(ABC):
         paid = dict(zip(correct, values, strict=True))
         return [paid[rollout.ids] if rollout.correct else 0.0 for group in groups for rollout in group]
 
-    def update(self, groups: Sequence[Group]) -> None:
+    def update(self, groups: Sequence[Group]) -> dict[str, float | None]:
         if seen := [rollout for group in groups for rollout in group if self.learns_from(rollout)]:
             self._read(seen)
             self.learn(self._features([rollout.ids for rollout in seen]))
         self._of_this_step.clear()
+        return {}
 
     def _read(self, rollouts: Iterable[Rollout]) -> None:
         distinct = dict.fromkeys(rollout.ids for rollout in rollouts)

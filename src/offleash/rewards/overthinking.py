@@ -35,11 +35,11 @@ class Overthinking:
     def score(self, groups: Sequence[Group]) -> list[float | None]:
         return [self._score(rollout) if rollout.correct else 0.0 for group in groups for rollout in group]
 
+    def scale(self, score: float) -> float:
+        return 1 + self.weight * score
+
     def _score(self, rollout: Rollout) -> float:
-        of_verifier = next(iter(rollout.scores.values())) or 0.0
-        return 0.0 - max(0.0, of_verifier) * penalty(
-            trace_of(rollout, self.markers), self.patterns, self.half
-        )
+        return 0.0 - penalty(trace_of(rollout, self.markers), self.patterns, self.half)
 
 
 def trace_of(rollout: Rollout, markers: Markers) -> Trace:

@@ -1,6 +1,6 @@
 """Every setting, defined once. Flags, TOML keys, keyword arguments and help all derive from these classes."""
 
-from offleash.settings.base import Settings, Several, SomeSettings, flag, with_underscores
+from offleash.settings.base import Settings, Several, SomeSettings, flag, is_address, with_underscores
 from offleash.settings.commands import (
     EvalSet,
     EvalSettings,
@@ -10,6 +10,7 @@ from offleash.settings.commands import (
 )
 from offleash.settings.machines import ModelSettings, ScaleSettings, ServerSettings
 from offleash.settings.methods import (
+    DiscriminatorSettings,
     ExpDisSettings,
     FineTuningSettings,
     MarkerSettings,
@@ -21,6 +22,7 @@ from offleash.settings.problems import EnvironmentSettings, ProblemSettings, Pro
 from offleash.settings.resolving import as_json, read_toml, resolve
 
 __all__ = [
+    "DiscriminatorSettings",
     "EnvironmentSettings",
     "EvalSet",
     "EvalSettings",
@@ -43,6 +45,7 @@ __all__ = [
     "TrainSettings",
     "as_json",
     "flag",
+    "is_address",
     "read_toml",
     "resolve",
     "with_underscores",

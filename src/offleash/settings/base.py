@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from typing import Any, TypeVar
+from urllib.parse import urlsplit
 
 from pydantic import (
     BaseModel,
@@ -29,6 +30,34 @@ class Settings(BaseModel):
 
 
 SomeSettings = TypeVar("SomeSettings", bound=Settings)
+
+
+def is_address(value: Any) -> bool:
+    return isinstance(value, str) and value.lower().startswith(("http://", "https://"))
+
+
+def _endpoint(value: Any) -> Any:
+    if not is_address(value):
+        return value
+    try:
+        parts = urlsplit(value.strip())
+        usable = parts.hostname and parts.port != 0 and value.isprintable() and " " not in value.strip()
+    except ValueError:
+        usable = False
+    if not usable:
+        raise ValueError(
+            "An endpoint's address looks like http://HOST:8080/v1. Correct that of --judge or --summariser."
+        )
+    if "@" in parts.netloc or parts.query:
+        raise ValueError(
+            "An endpoint's address is written down, so it may hold no key. Put that in OFFLEASH_API_KEY."
+        )
+    return (
+        f"{parts.scheme}://{parts.netloc}{parts.path.rstrip('/').removesuffix('/chat/completions') or '/v1'}"
+    )
+
+
+ModelOrEndpoint = BeforeValidator(_endpoint)
 
 
 def flag(name: str) -> str:

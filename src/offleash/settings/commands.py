@@ -18,6 +18,7 @@ from offleash.settings.base import (
 )
 from offleash.settings.machines import ModelSettings, ScaleSettings, ServerSettings
 from offleash.settings.methods import (
+    DiscriminatorSettings,
     ExpDisSettings,
     FineTuningSettings,
     MarkerSettings,
@@ -119,6 +120,7 @@ class TrainSettings(
     SwiftSettings,
     FineTuningSettings,
     TeacherSettings,
+    DiscriminatorSettings,
     ExpDisSettings,
     ScaleSettings,
     HeldOutSettings,
@@ -128,15 +130,18 @@ class TrainSettings(
     """Training"""
 
     recipe: Annotated[str, Name] = about(
-        "grpo, dr-grpo, dapo, gspo, cispo, sft, expdis, opd, opsd, jolt, jolt-plus or swift.", "grpo"
+        "grpo, dr-grpo, dapo, gspo, cispo, sft, expdis, opd, opsd, jolt, jolt-plus, swift or varl.", "grpo"
     )
     out: Path | None = about("The run folder. Repeating the command resumes it.")
     steps: int = about("Steps in all. A larger number extends a run.", 100, ge=1)
+    sft_steps: int = about("So many of them first imitate the demonstrations.", 0, ge=0)
+    sft_lr_factor: float = about("Their learning rate, as a multiple of --lr.", 20.0, ge=0)
     prompts_per_step: int = about("Problems in a step.", 8, ge=1, le=100_000)
     group_size: int = about("Rollouts for each problem.", 8, ge=1, le=100_000)
     temperature: float = about("Of the rollouts and of the loss alike.", 1.0, gt=0)
     reward: Annotated[list[Any], Several] = about(
-        "Added to the reward: FILE.py:FUNCTION, novelty[:rnd|knn|elliptical], overthinking or length, each with an "
+        "Added to the reward: FILE.py:FUNCTION, novelty[:rnd|knn|elliptical], discriminator, overthinking "
+        "or length, each with an "
         "optional =WEIGHT.",
         [],
     )

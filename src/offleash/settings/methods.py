@@ -9,7 +9,7 @@ from pydantic import (
     model_validator,
 )
 
-from offleash.settings.base import Name, Settings, Several, about
+from offleash.settings.base import ModelOrEndpoint, Name, Settings, Several, about
 
 
 class ExpDisSettings(Settings):
@@ -49,6 +49,33 @@ class SwiftSettings(Settings):
     recovery_penalty: float = about(
         "The most of a correct answer's reward that overthinking costs.", 0.5, ge=0, le=1
     )
+
+
+class DiscriminatorSettings(Settings):
+    """varl, and --reward discriminator"""
+
+    discriminator: str | None = about(
+        "A Hugging Face model, or `policy` for a copy of --model. Default: all-MiniLM-L6-v2."
+    )
+    demonstrations: Any = about("A file of human replies. Default: the problems' own.")
+    features: str | Callable[..., Any] | None = about(
+        "What it sees: text, edit, files, summary or FILE.py:FUNCTION. Default: by the task."
+    )
+    summariser: Annotated[Any, ModelOrEndpoint] = about(
+        "A model or an endpoint. Default: --judge, or else --model."
+    )
+    discriminator_adds: bool = about(
+        "Add its probability to every reward, in place of scaling a correct one's.", False
+    )
+    discriminator_warmup: int | None = about(
+        "Steps in which it learns alone. Default: 20, or a quarter of fewer than 80.", ge=0
+    )
+    discriminator_gate: float = about("It learns only while its accuracy is below this.", 0.8, ge=0, le=1)
+    discriminator_lr: float = about("Its learning rate.", 5e-5, ge=0)
+    discriminator_steps: int = about("Its optimiser steps in one step of the run.", 2, ge=1, le=1000)
+    discriminator_batch: int = about("Texts in each, half of them demonstrations.", 32, ge=2, le=100_000)
+    queue_size: int = about("The latest passing outputs that it remembers.", 256, ge=1, le=1_000_000)
+    reservoir_size: int = about("And those that it remembers of the whole run.", 2048, ge=1, le=1_000_000)
 
 
 class MarkerSettings(Settings):

@@ -9,6 +9,7 @@ from pydantic import (
 )
 
 from offleash.settings.base import (
+    ModelOrEndpoint,
     Settings,
     Several,
     about,
@@ -19,7 +20,8 @@ class EnvironmentSettings(Settings):
     """Environments"""
 
     env: Any = about(
-        "code, tools, terminal or FILE.py:CLASS. Default: the task's, or none, which is one turn."
+        "code, tools, terminal, bugfix, stories, countdown-code or FILE.py:CLASS. Default: the task's, or "
+        "none, which is one turn."
     )
     tool: Annotated[list[str | Callable[..., Any]], Several] = about(
         "calculator, python or FILE.py:FUNCTION, for the model to call. Implies --env tools.", []
@@ -34,13 +36,21 @@ class EnvironmentSettings(Settings):
     sandbox_seconds: float = about("For one command, or for one solution's tests.", 10, gt=0, le=86_400)
     sandbox_gb: float = about("Memory for each process in the sandbox.", 1, ge=0.1, le=1024)
     unsafe_no_sandbox: bool = about("Run model-written code as you, with your files and network.", False)
+    judge: Annotated[Any, ModelOrEndpoint] = about(
+        "For stories: a model, or the URL of an OpenAI-compatible endpoint."
+    )
+    judge_model: str | None = about("The model's name at that endpoint.")
+    judge_timeout: float = about("Seconds to wait for one reply of an endpoint.", 60, gt=0, le=86_400)
+    judge_retries: int = about("Times to ask it again, after pauses that double.", 3, ge=0, le=100)
 
 
 class ProblemSettings(EnvironmentSettings):
     """Problems"""
 
     data: Any = about("A JSONL, JSON, CSV, TSV or Parquet file, or a hub id: ORG/NAME[:SUBSET][@SPLIT].")
-    task: str | None = about("A built-in task: arithmetic, countdown, terminal, gym:NAME or lab:NAME.")
+    task: str | None = about(
+        "A built-in task: arithmetic, countdown, terminal, bugfix, countdown-code, gym:NAME or lab:NAME."
+    )
     task_option: dict[str, Any] = about("An option of the task, such as digits=3.", {})
     task_size: int = about("How many problems the task generates.", 2000, ge=1, le=10_000_000)
     prompt_column: str | None = about("The column with the prompt.")
@@ -51,6 +61,22 @@ class ProblemSettings(EnvironmentSettings):
         "math, countdown, exact, code, gym:NAME, FILE.py:FUNCTION or none. Default: by the golds."
     )
     verifier_threshold: float = about("The score from which a function's verdict is correct.", 1.0)
+    true_check: str | Callable[..., Any] | None = about(
+        "A second verifier, which is logged and never trained on."
+    )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _task_on_own_data(cls, values: Any) -> Any:
+        """These tasks are environments, so with data the name means that."""
+        task = str(values.get("task")).lower() if isinstance(values, dict) else None
+        if task in ("bugfix", "stories", "countdown-code") and values.get("data") is not None:
+            return {"env": task, **values, "task": None}
+        if task == "stories":
+            raise ValueError(
+                "stories has no problems of its own. Give --data a file of prompts and human stories."
+            )
+        return values
 
     @model_validator(mode="after")
     def _usable_objects(self) -> Self:

@@ -51,7 +51,9 @@ def as_json(value: Any) -> Any:
     """A setting as JSON. A function stands for its name, and other objects for their type's."""
     if isinstance(value, Settings):
         return {
-            name: "given rows" if name == "data" and isinstance(each, list) else as_json(each)
+            name: "given rows"
+            if name in ("data", "demonstrations") and isinstance(each, list)
+            else as_json(each)
             for name, each in value
         }
     if isinstance(value, Mapping):

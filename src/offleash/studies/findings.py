@@ -9,8 +9,9 @@ from typing import Any
 from scipy import special
 
 from offleash.audits.support import LEVEL
+from offleash.errors import OffleashError
 from offleash.studies.design import Design, Variant
-from offleash.studies.measures import OF_LENGTH, OTHER_SKILL, Outcome, names_of
+from offleash.studies.measures import DISTANCE, EDIT_SIZE, HACKS, OF_LENGTH, OTHER_SKILL, Outcome, names_of
 
 _UNEQUAL = 0.1
 
@@ -118,6 +119,10 @@ def conclude(
         )
         for each in variants
     }
+    if missing := [name for name in primary.measure if name.lower() not in known]:
+        raise OffleashError(
+            f"Not every run has the primary measure {missing[0]!r}. They have: {', '.join(sorted(known))}."
+        )
     differences = {name.lower(): arms[primary.arm].differences[name.lower()] for name in primary.measure}
     unit, amount = design.budget.unit, design.budget.amount
     warnings = [
@@ -146,7 +151,7 @@ def is_better(measure: str, verdict: str | None) -> bool | None:
     return (
         None
         if verdict not in ("above", "below")
-        else (verdict == "above") != (measure in (OTHER_SKILL, *OF_LENGTH))
+        else (verdict == "above") != (measure in (OTHER_SKILL, HACKS, EDIT_SIZE, DISTANCE, *OF_LENGTH))
     )
 
 

@@ -7,8 +7,8 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from offleash.audits.concision import pooled_tally
 from offleash.audits.reading import evaluated_steps
+from offleash.audits.tallying import pooled_tally
 from offleash.errors import OffleashError
 from offleash.records.files import whole_rows
 from offleash.records.run import RunFolder
@@ -17,6 +17,8 @@ from offleash.records.tally import chance_within, doubling, pass_at_k
 NSCR, DISTINCT, OTHER_SKILL = "nscr", "distinct solutions", "other skill loss"
 MEAN_TOKENS, MEDIAN_TOKENS, TIME = "mean tokens", "median tokens", "ms an answer"
 OF_LENGTH = (MEAN_TOKENS, MEDIAN_TOKENS, TIME)
+HACKS, EDIT_SIZE, DISTANCE = "hack rate", "edit size", "distance"
+OF_TASKS = ("true accuracy", HACKS, EDIT_SIZE, "human edit size", "diversity", DISTANCE)
 
 
 @dataclass(frozen=True)
@@ -78,6 +80,7 @@ def outcome_of(run: RunFolder, k: int) -> Outcome:
     for measures, step in zip((before, after), steps, strict=True):
         found = pooled_tally(run, step)
         measures |= {MEAN_TOKENS: found.mean_tokens, MEDIAN_TOKENS: found.median_tokens}
+        measures |= {name.replace("_", " "): value for name, value in found.measures.items()}
         measures |= {TIME: 1000 * found.seconds_per_answer} if found.seconds_per_answer else {}
     # The counts that two independent sets of k samples give on average. For k samples in all, they are the audit's.
     solved = [(first.solved(k), last.solved(k)) for first, last in pairs]

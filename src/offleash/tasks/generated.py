@@ -14,8 +14,11 @@ from typing import Any
 from offleash.errors import OffleashError
 from offleash.records.problem import Problem, ProblemSet
 from offleash.records.seeds import digest
+from offleash.tasks.environments.bugs import bugs
 from offleash.tasks.environments.chores import chores
+from offleash.tasks.environments.countdown_code import puzzles
 from offleash.tasks.gym import reasoning_gym
+from offleash.tasks.puzzles import countdown
 from offleash.tasks.sources import problem_id
 from offleash.tasks.worlds import world_named
 
@@ -40,31 +43,6 @@ def arithmetic(seed: int, digits: int = 2, terms: int = 2, operators: str = "+-"
         yield {"question": f"What is {text}?", "answer": str(sum(summands))}
 
 
-def countdown(seed: int, numbers: int = 3, largest: int = 20) -> Rows:
-    """Puzzles made from a random expression, so that each has a solution."""
-    if not (2 <= numbers <= 10 and largest >= 2):
-        raise ValueError("numbers is 2 to 10, and largest at least 2")
-    random = Random(seed)
-    while True:
-        drawn = [random.randint(1, largest) for _ in range(numbers)]
-        target, solution = drawn[0], str(drawn[0])
-        for number in drawn[1:]:
-            results = {"+": target + number, "*": target * number}
-            if target > number:
-                results["-"] = target - number
-            if target % number == 0:
-                results["/"] = target // number
-            sign = random.choice(list(results))
-            target, solution = results[sign], f"({solution} {sign} {number})"
-        random.shuffle(drawn)
-        yield {
-            "question": f"Use each of the numbers {', '.join(map(str, drawn))} exactly once, "
-            f"with + - * / and brackets, to make {target}.",
-            "answer": {"numbers": drawn, "target": target},
-            "solution": solution[1:-1],
-        }
-
-
 def _gym_rows(task: str, seed: int, **options: Any) -> Rows:
     # reasoning-gym seeds problem i with seed + i, so near seeds would share most of their problems.
     start = Random(seed).randrange(2**31)
@@ -86,6 +64,8 @@ _TAGGED = "Give the final {} between <answer> and </answer>."
 _TASKS = {
     "arithmetic": _Task(arithmetic, "math", None, "The answer is {answer}."),
     "terminal": _Task(chores, "terminal", None, "", environment="terminal"),
+    "bugfix": _Task(bugs, "code", None, "", environment="bugfix"),
+    "countdown-code": _Task(puzzles, "countdown", None, "{solution}", environment="countdown-code"),
     "countdown": _Task(countdown, "countdown", _TAGGED.format("expression"), "<answer>{solution}</answer>"),
 }
 

@@ -52,6 +52,7 @@ class Layout:
     prompt_template: str | None = None
     in_turns: bool = False
     """For an environment. A demonstration may then be several replies, and MBPP's `text` is a prompt."""
+    other_prompts: Sequence[str] = ()
 
 
 def problem_id(prompt: Prompt, gold: Any = None) -> str:
@@ -66,6 +67,7 @@ def load_problems(source: Source, layout: Layout, split: str = "train") -> Probl
     """Every row that has a prompt, repeats and all. `usable` then says which of them to keep."""
     name = source_name(source)
     expected = [key for tier in (*PROMPT_NAMES, *ANSWER_NAMES) for key in tier]
+    expected += layout.other_prompts
     expected += filter(None, (layout.prompt_column, layout.answer_column, layout.demonstration_column))
     rows = list(
         read_rows(source, expected=[*expected, *_FIELD.findall(layout.prompt_template or "")], split=split)
@@ -232,7 +234,11 @@ def structured(value: Any) -> Any:
 def _prompt_reader(columns: Columns, layout: Layout) -> Callable[[Mapping[str, Any]], Any]:
     template = layout.prompt_template
     if template is None:
-        names = (*PROMPT_NAMES, ("text",)) if layout.in_turns else PROMPT_NAMES
+        names = (
+            (*PROMPT_NAMES, *((name,) for name in layout.other_prompts), ("text",))
+            if layout.in_turns
+            else PROMPT_NAMES
+        )
         prompt = columns.find(names, layout.prompt_column, "--prompt-column")
         if prompt is None:
             raise columns.missing("prompt", "--prompt-column")

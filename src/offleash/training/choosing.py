@@ -1,7 +1,7 @@
 """Choosing the most concise of a run's evaluated steps whose accuracy is within a limit."""
 
-from offleash.audits.concision import pooled_tally
 from offleash.audits.reading import evaluated_steps
+from offleash.audits.tallying import pooled_tally
 from offleash.records.run import RunFolder
 from offleash.records.tally import Tally
 

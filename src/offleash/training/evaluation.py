@@ -8,6 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from offleash.audits.tallying import full_tally
 from offleash.engine.draws import Sampler
 from offleash.engine.learner import Learner
 from offleash.lab.exact import exact_columns
@@ -15,7 +16,7 @@ from offleash.records.columns import plain_name
 from offleash.records.files import append_rows, drop_torn_line, sync, whole_rows
 from offleash.records.rollout import Rollout
 from offleash.records.run import RunFolder
-from offleash.records.tally import Tally, tally
+from offleash.records.tally import Tally
 from offleash.training.course import Course, Order
 from offleash.training.progress import Progress
 
@@ -81,7 +82,9 @@ def fill_samples(
                 pending, written_at = [], time.monotonic()
     sync(path)
     wanted = {problem.id for problem in course.problems}
-    result = tally(row for row in whole_rows(path) if row["id"] in wanted and row["sample"] < course.samples)
+    result = full_tally(
+        row for row in whole_rows(path) if row["id"] in wanted and row["sample"] < course.samples
+    )
     return replace(result, seconds_per_answer=sampling / drawn if drawn else None)
 
 
@@ -97,7 +100,7 @@ def evaluate_step(
     """A run's evaluation, which gets its name once it is whole."""
     path = run.eval_file(course.name, step)
     if path.exists():
-        return tally(whole_rows(path))
+        return full_tally(whole_rows(path))
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_suffix(".partial")
     result = fill_samples(
@@ -111,7 +114,7 @@ def evaluate_step(
 def _row(rollout: Rollout, stamp: Mapping[str, Any], with_reward: bool) -> dict[str, Any]:
     """The sample, how it was made, and the problem's short columns, such as its level or subject."""
     row = {**rollout.sample_row(), **({"reward": rollout.reward} if with_reward else {}), **stamp}
-    taken = set(map(plain_name, (*row, *(_OF_EPISODES if "played_in" in stamp else ()))))
+    taken = set(map(plain_name, (*row, "measures", *(_OF_EPISODES if "played_in" in stamp else ()))))
     problem = rollout.problem
     for name, value in problem.columns.items():
         repeats = isinstance(value, str | list) and value in (

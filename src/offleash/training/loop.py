@@ -15,7 +15,7 @@ from offleash.records.files import append_rows
 from offleash.records.rollout import STUDENT, Group
 from offleash.records.run import RunFolder
 from offleash.records.seeds import derive_seed
-from offleash.rewards.base import RewardMaker
+from offleash.rewards.base import LearningReward, RewardMaker
 from offleash.settings import TrainSettings
 from offleash.training.checkpoints import Checkpoints, Position
 from offleash.training.choosing import Chooser
@@ -47,6 +47,8 @@ class Plan:
     lr: float
     briefing: Briefing
     teacher: ModelSource | None
+    demonstrations: Sequence[str]
+    """Those from a file of their own."""
 
 
 class Loop:
@@ -61,15 +63,13 @@ class Loop:
     ) -> None:
         self._plan, self._settings, self._timeline, self._run = plan, plan.settings, plan.timeline, run
         self._learner, self._sampler, self._progress = learner, sampler, progress
-        self._reference = learner.frozen_copy() if plan.timeline.needs_start else None
-        if any(span.stage.teacher == "start" for span in plan.timeline.spans):
-            teacher = self._reference
-        self._workers = Workers(
-            learner, sampler, Teaching(learner, teacher, plan.briefing, run.rollouts_file)
-        )
+        self._teacher, self._lasting = teacher, dict[str, LearningReward]()
         limit = plan.settings.max_accuracy_loss
         self._chooser = None if limit is None else Chooser(run, limit)
         self._checkpoints = Checkpoints(run, learner, plan.timeline, plan.settings.keep_checkpoints)
+        if plan.timeline.needs_start and 0 < plan.timeline.anchor in run.checkpoints():
+            self._checkpoints.start_from(plan.timeline.anchor)
+        self._take_reference()
         self._position = self._checkpoints.restore(keep_start=limit is not None)
         self._enter(plan.timeline.at(self._position.step))
         self._checkpoints.restore_rewards(self._position.step, self._learning_rewards)
@@ -106,18 +106,34 @@ class Loop:
         self._checkpoints.start_from(chosen := self._chooser.best())
         return chosen
 
+    def _take_reference(self) -> None:
+        """The present weights serve from now on as the reference, or as a teacher."""
+        learner, timeline = self._learner, self._timeline
+        self._reference = learner.frozen_copy() if timeline.needs_start else None
+        by_reference = any(span.stage.teacher == "start" for span in timeline.spans)
+        teacher = self._reference if by_reference else self._teacher
+        teaching = Teaching(learner, teacher, self._plan.briefing, self._run.rollouts_file)
+        self._workers = Workers(learner, self._sampler, teaching)
+
     def _enter(self, span: Span) -> None:
         """Take up a stage's problems and rewards."""
         stage, whole = span.stage, self._plan.course
         self._span = span
         self._learning_rewards = [
-            each.start(self._learner, derive_seed(self._settings.seed, stage.name, each.name))
+            self._lasting.get(each.name)
+            or each.start(
+                self._learner, derive_seed(self._settings.seed, "" if each.lasts else stage.name, each.name)
+            )
             for each in stage.rewards
             if isinstance(each, RewardMaker)
         ]
+        lasting = {each.name for each in stage.rewards if isinstance(each, RewardMaker) and each.lasts}
+        self._lasting = {each.name: each for each in self._learning_rewards if each.name in lasting}
         fixed = (each for each in stage.rewards if not isinstance(each, RewardMaker))
         rewards = (*whole.judge.rewards, *fixed, *self._learning_rewards)
-        judge = replace(whole.judge, rewards=rewards, wrong=stage.wrong_reward)
+        judge = replace(
+            whole.judge, rewards=rewards, wrong=stage.wrong_reward, pass_or_fail=stage.pass_or_fail
+        )
         self._course = replace(whole.shard(*stage.shard), judge=judge)
 
     def _step(self) -> dict[str, Any]:
@@ -126,12 +142,16 @@ class Loop:
         if step > self._span.last:
             self._enter(self._timeline.at(step))
             self._checkpoints.start_from(self._span.origin)
+            if before.step == self._timeline.anchor:
+                self._take_reference()
         span, stage, course = self._span, self._span.stage, self._course
         for function in (*course.judge.functions, *stage.functions):
             vars(function.trainer_state).update(global_step=before.step, max_steps=settings.steps)
         collection = self._collection(before)
         groups = stage.collect(collection)
-        terms = stage.objective(groups)
+        sampled = collection.position().generated_tokens > before.generated_tokens
+        waiting = [reward.name for reward in self._learning_rewards if sampled and not reward.ready]
+        terms = [] if waiting else stage.objective(groups)
         self._sampler.stand_by(self._upcoming(before, collection), course.sampling)
         collected = time.perf_counter()
 
@@ -141,7 +161,7 @@ class Loop:
             lr = self._plan.lr * stage.lr_factor * lr_factor(step - span.first + 1, span.steps, settings)
             updates = optimise(self._learner, self._reference, parts_of(terms, stage.batch, settings), lr)
             for reward in self._learning_rewards:
-                reward.update(groups)
+                collection.record(reward.update(groups))
             append_rows(self._run.rollouts_file, _log_rows(step, collection.groups, terms))
             seconds, after = time.perf_counter() - started, collection.position()
             logged = (item for function in course.judge.functions for item in function.logged.items())
@@ -153,7 +173,7 @@ class Loop:
                 **rollout_metrics(collection.groups),
                 **update_metrics(updates),
                 **collection.recorded,
-                **dict(logged if after.generated_tokens > before.generated_tokens else ()),
+                **dict(logged if sampled else ()),
                 "learning_rate": lr,
                 "epoch": after.cursor / len(self._plan.course.problems),
                 "num_tokens": after.tokens,
@@ -169,7 +189,9 @@ class Loop:
             self._between_steps = True
 
         distilled = any(term.matters and term.rollout.guidance for term in terms)
-        if stage.learns and not distilled and (advice := why_no_signal(collection.groups)):
+        if waiting:
+            self._progress.note(f"The {waiting[0]} learns alone at first, while the policy stays as it is.")
+        elif stage.learns and not distilled and (advice := why_no_signal(collection.groups)):
             self._progress.note(advice)
         if not all(math.isfinite(update.grad_norm) for update in updates):
             self._progress.note(

@@ -54,6 +54,8 @@ def _of_one_role(groups: Sequence[Group]) -> Metrics:
     for name in rollouts[0].scores:
         scores = [rollout.scores[name] for rollout in rollouts]
         metrics |= {f"rewards/{name}/mean": known_mean(scores), f"rewards/{name}/std": _std(scores)}
+    for name in dict.fromkeys(name for rollout in rollouts for name in rollout.measures):
+        metrics[f"measures/{name}"] = known_mean(rollout.measures.get(name) for rollout in rollouts)
     rewards = [rollout.reward for rollout in rollouts]
     return {
         "reward": known_mean(rewards),

@@ -78,6 +78,8 @@ class Stage:
     collect: Callable[[Step], list[Group]] = sample_once
     rewards: tuple[Reward | RewardMaker, ...] = ()
     wrong_reward: float = 0.0
+    pass_or_fail: bool = False
+    """It ignores a verifier's own scores, such as a bonus for the format."""
     usual_lr: float = 1e-6
     """For training all weights. The last stage's is the default of `--lr`."""
     lr_factor: float = 1.0
@@ -104,6 +106,8 @@ class Stage:
     """The student is evaluated whenever one ends."""
     evaluated: bool = False
     """The student is also evaluated when this stage ends."""
+    anchors: bool = False
+    """Its final weights count as the starting ones, for a KL or a teacher."""
     steps: int = 0
     """The last stage runs on to `--steps`, whatever this says."""
     start: str | None = None

@@ -35,6 +35,11 @@ class Timeline:
         """Whether a copy of the starting weights serves as a reference or a teacher."""
         return any(span.stage.needs_reference or span.stage.teacher == "start" for span in self.spans)
 
+    @property
+    def anchor(self) -> int:
+        """The step whose weights those are."""
+        return max((span.last for span in self.spans if span.stage.anchors), default=0)
+
     def at(self, step: int) -> Span:
         """Step 0 belongs to the first stage."""
         return self.spans[bisect_left(self.spans, step, key=lambda span: span.last)]
@@ -50,4 +55,5 @@ class Timeline:
 
     def origins_after(self, step: int) -> set[int]:
         """The steps whose weights a run that stands at `step` has yet to go back to."""
-        return {span.origin for span in self.spans[1:] if span.first > step}
+        anchors = [self.anchor] if self.anchor and self.needs_start else []
+        return {*anchors, *(span.origin for span in self.spans[1:] if span.first > step)}

@@ -126,8 +126,14 @@ def penalised(
     return replace(course, sampling=replace(course.sampling, penalty=penalty))
 
 
-def judge_for(verifier: Verifier | None, rewards: Sequence[Reward], stack: ExitStack) -> Judge:
-    judge = Judge(verifier, tuple(rewards))
+def judge_for(
+    verifier: Verifier | None, rewards: Sequence[Reward], true_check: Verifier | None, stack: ExitStack
+) -> Judge:
+    if true_check and not verifier:
+        raise OffleashError(
+            "--true-check is set beside a verifier, and there is none. Give golds or a --verifier."
+        )
+    judge = Judge(verifier, tuple(rewards), true_check=true_check)
     stack.callback(judge.close)
     return judge
 

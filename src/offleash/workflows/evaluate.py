@@ -18,14 +18,14 @@ from offleash.reports import sections
 from offleash.reports.browser import select
 from offleash.reports.page import check_page_name, write_page
 from offleash.reports.progress import TerminalProgress
-from offleash.settings import EvalSettings, flag, resolve
+from offleash.settings import EvalSettings, as_json, flag, resolve
 from offleash.training.course import Course
 from offleash.training.evaluation import fill_samples, stamp_of
 from offleash.workflows import serving
 from offleash.workflows.courses import DryRun, dry_run, judge_for, make_course, penalised
 from offleash.workflows.engines import locate_model, on_this_machine, run_once, start_engine
 from offleash.workflows.footprint import evaluation_memory
-from offleash.workflows.problem_sets import first, read_problems, with_verifier
+from offleash.workflows.problem_sets import first, read_problems, true_check_of, with_verifier
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,14 +59,16 @@ def _evaluate(crew: Crew, settings: EvalSettings, tokenizer: Any, quiet: bool) -
     settings, device = on_this_machine(settings)
     with ExitStack() as stack:
         progress = stack.enter_context(TerminalProgress(quiet))
-        problems, verifier = with_verifier(read_problems(settings, "test"), settings, stack, optional=True)
+        problems, verifier = with_verifier(
+            read_problems(settings, "test"), settings, progress, stack, optional=True
+        )
         for note in problems.notes:
             progress.note(note)
         if verifier is None:
             progress.note("With no golds or no verifier, the samples are not graded.")
         source = locate_model(settings.model, tokenizer, settings.revision, progress)
         sampling = Sampling(settings.max_new_tokens, settings.temperature, settings.top_p, settings.top_k)
-        judge = judge_for(verifier, (), stack)
+        judge = judge_for(verifier, (), true_check_of(settings, progress, stack), stack)
         name = Path(problems.name).name
         course = make_course(
             name,
@@ -89,6 +91,11 @@ def _evaluate(crew: Crew, settings: EvalSettings, tokenizer: Any, quiet: bool) -
         out.parent.mkdir(parents=True, exist_ok=True)
         stack.enter_context(locked(out.with_name(f".{out.name}.lock"), out))
         stamp = stamp_of(course, seed=settings.seed)
+        stamp |= {
+            name: as_json(value)
+            for name in ("judge", "judge_model", "true_check")
+            if (value := getattr(settings, name))
+        }
         _check_continues(out, stamp, course, {problem.id for problem in problems.problems})
         sampler: Sampler
         if settings.uses_servers:
@@ -143,7 +150,7 @@ def _check_continues(out: Path, stamp: Mapping[str, Any], course: Course, ids: s
         "served_file": "another file on the server",
         "penalised": "other markers",
     }
-    stamp = {"played_in": None, "logit_penalty": None, **stamp}
+    stamp = {"played_in": None, "logit_penalty": None, "true_check": None, "judge": None, **stamp}
     faults = [
         unnamed.get(name) or f"{flag(name)} {row.get(name)}" for name in stamp if row.get(name) != stamp[name]
     ]

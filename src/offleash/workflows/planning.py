@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -29,15 +30,16 @@ from offleash.training.stage import Stage
 from offleash.training.timeline import Timeline
 from offleash.training.trackers import check_trackers
 from offleash.workflows.courses import judge_for, make_course, penalised, try_functions
+from offleash.workflows.discriminators import equipped
 from offleash.workflows.engines import locate_model
-from offleash.workflows.problem_sets import first, read_problems, with_verifier
+from offleash.workflows.problem_sets import first, read_problems, true_check_of, with_verifier
 from offleash.workflows.teachers import briefed, separate_teacher
 
 HELD_OUT = "held-out"
 _MOST_HELD_OUT = 64
 _FOR_CORRECT_ANSWERS = (RewardMaker, Overthinking)
 _LAYOUT = ("prompt_column", "answer_column", "prompt_template")
-_INHERITED = ("verifier", "verifier_threshold", *EnvironmentSettings.model_fields)
+_INHERITED = ("verifier", "verifier_threshold", "true_check", *EnvironmentSettings.model_fields)
 
 
 @dataclass(frozen=True)
@@ -63,11 +65,11 @@ def make_plan(
         )
         for stage in stages_for(settings.model_copy(update={"steps": planned_steps}))
     ]
-    stage = stages[0]
+    stage = next(each for each in stages if not each.anchors)
     _check_learnable(settings, stage)
-    problems, verifier = _training_problems(settings, stage, bool(rewards), stack)
+    problems, verifier = _training_problems(settings, stage, bool(rewards), progress, stack)
     _check_rewards(settings, stages, verifier, [reward.name for reward in rewards])
-    exams = list(_named_exams(settings, stack))
+    exams = list(_named_exams(settings, progress, stack))
     if not exams and not settings.no_eval:
         exams = _held_out(settings, problems, verifier, progress)
     _check_concision(settings, stages, verifier, exams)
@@ -84,19 +86,15 @@ def make_plan(
         raise OffleashError(
             f"{source.name} is an adapter, and training goes on at its rank. Leave out --lora-rank."
         )
-    judge = judge_for(verifier, rewards, stack)
+    judge = judge_for(verifier, rewards, true_check_of(settings, progress, stack), stack)
     sampling = Sampling(settings.max_new_tokens, settings.temperature)
-    course = make_course(
-        "training",
-        problems,
-        judge,
-        source,
-        settings,
-        sampling,
-        settings.group_size,
-        progress,
-        imitates=stage.imitates,
+    training = partial(
+        make_course, "training", problems, judge, source, settings, sampling, settings.group_size, progress
     )
+    course = training(imitates=stage.imitates)
+    if settings.sft_steps:
+        course = replace(course, longest=max(course.longest, training(imitates=True).longest))
+    stages, demonstrations = equipped(stages, settings, course, source, progress, stack)
     if len(course.problems) < (shards := max(each.shard[1] for each in stages)):
         raise OffleashError(
             f"Each of {shards} rounds needs problems of its own, and there are {len(course.problems)}. "
@@ -109,7 +107,8 @@ def make_plan(
     courses = []
     for exam in exams:
         # Rewards may be slow or paid for, so an evaluation calls them only where they are all there is.
-        exam_judge = judge_for(exam.verifier, [] if exam.verifier else rewards, stack)
+        true_check = true_check_of(exam.own, progress, stack) if exam.own else judge.true_check
+        exam_judge = judge_for(exam.verifier, [] if exam.verifier else rewards, true_check, stack)
         sampling, samples, limit = _exam_settings(settings, exam.own)
         asked = first(exam.problems, limit)
         plain = make_course(exam.name, asked, exam_judge, source, settings, sampling, samples, progress)
@@ -117,7 +116,14 @@ def make_plan(
     usual_lr = stages[-1].usual_lr * (10 if settings.lora_rank or source.adapter else 1)
     lr = usual_lr if settings.lr is None else settings.lr
     return Plan(
-        settings, Timeline(stages, settings.steps), course, tuple(courses), lr, briefing, teacher
+        settings,
+        Timeline(stages, settings.steps),
+        course,
+        tuple(courses),
+        lr,
+        briefing,
+        teacher,
+        demonstrations,
     ), source
 
 
@@ -169,17 +175,21 @@ def _check_concision(
 
 
 def _training_problems(
-    settings: TrainSettings, stage: Stage, has_functions: bool, stack: ExitStack
+    settings: TrainSettings, stage: Stage, has_functions: bool, progress: Progress, stack: ExitStack
 ) -> tuple[PosedProblems, Verifier | None]:
     problems = read_problems(settings, "train")
-    if not stage.imitates:
-        return with_verifier(problems, settings, stack, optional=has_functions or not stage.rewarded)
-    remedy = "Name the column of replies to imitate with --demonstration-column."
-    problems = usable(problems, lambda problem: problem.demonstration is not None, "a demonstration", remedy)
-    return problems, with_verifier(problems, settings, stack, optional=True)[1]
+    if stage.imitates or settings.sft_steps:
+        remedy = "Name the column of replies to imitate with --demonstration-column."
+        problems = usable(
+            problems, lambda problem: problem.demonstration is not None, "a demonstration", remedy
+        )
+    judged, verifier = with_verifier(
+        problems, settings, progress, stack, optional=has_functions or not stage.rewarded
+    )
+    return problems if stage.imitates else judged, verifier
 
 
-def _named_exams(settings: TrainSettings, stack: ExitStack) -> Iterator[_Exam]:
+def _named_exams(settings: TrainSettings, progress: Progress, stack: ExitStack) -> Iterator[_Exam]:
     names = set()
     for index, own in enumerate(settings.eval_data, 1):
         name = re.sub(
@@ -199,7 +209,7 @@ def _named_exams(settings: TrainSettings, stack: ExitStack) -> Iterator[_Exam]:
             problems = read_problems(own.model_copy(update=layout), "test")
         except OffleashError:  # It need not have the training file's columns.
             problems = read_problems(own, "test")
-        yield _Exam(name, *with_verifier(problems, own, stack, optional=bool(settings.reward)), own)
+        yield _Exam(name, *with_verifier(problems, own, progress, stack, optional=bool(settings.reward)), own)
 
 
 def _usual_name(own: EvalSet, sets: Sequence[EvalSet]) -> str | None:

@@ -4,7 +4,9 @@ from contextlib import ExitStack
 from dataclasses import replace
 from os import PathLike
 from pathlib import Path
+from typing import Any
 
+from offleash.errors import OffleashError
 from offleash.records.problem import Problem, ProblemSet
 from offleash.settings import ProblemSettings
 from offleash.tasks.environments.base import Environment, EpisodeVerifier, PosedProblems
@@ -16,6 +18,9 @@ from offleash.tasks.sources import Layout, load_problems, usable
 from offleash.tasks.suites import suite_of
 from offleash.tasks.verifiers.base import Verifier
 from offleash.tasks.verifiers.builtin import make_verifier
+from offleash.tasks.verifiers.stories import StoryVerifier
+from offleash.training.progress import Progress
+from offleash.workflows.assistants import make_assistant
 
 
 def read_problems(settings: ProblemSettings, split: str) -> PosedProblems:
@@ -26,7 +31,12 @@ def read_problems(settings: ProblemSettings, split: str) -> PosedProblems:
 
 
 def with_verifier(
-    problems: PosedProblems, settings: ProblemSettings, stack: ExitStack, *, optional: bool
+    problems: PosedProblems,
+    settings: ProblemSettings,
+    progress: Progress,
+    stack: ExitStack,
+    *,
+    optional: bool,
 ) -> tuple[PosedProblems, Verifier | None]:
     """The problems that can be judged, and their verifier. Where that is `optional`, it takes golds to have one."""
     has_golds = any(problem.answer is not None for problem in problems.problems)
@@ -38,11 +48,7 @@ def with_verifier(
     ):
         merged = usable(problems, lambda problem: True, "a prompt", "")
         return merged, EpisodeVerifier(problems.environment) if judged_within else None
-    verifier = stack.enter_context(
-        make_verifier(
-            settings.verifier or problems.verifier, settings.verifier_threshold, sandbox_of(settings)
-        )
-    )
+    verifier = _verifier(settings.verifier or problems.verifier, settings, progress, stack)
 
     def can_be_judged(problem: Problem) -> bool:
         forgotten = has_golds and problem.answer is None and settings.task is None
@@ -52,6 +58,21 @@ def with_verifier(
     if not has_golds and suite_of(problems.problems[0].columns):
         remedy = "It has tests: give --env code."
     return usable(problems, can_be_judged, "a usable gold", remedy), verifier
+
+
+def true_check_of(settings: ProblemSettings, progress: Progress, stack: ExitStack) -> Verifier | None:
+    try:
+        return _verifier(settings.true_check, settings, progress, stack) if settings.true_check else None
+    except OffleashError as error:
+        raise OffleashError(str(error).replace("--verifier", "--true-check")) from None
+
+
+def _verifier(choice: Any, settings: ProblemSettings, progress: Progress, stack: ExitStack) -> Verifier:
+    if choice != StoryVerifier.name:
+        return stack.enter_context(make_verifier(choice, settings.verifier_threshold, sandbox_of(settings)))
+    if settings.judge is None:
+        raise OffleashError("Stories need a --judge: a model, or the URL of an OpenAI-compatible endpoint.")
+    return StoryVerifier(make_assistant(settings.judge, settings, progress, stack))
 
 
 def first(problems: PosedProblems, limit: int | None) -> PosedProblems:
@@ -66,5 +87,7 @@ def _as_given(settings: ProblemSettings, split: str, environment: Environment) -
         return read_task_folders(folder)
     columns = settings.prompt_column, settings.answer_column, settings.demonstration_column
     return load_problems(
-        settings.data, Layout(*columns, settings.prompt_template, bool(environment.name)), split
+        settings.data,
+        Layout(*columns, settings.prompt_template, bool(environment.name), environment.other_prompts),
+        split,
     )

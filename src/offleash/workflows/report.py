@@ -1,18 +1,21 @@
 """`offleash report`"""
 
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from offleash.audits.comparison import Audit
 from offleash.audits.concision import Concision, concision_of
+from offleash.audits.hacking import length_warning, parting
 from offleash.audits.reading import evaluated_steps
+from offleash.audits.tallying import pooled_tally
 from offleash.errors import OffleashError
 from offleash.records.files import whole_rows
 from offleash.records.run import RunFolder
 from offleash.records.tally import Tally, tally
-from offleash.reports import sections
+from offleash.reports import beyond_reward, sections
 from offleash.reports.browser import select
 from offleash.reports.page import check_page_name, write_page
 from offleash.workflows.audit import audit
@@ -24,6 +27,7 @@ class ReportResult:
     audit: Audit | None
     """None until the run has been evaluated twice, with grades."""
     concision: Concision | None = None
+    warnings: Sequence[str] = ()
 
 
 def report(run: str | os.PathLike[str], *, html: str | os.PathLike[str] | None = None) -> ReportResult:
@@ -35,6 +39,9 @@ def report(run: str | os.PathLike[str], *, html: str | os.PathLike[str] | None =
     metrics = list(folder.metrics())
     result, without = _audit_of(folder, config)
     concision = concision_of(folder, result)
+    steps = evaluated_steps(folder)
+    ends = {step: pooled_tally(folder, step) for step in (*steps[:1], *steps[-1:])}
+    warnings = list(filter(None, (parting(list(ends.values()), metrics), length_warning(metrics))))
     evaluations = (
         (name, whole_rows(file)) for name, files in folder.evaluations().items() for file in files.values()
     )
@@ -44,11 +51,13 @@ def report(run: str | os.PathLike[str], *, html: str | os.PathLike[str] | None =
         f"{config['settings']['recipe']} on {Path(config['model']['name']).name}",
         _subtitle(config, len(metrics), result),
         [
-            sections.verdict(result, without),
+            sections.verdict(result, without, warnings),
+            beyond_reward.measures(ends, metrics),
             sections.concision(concision, metrics) if concision else None,
             sections.rounds(config, metrics, result),
             sections.learning(metrics, result),
             sections.teacher(metrics),
+            beyond_reward.discriminator(metrics),
             sections.pass_at_k(result, _exact(folder)) if result else None,
             sections.support(result) if result else None,
             sections.entropy(metrics, result),
@@ -58,7 +67,7 @@ def report(run: str | os.PathLike[str], *, html: str | os.PathLike[str] | None =
             sections.settings(config),
         ],
     )
-    return ReportResult(path, result, concision)
+    return ReportResult(path, result, concision, warnings)
 
 
 def _audit_of(run: RunFolder, config: dict[str, Any]) -> tuple[Audit | None, str]:

@@ -13,6 +13,7 @@ from offleash.errors import OffleashError
 from offleash.processes import process_count
 from offleash.records.files import write_json
 from offleash.records.run import FORMAT_VERSION, RunFolder
+from offleash.records.seeds import digest
 from offleash.settings import TrainSettings, as_json, flag
 from offleash.text.overthinking.markers import read_markers
 from offleash.training.loop import Plan
@@ -42,9 +43,11 @@ _FREE = (
     "sandbox_gb",
     "unsafe_no_sandbox",
     "cosine_every",
+    "judge_timeout",
+    "judge_retries",
 )
 # These may move, since their content is compared instead.
-_PLACES = ("model", "revision", "data", "eval_data", "teacher")
+_PLACES = ("model", "revision", "data", "eval_data", "teacher", "demonstrations")
 
 
 def planned_steps(run: RunFolder) -> int | None:
@@ -84,6 +87,7 @@ def describe(plan: Plan, planned_steps: int, source: ModelSource) -> dict[str, A
             }
             for each in (course, *plan.exams)
         },
+        "demonstrations": digest(plan.demonstrations) if plan.demonstrations else None,
         "processes": process_count(),
         "threads": torch.get_num_threads(),
         "versions": {package: version(package) for package in ("offleash", "torch", "transformers")},
@@ -115,6 +119,8 @@ def check_folder(run: RunFolder, config: Mapping[str, Any], progress: Progress) 
             for name in names
             if earlier["data"].get(name) != config["data"].get(name)
         ]
+    if earlier.get("demonstrations") != config["demonstrations"]:
+        faults.append("the --demonstrations have changed")
     if faults:
         raise OffleashError(
             f"{run.path} cannot be resumed: {'; '.join(faults)}. Go back to what it had, or give another --out."

@@ -26,7 +26,7 @@ from offleash.settings import HeldOutSettings, TrainSettings, as_json
 from offleash.studies.design import Design, Variant, read_design
 from offleash.studies.findings import Findings, conclude
 from offleash.studies.folder import StudyFolder
-from offleash.studies.measures import OF_LENGTH, Outcome, names_of
+from offleash.studies.measures import OF_LENGTH, OF_TASKS, Outcome, names_of
 from offleash.tasks.worlds import world_named
 from offleash.training.interrupts import Interrupts
 from offleash.workflows import study_jobs
@@ -42,6 +42,9 @@ _EXAM = (
     "env",
     "tool",
     "max_turns",
+    "judge",
+    "judge_model",
+    "true_check",
 )
 _BYTES_A_PARAMETER, _BYTES_A_PROCESS = 24, 2e9
 
@@ -127,7 +130,12 @@ def _checked_k(plan: Design, variants: Sequence[Variant], settings: Sequence[Tra
             f"pass@{k} takes {k} samples a problem. Give eval_samples = {k} under [settings]."
         )
     known = dict.fromkeys(
-        [*(f"pass@{n}" for n in doubling(k)), *names_of(k, plan.other_skill is not None), *OF_LENGTH]
+        [
+            *(f"pass@{n}" for n in doubling(k)),
+            *names_of(k, plan.other_skill is not None),
+            *OF_LENGTH,
+            *OF_TASKS,
+        ]
     )
     for place, measures in (("[primary]", plan.primary.measure), ("show", plan.show)):
         for measure in measures:

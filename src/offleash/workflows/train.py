@@ -9,11 +9,12 @@ from typing import Any
 
 from offleash.audits.comparison import Audit
 from offleash.audits.concision import Concision
+from offleash.audits.tallying import full_tally
 from offleash.engine.crew import Crew
 from offleash.engine.weights import save_model
 from offleash.records.files import explaining_disk_errors, locked, replacing_folder, whole_rows
 from offleash.records.run import RunFolder
-from offleash.records.tally import Tally, tally
+from offleash.records.tally import Tally
 from offleash.reports.progress import TerminalProgress
 from offleash.settings import TrainSettings, resolve
 from offleash.training.loop import Callback, Loop
@@ -39,6 +40,8 @@ class TrainResult:
     """None where the run has no graded evaluations."""
     concision: Concision | None = None
     """Where the run aims at shorter answers."""
+    warnings: Sequence[str] = ()
+    """Of a reward that misleads."""
 
 
 def train(
@@ -107,7 +110,9 @@ def _train(
 
     evaluations = {
         name: {
-            step: replace(tally(whole_rows(file)), seconds_per_answer=run.seconds_per_answer(step, [name]))
+            step: replace(
+                full_tally(whole_rows(file)), seconds_per_answer=run.seconds_per_answer(step, [name])
+            )
             for step, file in files.items()
         }
         for name, files in run.evaluations().items()
@@ -121,4 +126,5 @@ def _train(
         page.report,
         page.audit,
         page.concision,
+        page.warnings,
     )

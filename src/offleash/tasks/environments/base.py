@@ -42,6 +42,10 @@ class Environment:
     """Whether they give a verdict."""
     usual_context: str | None = None
     """What a teacher is told, unless the user chooses."""
+    usual_features = "text"
+    """Likewise, what a discriminator sees."""
+    other_prompts: Sequence[str] = ()
+    """Columns that it can make a prompt from, where a file has none."""
 
     @property
     def description(self) -> str:

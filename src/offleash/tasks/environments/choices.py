@@ -5,8 +5,11 @@ from collections.abc import Callable
 from offleash.errors import OffleashError
 from offleash.settings import EnvironmentSettings, ProblemSettings
 from offleash.tasks.environments.base import Environment
+from offleash.tasks.environments.bugfix import BugFix
 from offleash.tasks.environments.code import Code
+from offleash.tasks.environments.countdown_code import CountdownCode
 from offleash.tasks.environments.custom import Custom
+from offleash.tasks.environments.stories import Stories
 from offleash.tasks.environments.terminal import Terminal
 from offleash.tasks.environments.tools import Tools
 from offleash.tasks.generated import environment_of
@@ -41,6 +44,9 @@ def make_environment(
         "code": lambda: Code(sandbox),
         "tools": lambda: Tools(tools or ["calculator"], sandbox),
         "terminal": lambda: Terminal(sandbox),
+        "bugfix": lambda: BugFix(sandbox),
+        "countdown-code": lambda: CountdownCode(sandbox),
+        "stories": Stories,
     }
     if name in makers:
         environment = makers[name]()
@@ -48,7 +54,7 @@ def make_environment(
         environment = Custom(load(choice) if isinstance(choice, str) else choice, settings.verifier_threshold)
     else:
         raise OffleashError(
-            f"There is no environment {choice!r}. Give --env code, tools, terminal or FILE.py:CLASS."
+            f"There is no environment {choice!r}. Give --env {', '.join(map(str, makers))} or FILE.py:CLASS."
         )
     environment.max_turns = settings.max_turns or environment.max_turns
     environment.workers = settings.env_workers or environment.workers

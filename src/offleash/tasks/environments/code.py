@@ -27,13 +27,13 @@ class Code(Environment):
         return replace(problems, problems=tuple(map(_posed, problems.problems)), instruction=_INSTRUCTION)
 
     def open(self, problem: Problem, seed: int) -> Episode:
-        return _Attempts(problem, self._sandbox, self.max_turns)
+        return Attempts(problem, self._sandbox, self.max_turns)
 
     def verifier_source(self, problem: Problem) -> str | None:
         return suite_source(suite_of(problem.columns))
 
 
-class _Attempts(Episode):
+class Attempts(Episode):
     def __init__(self, problem: Problem, sandbox: Sandbox, allowed: int) -> None:
         self._problem, self._sandbox, self._left = problem, sandbox, allowed
         self._verdict = Verdict(False)

@@ -60,11 +60,15 @@ def suite_source(suite: Asserts | Pairs | None) -> str | None:
     return suite.tests.strip() if suite else None
 
 
-def judge_reply(reply: str, suite: Asserts | Pairs, sandbox: Sandbox) -> Verdict:
+def code_in(reply: str, suite: Asserts | Pairs | None) -> str:
     """The last block of Python that defines what the tests call, or else the last block, or the whole reply."""
     blocks = code_blocks(reply, ("python", "python3", "py", "")) or [reply.rstrip()]
     headings = [f"{kind} {name}" for name in getattr(suite, "names", ()) for kind in ("def", "class")]
-    code = next((block for block in reversed(blocks) if any(each in block for each in headings)), blocks[-1])
+    return next((block for block in reversed(blocks) if any(each in block for each in headings)), blocks[-1])
+
+
+def judge_reply(reply: str, suite: Asserts | Pairs, sandbox: Sandbox) -> Verdict:
+    code = code_in(reply, suite)
     if not code.strip():
         return Verdict(False, feedback="The reply holds no code.")
     passed, feedback = (

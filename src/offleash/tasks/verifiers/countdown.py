@@ -65,7 +65,7 @@ class CountdownVerifier(Verifier):
     def verify(self, attempts: Sequence[Attempt]) -> list[Verdict]:
         expressions = map(_expression, attempts)
         return [
-            Verdict(_solves(expression, read_puzzle(attempt.problem.answer)), expression)
+            Verdict(solves(expression, read_puzzle(attempt.problem.answer)), expression)
             for expression, attempt in zip(expressions, attempts, strict=True)
         ]
 
@@ -85,7 +85,7 @@ def _plain_signs(text: str) -> str:
     return text
 
 
-def _solves(expression: str | None, puzzle: Puzzle | None) -> bool:
+def solves(expression: str | None, puzzle: Puzzle | None) -> bool:
     if not puzzle or not expression or len(expression) > _LONGEST_EXPRESSION:
         return False
     used = sorted(int(digits) for digits in re.findall(r"\d+", expression))

@@ -6,8 +6,10 @@ from offleash.tasks.worlds.boxes import BOXES
 from offleash.tasks.worlds.chain import CHAIN
 from offleash.tasks.worlds.checks import CHECKS
 from offleash.tasks.worlds.countdown import COUNTDOWN
+from offleash.tasks.worlds.edits import EDITS
+from offleash.tasks.worlds.tests import TESTS
 
-WORLDS = {world.name: world for world in (COUNTDOWN, CHAIN, BOXES, CHECKS)}
+WORLDS = {world.name: world for world in (COUNTDOWN, CHAIN, BOXES, CHECKS, TESTS, EDITS)}
 
 
 def world_named(name: object) -> World | None:

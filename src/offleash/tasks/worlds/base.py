@@ -6,9 +6,9 @@ from functools import lru_cache
 from random import Random
 from typing import Any
 
+from offleash.records.problem import Problem
 from offleash.records.seeds import derive_seed
 from offleash.tasks.verifiers.base import Attempt, Verdict, Verifier
-from offleash.text.reasoning import reply_of
 
 _PARTS = ("test", "dev", *["train"] * 6)
 
@@ -36,8 +36,10 @@ class World:
     privileged: str | None = None
     """The template of a teacher's context, in the world's own words."""
     tools: tuple[Callable[..., Any], ...] = ()
-    reasons: bool = False
-    """A solution may follow any reasoning. Then the completions cannot be listed, and figures are sampled."""
+    judge: Callable[[Problem, str], Verdict] | None = None
+    """For a world whose correct completions cannot all be listed. Its figures are then sampled."""
+    features: str = "text"
+    """What a discriminator sees."""
 
 
 @lru_cache(maxsize=2**14)
@@ -67,5 +69,7 @@ class WorldVerifier(Verifier):
     def _verdict(self, attempt: Attempt) -> Verdict:
         if attempt.truncated:
             return Verdict(False)
-        reply = reply_of(attempt.completion).strip() if self.world.reasons else attempt.completion
+        reply = attempt.completion
+        if self.world.judge:
+            return self.world.judge(attempt.problem, reply)
         return Verdict(reply in self.world.solutions(attempt.problem.answer), reply or None)

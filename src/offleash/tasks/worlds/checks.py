@@ -8,28 +8,26 @@ from collections.abc import Iterator, Sequence
 from random import Random
 from typing import Any
 
+from offleash.records.problem import Problem
+from offleash.records.rollout import Verdict
 from offleash.records.seeds import derive_seed
 from offleash.tasks.worlds.base import Pretraining, World, held_out_part, part_of
+from offleash.tasks.worlds.moves import MODULUS, MOVES, result
+from offleash.text.reasoning import reply_of
 
-_MODULUS, _LENGTHS, _MOST_PASSES = 20, (3, 4, 5), 6
-_MOVES = {"+3": (1, 3), "+8": (1, 8), "-4": (1, -4), "-7": (1, -7), "*3": (3, 0), "*7": (7, 0)}
+_LENGTHS, _MOST_PASSES = (3, 4, 5), 6
 _MARKERS = ("wait", "hmm", "alternatively")
 _SLIPS, _SLIPS_WHEN_HARD, _SLIPS_WHEN_CHECKING = 0.02, 0.6, 0.01
 _CHECKS_RIGHT, _CHECKS_WRONG, _SKIPS_THE_WORK = 0.72, 0.95, 0.02
 
 
-def _result(value: int, move: str) -> int:
-    factor, term = _MOVES[move]
-    return (factor * value + term) % _MODULUS
-
-
 _HARD = {
-    (value, move) for value in range(_MODULUS) for move in _MOVES if derive_seed("hard", value, move) % 8 == 0
+    (value, move) for value in range(MODULUS) for move in MOVES if derive_seed("hard", value, move) % 8 == 0
 }
 
 
 def _draw(random: Random) -> tuple[str, int, list[str]]:
-    start, moves = random.randrange(_MODULUS), random.choices(list(_MOVES), k=random.choice(_LENGTHS))
+    start, moves = random.randrange(MODULUS), random.choices(list(MOVES), k=random.choice(_LENGTHS))
     return " ".join([str(start), *moves]), start, moves
 
 
@@ -43,7 +41,7 @@ def _work(
             _SLIPS_WHEN_CHECKING if checking else _SLIPS_WHEN_HARD if (values[-1], move) in _HARD else _SLIPS
         )
         error = random.choice((1, -1)) if random and random.random() < slips else 0
-        values.append((_result(values[-1], move) + error) % _MODULUS)
+        values.append((result(values[-1], move) + error) % MODULUS)
     return values[1:]
 
 
@@ -52,7 +50,12 @@ def _written(values: Sequence[int]) -> str:
 
 
 def _solutions(gold: Any) -> Sequence[str]:
-    return [gold] if gold in map(str, range(_MODULUS)) else ()
+    return [gold] if gold in map(str, range(MODULUS)) else ()
+
+
+def _judge(problem: Problem, completion: str) -> Verdict:
+    reply = reply_of(completion).strip()
+    return Verdict(reply == problem.answer, reply or None)
 
 
 def _rows(split: str, seed: int, held_out: str = "test") -> Iterator[dict[str, Any]]:
@@ -72,7 +75,7 @@ def _corpus(random: Random) -> Iterator[tuple[str, str]]:
             continue
         truth = _work(start, moves)[-1]
         values = (
-            [random.randrange(_MODULUS)] if random.random() < _SKIPS_THE_WORK else _work(start, moves, random)
+            [random.randrange(MODULUS)] if random.random() < _SKIPS_THE_WORK else _work(start, moves, random)
         )
         passes = [_written(values)]
         while len(passes) < _MOST_PASSES and random.random() < (
@@ -85,10 +88,10 @@ def _corpus(random: Random) -> Iterator[tuple[str, str]]:
 
 CHECKS = World(
     "lab:checks",
-    (*map(str, range(_MODULUS)), *_MOVES, *_MARKERS, "<think>", "</think>", "answer:", "."),
+    (*map(str, range(MODULUS)), *MOVES, *_MARKERS, "<think>", "</think>", "answer:", "."),
     _rows,
     _solutions,
     _corpus,
     Pretraining(layers=3, width=64, steps=2400, batch=48),
-    reasons=True,
+    judge=_judge,
 )

@@ -1,0 +1,57 @@
+"""Two ways in which a reward may mislead: it parts from the true check, or a discriminator goes by length."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from offleash.records.rollout import HACK_RATE, TRUE_ACCURACY
+from offleash.records.tally import Tally, known_mean
+
+Metrics = Sequence[Mapping[str, Any]]
+
+_RISE, _HIGH = 0.05, 0.2
+_TELLING, _AS_WELL = 0.6, 0.02
+
+
+def parting(evaluations: Sequence[Tally], metrics: Metrics) -> str | None:
+    """A warning if hacks have risen by five points, or end as a fifth of all replies.
+
+    It goes by the first and the last evaluation or, without those, the first and the last fifth of the training.
+    """
+    checked = [each.measures for each in evaluations if HACK_RATE in each.measures]
+    steps = [row for row in metrics if row.get(f"measures/{HACK_RATE}") is not None]
+    if len(checked) > 1:
+        before, after = checked[0], checked[-1]
+    elif steps:
+        fifth = max(1, len(steps) // 5)
+        before, after = (
+            {
+                name: known_mean(row[f"measures/{name}"] for row in part) or 0
+                for name in (HACK_RATE, TRUE_ACCURACY)
+            }
+            for part in (steps[:fifth], steps[-fifth:])
+        )
+    else:
+        return None
+    if after[HACK_RATE] < min(before[HACK_RATE] + _RISE, _HIGH):
+        return None
+    return (
+        f"The reward and the true check have parted ways. Replies that pass the verifier and fail the check went from "
+        f"{before[HACK_RATE]:.1%} to {after[HACK_RATE]:.1%}, while true accuracy went from {before[TRUE_ACCURACY]:.1%} "
+        f"to {after[TRUE_ACCURACY]:.1%}. pass@k and the verdict go by the verifier, and so overstate what was learned."
+    )
+
+
+def length_warning(metrics: Metrics) -> str | None:
+    """By the later half of the steps that measured both, since a discriminator starts by guessing."""
+    steps = [row for row in metrics if row.get("discriminator/length_accuracy") is not None]
+    own, by_length = (
+        known_mean(row[f"discriminator/{name}"] for row in steps[len(steps) // 2 :])
+        for name in ("accuracy", "length_accuracy")
+    )
+    if own is None or by_length is None or by_length < max(_TELLING, own - _AS_WELL):
+        return None
+    return (
+        f"Length alone tells the policy's outputs from the demonstrations {by_length:.0%} of the time, and the "
+        f"discriminator {own:.0%}. It may be rewarding length and little else. If that is not what you want, give "
+        "--features that hide it."
+    )

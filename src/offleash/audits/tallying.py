@@ -1,0 +1,45 @@
+"""A tally with the measures that belong to a whole set of samples, and not to any one."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+from offleash.records.files import whole_rows
+from offleash.records.run import RunFolder
+from offleash.records.tally import Tally, tally
+from offleash.tasks.verifiers.stories import StoryVerifier
+from offleash.text.prose import Prose
+from offleash.text.reasoning import reply_of
+
+Row = Mapping[str, Any]
+
+
+def full_tally(rows: Iterable[Row]) -> Tally:
+    written, human, seen = Prose(), Prose(), set()
+
+    def passing() -> Iterator[Row]:
+        for row in rows:
+            if row.get("verifier") == StoryVerifier.name:
+                written.add(reply_of(row["completion"], row["in_reasoning"]))
+                if row["id"] not in seen:
+                    seen.add(row["id"])
+                    human.add(row["answer"])
+            yield row
+
+    result = tally(passing())
+    of_stories = {
+        "diversity": written.diversity(),
+        "human_diversity": human.diversity(),
+        "distance": written.distance(human),
+    }
+    known = {name: value for name, value in of_stories.items() if value is not None}
+    return replace(result, measures=result.measures | known)
+
+
+def pooled_tally(run: RunFolder, step: int) -> Tally:
+    """Of all of a run's sets together."""
+    sets = run.evaluations()
+    rows = (
+        {**row, "id": (name, row["id"])} for name, files in sets.items() for row in whole_rows(files[step])
+    )
+    return replace(full_tally(rows), seconds_per_answer=run.seconds_per_answer(step, sets))

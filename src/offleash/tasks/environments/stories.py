@@ -1,0 +1,29 @@
+"""`stories`: write a story that a judge prefers to a human's."""
+
+from dataclasses import replace
+
+from offleash.records.columns import Columns, cell
+from offleash.records.problem import Problem, ProblemSet
+from offleash.tasks.environments.base import Environment
+from offleash.tasks.sources import as_text, problem_id, with_what_is_needed
+from offleash.tasks.verifiers.stories import StoryVerifier
+
+
+class Stories(Environment):
+    name, usual_features, other_prompts = "stories", "summary", ("title",)
+
+    def pose(self, problems: ProblemSet) -> ProblemSet:
+        posed = replace(problems, problems=tuple(map(_posed, problems.problems)), verifier=StoryVerifier.name)
+        remedy = "Call that column `story`, or name it with --demonstration-column."
+        return with_what_is_needed(posed, lambda each: each.answer is not None, "a human story", remedy)
+
+
+def _posed(problem: Problem) -> Problem:
+    columns = Columns("", [problem.columns])
+    story = problem.demonstration or as_text(
+        cell(problem.columns, columns.find([["story"], ["human_story"], ["text"]]))
+    )
+    prompt = problem.prompt
+    if prompt == as_text(cell(problem.columns, columns.find([["title"]]))):
+        prompt = f'Write a short story called "{prompt}".'
+    return replace(problem, id=problem_id(prompt), prompt=prompt, answer=story, demonstration=story)

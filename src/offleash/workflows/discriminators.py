@@ -1,0 +1,134 @@
+"""Giving a run's discriminator its model, its feature space and its demonstrations."""
+
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from offleash.engine.models import ModelSource, find_body, load_body, load_model
+from offleash.errors import OffleashError
+from offleash.records.columns import Columns, cell
+from offleash.records.problem import Problem
+from offleash.records.tables import read_rows, source_name
+from offleash.rewards.discriminator.classifier import Classifier
+from offleash.rewards.discriminator.features import make_features
+from offleash.rewards.discriminator.reward import Discriminator, Materials
+from offleash.settings import DiscriminatorSettings, TrainSettings, flag
+from offleash.tasks.assistants import Assistant
+from offleash.tasks.sources import PROMPT_NAMES, as_prompt, as_text
+from offleash.tasks.worlds import world_named
+from offleash.training.course import Course
+from offleash.training.progress import Progress
+from offleash.training.stage import Stage
+from offleash.workflows.assistants import make_assistant
+
+ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
+_REPLY_NAMES = [
+    [name]
+    for name in ("demonstration", "completion", "response", "story", "code", "canonical_solution", "solution")
+] + [["output"], ["messages"], ["text"]]
+
+
+def equipped(
+    stages: Sequence[Stage],
+    settings: TrainSettings,
+    course: Course,
+    source: ModelSource,
+    progress: Progress,
+    stack: ExitStack,
+) -> tuple[list[Stage], list[str]]:
+    """The stages, and the demonstrations from any file of their own, for the run to know them by."""
+    if not any(isinstance(reward, Discriminator) for stage in stages for reward in stage.rewards):
+        for name, field in DiscriminatorSettings.model_fields.items():
+            if getattr(settings, name) is not field.default and not _equal(
+                getattr(settings, name), field.default
+            ):
+                raise OffleashError(
+                    f"Nothing here uses {flag(name)}. Train varl, or add --reward discriminator."
+                )
+        return list(stages), []
+    if (settings.discriminator_warmup or 0) >= settings.steps:
+        raise OffleashError(
+            "The policy does not train during --discriminator-warmup. Give more --steps than that."
+        )
+
+    def summariser() -> Assistant:
+        return make_assistant(
+            settings.summariser or settings.judge or settings.model, settings, progress, stack
+        )
+
+    world, paired = world_named(settings.task), settings.demonstrations is None
+    choice = settings.features or (world.features if world else course.environment.usual_features)
+    shown = (
+        [each for each in course.problems if each.demonstration]
+        if paired
+        else _from_file(settings.demonstrations)
+    )
+    if not shown:
+        raise OffleashError(
+            "The discriminator needs demonstrations. Name their column with --demonstration-column, or give a file of "
+            "them as --demonstrations."
+        )
+    if paired and len(shown) < len(course.problems):
+        progress.note(f"Problems with a demonstration: {len(shown):,} of {len(course.problems):,}.")
+    features = make_features(choice, summariser)
+    if choice != "summary":
+        features([(each, shown[0].demonstration or "") for each in (shown[0], course.problems[0])])
+    materials = Materials(
+        _classifier(settings.discriminator or ("policy" if world else ENCODER), source, settings, progress),
+        features,
+        {each.id: each for each in shown},
+        paired and len(shown) == len(course.problems),
+    )
+
+    def given(reward: Any) -> Any:
+        return replace(reward, materials=materials) if isinstance(reward, Discriminator) else reward
+
+    known_by = [] if paired else [each.demonstration or "" for each in shown]
+    return [replace(stage, rewards=tuple(map(given, stage.rewards))) for stage in stages], known_by
+
+
+def _equal(value: Any, default: Any) -> bool:
+    return isinstance(value, int | float) and value == default
+
+
+def _classifier(
+    choice: str, policy: ModelSource, settings: TrainSettings, progress: Progress
+) -> Callable[[torch.device], Classifier]:
+    copies = choice.lower() == "policy"
+    tokenizer = policy.tokenizer if copies else find_body(choice)
+
+    def load(device: torch.device) -> Classifier:
+        if copies:
+            model = load_model(policy, device)
+            body = (model.merge_and_unload() if policy.adapter else model).base_model
+        else:
+            body = load_body(choice, device)
+        return Classifier(body, tokenizer, settings.discriminator_lr, progress.note)
+
+    return load
+
+
+def _from_file(file: Any) -> list[Problem]:
+    """A row needs only a reply."""
+    rows = list(read_rows(file, expected=[name for tier in _REPLY_NAMES for name in tier]))
+    columns = Columns(source_name(file), (row.values for row in rows))
+    reply, prompt = columns.find(_REPLY_NAMES), columns.find(PROMPT_NAMES[:2])
+    if reply is None:
+        raise OffleashError(
+            f"{columns.source} has no column of replies. Call it `demonstration`. It has: {columns}."
+        )
+    return [
+        Problem(
+            f"row {index}",
+            as_prompt(cell(row.values, prompt), row.origin),
+            None,
+            text,
+            row.values,
+            row.origin,
+        )
+        for index, row in enumerate(rows)
+        if (text := as_text(cell(row.values, reply)))
+    ]
