@@ -129,6 +129,16 @@ def has_digit(completions, **_):
     return [float(any(character.isdigit() for character in text)) for text in completions]
 
 
+class Quiet(list):
+    """Progress that only keeps its notes."""
+
+    def note(self, text):
+        self.append(text)
+
+    def working(self, *_):
+        pass
+
+
 class Echo:
     """An environment of three turns, which a random model wins about half of the time."""
 
@@ -148,5 +158,6 @@ def needs_of(recipe, model_folder):
     """The options without which a recipe does not run, or has nothing to learn."""
     return {
         "opd": {"teacher": str(model_folder), "privileged": "answer"},
+        "varl": {"discriminator": "policy"},
         "swift": {"markers": ["a", "xy"], "pattern": "letter=[a-m]"},
     }.get(recipe, {})
