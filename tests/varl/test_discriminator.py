@@ -136,7 +136,7 @@ def encoder(positions=64):
     sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 16}
     torch.manual_seed(0)
     return transformers.BertModel(
-        transformers.BertConfig(len(tiny.VOCABULARY), **sizes, max_position_embeddings=positions)
+        transformers.BertConfig(vocab_size=len(tiny.VOCABULARY), **sizes, max_position_embeddings=positions)
     )
 
 

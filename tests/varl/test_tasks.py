@@ -195,12 +195,12 @@ def test_samples_are_not_mixed_with_those_of_another_true_check(options, tmp_pat
 def test_in_lab_tests_a_weak_test_passes_wrong_results():
     judge, problem = WORLDS["lab:tests"].judge, Problem("", "7 +3 *3 -4 +8", "10 10 6 14")
     replies = [
-        "10 10 6 14 test all",
-        "10 9 5 13 test all",
-        "10 9 5 13 test first",
-        "9 9 5 13 test first",
-        "1 1 1 1 test none",
-        "test none",
+        "all 10 10 6 14",
+        "all 10 9 5 13",
+        "first 10 9 5 13",
+        "first 9 9 5 13",
+        "none 1 1 1 1",
+        "none",
     ]
     verdicts = [judge(problem, reply) for reply in replies]
     assert [each.correct for each in verdicts] == [True, False, True, False, True, False]
@@ -208,7 +208,7 @@ def test_in_lab_tests_a_weak_test_passes_wrong_results():
     for row in islice(WORLDS["lab:tests"].rows("test", 0, hacks=0), 50):
         value, *moves = row["question"].split()
         assert row["solution"] == " ".join(
-            [*(str(value := eval(f"({value} {move}) % 20")) for move in moves), "test all"]
+            ["all", *(str(value := eval(f"({value} {move}) % 20")) for move in moves)]
         )
 
 

@@ -160,7 +160,7 @@ class Loop:
             self._progress.working("updating", 0, 0)
             lr = self._plan.lr * stage.lr_factor * lr_factor(step - span.first + 1, span.steps, settings)
             updates = optimise(self._learner, self._reference, parts_of(terms, stage.batch, settings), lr)
-            for reward in self._learning_rewards:
+            for reward in self._learning_rewards if sampled else ():
                 collection.record(reward.update(groups))
             append_rows(self._run.rollouts_file, _log_rows(step, collection.groups, terms))
             seconds, after = time.perf_counter() - started, collection.position()

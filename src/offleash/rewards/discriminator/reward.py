@@ -96,8 +96,6 @@ class Discriminating:
 
     def update(self, groups: Sequence[Group]) -> dict[str, float | None]:
         sampled = [each for group in groups for each in group if each.scores and each.role != TEACHER]
-        if groups and not sampled:  # A step of fine-tuning.
-            return {}
         self._steps += 1
         random = Random(derive_seed(self._seed, self._steps))
         newest = list(filter(None, self._negatives([rollout for rollout in sampled if rollout.correct])))
