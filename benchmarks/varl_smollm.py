@@ -23,7 +23,14 @@ TASKS = {
         "sft_steps": 16,
         "steps": 21,
     },
-    "stories": {"task": "stories", "data": short, "judge": MODEL, "max_new_tokens": 160, "sft_steps": 6, "steps": 10},
+    "stories": {
+        "task": "stories",
+        "data": short,
+        "judge": MODEL,
+        "max_new_tokens": 160,
+        "sft_steps": 6,
+        "steps": 10,
+    },
 }
 
 for name, task in TASKS.items():

@@ -114,6 +114,10 @@ def _classifier(
 def _from_file(file: Any) -> list[Problem]:
     """A row needs only a reply."""
     rows = list(read_rows(file, expected=[name for tier in _REPLY_NAMES for name in tier]))
+    if not rows:
+        raise OffleashError(
+            f"{source_name(file)} has no rows. Give --demonstrations a file of human replies."
+        )
     columns = Columns(source_name(file), (row.values for row in rows))
     reply, prompt = columns.find(_REPLY_NAMES), columns.find(PROMPT_NAMES[:2])
     if reply is None:
