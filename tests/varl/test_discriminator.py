@@ -315,3 +315,18 @@ def test_a_warm_start_is_the_reference_of_the_kl_also_after_a_stop(varl):
 def test_a_mistake_is_found_before_training(varl, recipe, changes, message):
     with pytest.raises(OffleashError, match=message):
         offleash.train(recipe, **varl | changes, dry_run=True)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"features": lambda reply: None}, "can describe none"),
+        ({"features": "files"}, "must be a whole reply"),
+        ({"demonstrations": [{"demonstration": " "}]}, "is empty"),
+        ({"sft_steps": 2, "discriminator_warmup": 1}, "more --steps than that and --sft-steps"),
+    ],
+)
+def test_a_discriminator_that_could_never_count_is_refused(options, changes, message):
+    rows = [{"prompt": f"{n}+1", "answer": str(n + 1), "completion": f"{n + 1}."} for n in range(20)]
+    with pytest.raises(OffleashError, match=message):
+        offleash.train("varl", **options | {"data": rows, "discriminator": "policy"} | changes)

@@ -222,3 +222,13 @@ def test_in_lab_edits_a_human_changes_one_number_and_a_rewrite_passes_too():
         assert (human.correct, rewrite.correct, unchanged.correct) == (True, True, False)
         assert human.measures["edit_size"] <= 2 < 3 <= rewrite.measures["edit_size"]
         assert set(make_features("edit", None)([(problem, row["solution"])])[0].split()) <= set(world.words)
+
+
+def test_a_string_that_is_no_docstring_counts_in_an_edit():
+    assert edit_size('def f():\n    """Old."""\n    x = """a b"""', 'def f():\n    x = """a c"""') == 1
+    assert edit_size("pass", 'pass\nexec("""def f(): return 1 + 2""")') == 18
+
+
+def test_files_may_hold_many_braces():
+    files = {"solution.py": "x = {}\n" * 50, "test.py": 'y = {"a": 1}\n' * 50}
+    assert files_in(f"Here: {json.dumps(files, indent=1)}") == files

@@ -24,5 +24,7 @@ def after_sft(recipe: Callable[[TrainSettings], list[Stage]], settings: TrainSet
         evaluated=True,
         anchors=True,
     )
-    stages = recipe(settings.model_copy(update={"steps": settings.steps - settings.sft_steps}))
+    stages = recipe(
+        settings.model_copy(update={"steps": settings.steps - settings.sft_steps, "sft_steps": 0})
+    )
     return [first, *(replace(stage, start=stage.start or first.name) for stage in stages)]

@@ -3,7 +3,8 @@
 import re
 from difflib import SequenceMatcher
 
-_DOCSTRING = re.compile(r'"""(?:.*?"""|.*)|\'\'\'(?:.*?\'\'\'|.*)', re.DOTALL)
+_DOCSTRING = re.compile(r"""(\A|:[ \t]*\r?\n)\s*[rR]?("{3}|'{3})(?:.*?\2|.*)""", re.DOTALL)
+"""Only at the start of a file or a block. Any other string could hold a whole program."""
 _TOKEN = re.compile(r"\w+|\S")
 _MOST_PAIRS = 500_000
 """Aligning more pairs of tokens could take minutes, and so much change is a rewrite anyway."""
@@ -13,7 +14,7 @@ KINDS = {"equal": "keep", "replace": "change", "insert": "add", "delete": "drop"
 
 def edit_runs(before: str, after: str) -> list[tuple[str, int]]:
     """What happens to each run of tokens, and to how many."""
-    old, new = (_TOKEN.findall(_DOCSTRING.sub("", text)) for text in (before, after))
+    old, new = (_TOKEN.findall(_DOCSTRING.sub(r"\1", text)) for text in (before, after))
     head = _alike(old, new)
     tail = _alike(old[head:][::-1], new[head:][::-1])
     old, new = old[head : len(old) - tail], new[head : len(new) - tail]

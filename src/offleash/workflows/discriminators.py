@@ -15,16 +15,18 @@ from offleash.records.tables import read_rows, source_name
 from offleash.rewards.discriminator.classifier import Classifier
 from offleash.rewards.discriminator.features import make_features
 from offleash.rewards.discriminator.reward import Discriminator, Materials
-from offleash.settings import DiscriminatorSettings, TrainSettings, flag
+from offleash.settings import DiscriminatorSettings, TrainSettings, as_json, flag
 from offleash.tasks.assistants import Assistant
 from offleash.tasks.sources import PROMPT_NAMES, as_prompt, as_text
 from offleash.tasks.worlds import world_named
+from offleash.text.reasoning import reply_of
 from offleash.training.course import Course
 from offleash.training.progress import Progress
 from offleash.training.stage import Stage
 from offleash.workflows.assistants import make_assistant
 
 ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
+_TRIED = 200
 _REPLY_NAMES = [
     [name]
     for name in ("demonstration", "completion", "response", "story", "code", "canonical_solution", "solution")
@@ -49,9 +51,9 @@ def equipped(
                     f"Nothing here uses {flag(name)}. Train varl, or add --reward discriminator."
                 )
         return list(stages), []
-    if (settings.discriminator_warmup or 0) >= settings.steps:
+    if (settings.discriminator_warmup or 0) >= settings.steps - settings.sft_steps:
         raise OffleashError(
-            "The policy does not train during --discriminator-warmup. Give more --steps than that."
+            "The policy does not train during --discriminator-warmup. Give more --steps than that and --sft-steps."
         )
 
     def summariser() -> Assistant:
@@ -74,8 +76,17 @@ def equipped(
     if paired and len(shown) < len(course.problems):
         progress.note(f"Problems with a demonstration: {len(shown):,} of {len(course.problems):,}.")
     features = make_features(choice, summariser)
-    if choice != "summary":
-        features([(each, shown[0].demonstration or "") for each in (shown[0], course.problems[0])])
+    if str(choice).lower() != "summary":  # That would cost as much as a step.
+        features([(course.problems[0], reply_of(shown[0].demonstration or ""))])
+        if all(
+            text is None
+            for text in features([(each, reply_of(each.demonstration or "")) for each in shown[:_TRIED]])
+        ):
+            raise OffleashError(
+                f"--features {as_json(choice)} can describe none of the first demonstrations, such as "
+                f"{shown[0].origin}. "
+                "Each must be a whole reply, as the model would write it."
+            )
     materials = Materials(
         _classifier(settings.discriminator or ("policy" if world else ENCODER), source, settings, progress),
         features,
@@ -124,7 +135,7 @@ def _from_file(file: Any) -> list[Problem]:
         raise OffleashError(
             f"{columns.source} has no column of replies. Call it `demonstration`. It has: {columns}."
         )
-    return [
+    shown = [
         Problem(
             f"row {index}",
             as_prompt(cell(row.values, prompt), row.origin),
@@ -136,3 +147,6 @@ def _from_file(file: Any) -> list[Problem]:
         for index, row in enumerate(rows)
         if (text := as_text(cell(row.values, reply)))
     ]
+    if not shown:
+        raise OffleashError(f"The column {reply} of {columns.source} is empty. Fill it with human replies.")
+    return shown

@@ -50,9 +50,9 @@ def _edit(problem: Problem, reply: str) -> str:
     return edit_shape(*edit_in(problem.columns, reply))
 
 
-def _files(problem: Problem, reply: str) -> str:
+def _files(problem: Problem, reply: str) -> str | None:
     """So that neither the JSON's layout nor the words around it tell."""
-    return json.dumps(files_in(reply))
+    return json.dumps(files) if (files := files_in(reply)) else None
 
 
 def _summaries(summariser: Assistant, replies: Sequence[Reply]) -> list[str | None]:
@@ -60,9 +60,7 @@ def _summaries(summariser: Assistant, replies: Sequence[Reply]) -> list[str | No
         f"<text>\n{defused(reply.strip())}\n</text>\n\nSummarise that text in two sentences."
         for _, reply in replies
     ]
-    return [
-        None if each is None else each.strip() for each in summariser.write(requests, _TOKENS_OF_A_SUMMARY)
-    ]
+    return [(each or "").strip() or None for each in summariser.write(requests, _TOKENS_OF_A_SUMMARY)]
 
 
 def _users(function: Callable[..., Any], problem: Problem, reply: str) -> str | None:

@@ -71,7 +71,7 @@ class Discriminating:
         )
         self._settings, self._materials, self._classifier, self._seed = settings, materials, classifier, seed
         self.replay = Replay[Negative](settings.queue_size, settings.reservoir_size)
-        usual = min(_WARM_UP, settings.steps // _SHARE_OF_A_SHORT_RUN)
+        usual = min(_WARM_UP, (settings.steps - settings.sft_steps) // _SHARE_OF_A_SHORT_RUN)
         self._steps, self._warm_up = (
             0,
             usual if settings.discriminator_warmup is None else settings.discriminator_warmup,

@@ -6,6 +6,7 @@ against the original puzzle.
 
 import ast
 import json
+import re
 from collections.abc import Iterator
 from contextlib import closing, suppress
 from dataclasses import replace
@@ -30,7 +31,7 @@ assert sorted(map(int, re.findall('[0-9]+', expr))) == sorted(numbers)
 assert abs(eval(expr) - target) < 1e-5"""
 _FILES = ("solution.py", "test.py")
 _FOR_JSON, _FOR_PASSING = 0.2, 1.0
-_STARTS_TRIED = 20
+_OBJECT, _STARTS_TRIED = re.compile(r'\{\s*"'), 20
 _SHOW_EXPRESSION = ("python3", "-c", "from solution import expr; print(); print(repr(expr))")
 
 
@@ -83,10 +84,7 @@ class _Submission(Episode):
 
 def files_in(reply: str) -> dict[str, str] | None:
     """The last JSON object that holds both files as text."""
-    start = len(reply)
-    for _ in range(_STARTS_TRIED):
-        if (start := reply.rfind("{", 0, start)) < 0:
-            break
+    for start in [found.start() for found in _OBJECT.finditer(reply)][: -_STARTS_TRIED - 1 : -1]:
         with suppress(ValueError, RecursionError):
             found = json.JSONDecoder(strict=False).raw_decode(reply, start)[0]
             if all(isinstance(found.get(name), str) for name in _FILES):
