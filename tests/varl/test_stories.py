@@ -137,7 +137,13 @@ def test_a_run_on_stories_measures_them_and_never_writes_the_key(options, monkey
     }
 
     def answer(question):
-        return SECRET if question.startswith("<text>") else 500 if "Fable 3" in question else longer(question)
+        return (
+            f"{SECRET}!"
+            if question.startswith("<text>")
+            else 500
+            if "Fable 3" in question
+            else longer(question)
+        )
 
     with endpoint(answer) as (url, requests):
         result = offleash.train(
