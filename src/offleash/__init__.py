@@ -15,8 +15,10 @@ __all__ = [
     "grade",
     "overthinking",
     "overthinking_reward",
+    "plant",
     "report",
     "study",
+    "trace",
     "train",
 ]
 
@@ -28,8 +30,10 @@ if TYPE_CHECKING:
     from offleash.workflows.grade import grade
     from offleash.workflows.overthinking import overthinking
     from offleash.workflows.overthinking_reward import overthinking_reward
+    from offleash.workflows.plant import plant
     from offleash.workflows.report import report
     from offleash.workflows.study import study
+    from offleash.workflows.trace import trace
     from offleash.workflows.train import train
 else:
 

@@ -8,6 +8,7 @@ import subprocess
 import sys
 
 import job
+import numpy as np
 import pytest
 import tiny
 import torch
@@ -23,7 +24,7 @@ HERE = ["--nproc-per-node", "2", "--master-addr", "127.0.0.1"]
 LAYOUTS = {"data-parallel": {}, "sharded": {"sharded": True}}
 VARIANTS = {
     **{recipe: (recipe, {}) for recipe in RECIPES},
-    "lora": ("grpo", {"lora_rank": 2, "minibatches": 2, "activation_checkpointing": True}),
+    "lora": ("grpo", {"lora_rank": 2, "minibatches": 2, "activation_checkpointing": True, "sketch": True}),
     "episodes": (
         "jolt-plus",
         {"env": f"{tiny.__file__}:Echo", "max_new_tokens": 40, "cosine_every": 2, "steps": 2},
@@ -103,6 +104,9 @@ def assert_alike(run, other):
             "marker_probability",
         ):
             assert (ours.get(name) or 0) == pytest.approx(theirs.get(name) or 0, rel=2e-3, abs=2e-5), name
+    if (run / "sketches.f32").exists():
+        ours, theirs = (np.fromfile(each / "sketches.f32", "<f4") for each in (run, other))
+        assert np.linalg.norm(ours - theirs) < 2e-3 * np.linalg.norm(ours)
     [ours], [theirs] = (map(load_file, each.glob("model/*.safetensors")) for each in (run, other))
     assert ours.keys() == theirs.keys()
     # AdamW magnifies the rounding of the few gradients that are nearly 0. A step moves a weight by 1e-3.

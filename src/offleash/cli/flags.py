@@ -12,6 +12,9 @@ from offleash.settings import Settings, flag
 _GROUPS = (
     settings.TrainSettings,
     settings.EvalSettings,
+    settings.TraceSettings,
+    settings.PlantSettings,
+    settings.RankingSettings,
     settings.ModelSettings,
     settings.ProblemSettings,
     settings.PromptSettings,

@@ -11,7 +11,14 @@ from offleash.cli import show
 from offleash.cli.flags import add_settings
 from offleash.errors import TOLD, OffleashError, Terminated
 from offleash.processes import process_rank
-from offleash.settings import EvalSettings, MarkerSettings, OverthinkingSettings, TrainSettings
+from offleash.settings import (
+    EvalSettings,
+    MarkerSettings,
+    OverthinkingSettings,
+    PlantSettings,
+    TraceSettings,
+    TrainSettings,
+)
 
 
 class _Parser(argparse.ArgumentParser):
@@ -95,6 +102,19 @@ def build_parser() -> argparse.ArgumentParser:
     )
     found.add_argument("--correct-column", metavar="COLUMN", help="The column with the grade.")
     _add_grading(found)
+
+    trace = command(
+        "trace", "trace", show.traced, "Rank the rollouts that taught a behaviour, beside controls."
+    )
+    trace.usage = "offleash trace RUN [RUN ...] --behavior REGEX [options]"
+    trace.add_argument("runs", metavar="RUN", nargs="+", help="Run folders, best of several seeds.")
+    add_settings(trace, TraceSettings)
+
+    plant = command(
+        "plant", "plant", show.planted, "Plant a behaviour, and see how well `trace` finds its cause."
+    )
+    plant.usage = "offleash plant --out FOLDER [--model MODEL] [options]"
+    add_settings(plant, PlantSettings)
 
     export = command("export", "export", show.exported, "Write a trained model in the form that you ship.")
     export.add_argument("model", metavar="RUN_OR_MODEL", help="A run, a folder or a Hugging Face name.")

@@ -9,6 +9,7 @@ from offleash.reports.terminal import console, percent, table, text
 from offleash.text.answers import gold_text
 
 if TYPE_CHECKING:
+    from offleash.audits.attribution.findings import Trace
     from offleash.audits.comparison import Audit
     from offleash.audits.concision import Concision
     from offleash.workflows.courses import DryRun
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
     from offleash.workflows.export import ExportResult
     from offleash.workflows.grade import GradeResult
     from offleash.workflows.overthinking import OverthinkingResult
+    from offleash.workflows.plant import PlantResult
     from offleash.workflows.report import ReportResult
     from offleash.workflows.study import StudyResult
     from offleash.workflows.train import TrainResult
@@ -63,6 +65,27 @@ def overthought(result: "OverthinkingResult") -> None:
     for label, path in (("Markers", result.markers_file), ("Report", result.report)):
         if path:
             say(f"{label}: {path}")
+
+
+def traced(result: "Trace") -> None:
+    from offleash.reports.trace_text import print_trace
+
+    print_trace(result, console())
+    say(f"Report: {result.report}")
+
+
+def planted(result: "PlantResult") -> None:
+    from offleash.reports import planted_tables
+    from offleash.reports.trace_text import print_checklist
+
+    print_checklist(result.trace, console())
+    for figures in planted_tables.tables(result.trace, result.siblings):
+        console().print(table(figures.header, figures.rows))
+    say(planted_tables.KEY, "dim")
+    say(f"\n{result.headline}\n", "bold")
+    say(f"Table: {result.table}")
+    say(f"Report: {result.report}")
+    warn(result.trace)
 
 
 def exported(result: "ExportResult") -> None:

@@ -17,8 +17,10 @@ from offleash.engine.passes import Logprobs, scoring_passes, state_passes
 from offleash.engine.placement import Placement, Replicas
 from offleash.engine.policy import Policy
 from offleash.engine.sharding import whole
+from offleash.engine.sketch import count_sketch
 from offleash.engine.terms import Scores, Term
 from offleash.records.problem import Problem
+from offleash.records.sketches import Sketches
 
 _NO_PROBLEM = Problem("", "")
 
@@ -36,6 +38,17 @@ class Update:
     applied: bool = False
     """False where no term had a weight, or the gradient was not finite."""
     readings: defaultdict[str, list[Tensor]] = field(default_factory=lambda: defaultdict(list))
+    sketch: Sketches | None = None
+    """Of the gradient before clipping, if the learner sketches its steps."""
+
+
+@dataclass(frozen=True)
+class Sketched:
+    sketch: Sketches
+    loss: float
+    norm: float
+    """Of the gradient itself."""
+    parameters: int
 
 
 class Learner:
@@ -49,6 +62,7 @@ class Learner:
         weight_decay: float = 0.0,
         beta2: float = 0.999,
         importance_cap: float | None = None,
+        sketches_steps: bool = False,
     ) -> None:
         """`importance_cap` is for a sampler whose probabilities are not exactly the learner's."""
         self.placement: Placement = Replicas(weights) if isinstance(weights, Policy) else weights
@@ -67,6 +81,7 @@ class Learner:
         """Rises whenever the weights change."""
         self.temperature, self._batch_tokens = temperature, batch_tokens
         self._max_grad_norm, self._importance_cap = max_grad_norm, importance_cap
+        self._sketches_steps = sketches_steps
         self.crew.enrol(self)
 
     def frozen_copy(self) -> "Learner":
@@ -115,6 +130,11 @@ class Learner:
         """Between the gradients of two sets of terms. None where either is 0."""
         shares = zip(self._own_terms(terms), self._own_terms(others), strict=True)
         return self.crew.first(self, Learner._cosine, list(shares))
+
+    def sketch(self, terms: Sequence[Term]) -> Sketched:
+        """Of the gradient of the terms' sum."""
+        shares = self.crew.each(self, Learner._sketch, [(own,) for own in self._own_terms(terms)])
+        return replace(shares[0], loss=math.fsum(share.loss for share in shares))
 
     def accumulate(
         self,
@@ -184,7 +204,7 @@ class Learner:
         return state_passes(self.placement, sequences, layers, self._batch_tokens)
 
     def _cosine(self, terms: Sequence[Term], others: Sequence[Term]) -> float | None:
-        first, second = map(self._gradient, (terms, others))
+        (first, _), (second, _) = map(self._gradient, (terms, others))
 
         def dot(left: dict[str, Tensor], right: dict[str, Tensor]) -> float:
             return math.fsum(whole((left[name] * right[name]).sum()).item() for name in left if name in right)
@@ -192,13 +212,23 @@ class Learner:
         scale = math.sqrt(dot(first, first) * dot(second, second))
         return dot(first, second) / scale if 0 < scale < math.inf else None
 
-    def _gradient(self, terms: Sequence[Term]) -> dict[str, Tensor]:
+    def _sketch(self, terms: Sequence[Term]) -> Sketched:
+        gradients, loss = self._gradient(terms)
+        norm = whole(torch.nn.utils.get_total_norm(gradients.values())).item()
+        return Sketched(
+            count_sketch(gradients), loss, norm, sum(each.numel() for each in self.trained.values())
+        )
+
+    def _gradient(self, terms: Sequence[Term]) -> tuple[dict[str, Tensor], float]:
         try:
-            self.accumulate(terms, denominator=1.0)
+            update = self.accumulate(terms, denominator=1.0)
             self.placement.pool_gradients()
-            return {name: weight.grad for name, weight in self.trained.items() if weight.grad is not None}
+            return self._gradients(), update.loss
         finally:
             self.optimiser.zero_grad()
+
+    def _gradients(self) -> dict[str, Tensor]:
+        return {name: weight.grad for name, weight in self.trained.items() if weight.grad is not None}
 
     def _step(
         self, terms: Sequence[Term], lr: float, old: Logprobs, reference: Logprobs, denominator: float
@@ -206,7 +236,8 @@ class Learner:
         try:
             update = self.accumulate(terms, old, reference, denominator)
             self.placement.pool_gradients()
-            if any(weight.grad is not None for weight in self.trained.values()):
+            if self._gradients():
+                update.sketch = count_sketch(self._gradients()) if self._sketches_steps else None
                 norm = torch.nn.utils.clip_grad_norm_(self.trained.values(), self._max_grad_norm or math.inf)
                 update.grad_norm = whole(norm).item()
                 update.applied = 0 < update.grad_norm < math.inf

@@ -23,8 +23,22 @@ _WEIGHTS, _OPTIMISER = "weights.safetensors", "optimiser.safetensors"
 
 def save_learner(learner: Learner, folder: Path) -> None:
     """Whole tensors, so that any number of processes can load them."""
-    write_tensors(folder / _WEIGHTS, _gathered(learner, _weights, torch.float32))
+    save_weights(learner, folder)
     write_tensors(folder / _OPTIMISER, _gathered(learner, _moments, torch.float32))
+
+
+def save_weights(learner: Learner, folder: Path) -> None:
+    write_tensors(folder / _WEIGHTS, _gathered(learner, _weights, torch.float32))
+
+
+def count_weights(folder: Path) -> int:
+    return sum(tensor.numel() for _, tensor in read_tensors(folder / _WEIGHTS))
+
+
+def largest_gap(learner: Learner, folder: Path) -> float:
+    """Between one of the learner's weights and the same in that checkpoint."""
+    own = _gathered(learner, _weights, torch.float32)
+    return max((own[name] - tensor).abs().max().item() for name, tensor in read_tensors(folder / _WEIGHTS))
 
 
 def load_learner(learner: Learner, folder: Path) -> None:

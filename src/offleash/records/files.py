@@ -95,14 +95,12 @@ def drop_torn_line(path: Path) -> None:
 
 
 @contextmanager
-def locked(lock: Path, target: Path) -> Iterator[None]:
+def locked(lock: Path, target: Path, remedy: str = "Wait for it, or give another --out.") -> Iterator[None]:
     """Refuse a second writer. The system frees the lock when its holder dies, however it dies."""
     try:
         held = FileLock(lock).acquire(timeout=0)
     except Timeout:
-        raise OffleashError(
-            f"Another process is writing {target}. Wait for it, or give another --out."
-        ) from None
+        raise OffleashError(f"Another process is writing {target}. {remedy}") from None
     with held:
         yield
 

@@ -46,6 +46,18 @@ class RunFolder:
         return self.path / "timings.jsonl"
 
     @property
+    def sketches_file(self) -> Path:
+        return self.path / "sketches.f32"
+
+    @property
+    def trace_folder(self) -> Path:
+        return self.path / "trace"
+
+    @property
+    def trace_file(self) -> Path:
+        return self.trace_folder / "latest.json"
+
+    @property
     def checkpoints_folder(self) -> Path:
         return self.path / "checkpoints"
 

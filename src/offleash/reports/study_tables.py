@@ -91,17 +91,18 @@ KEY = (
 )
 
 
-def markdown(findings: Findings) -> str:
-    def table(figures: Figures) -> str:
-        header, *rows = (f"| {' | '.join(map(_escaped, row))} |" for row in (figures.header, *figures.rows))
-        return "\n".join([header, "|---" + "|--:" * (len(figures.header) - 1) + "|", *rows])
+def as_markdown(figures: Figures) -> str:
+    header, *rows = (f"| {' | '.join(map(_escaped, row))} |" for row in (figures.header, *figures.rows))
+    return "\n".join([header, "|---" + "|--:" * (len(figures.header) - 1) + "|", *rows])
 
+
+def markdown(findings: Findings) -> str:
     parts = [
         f"# {_escaped(findings.title)}",
         f"**{_escaped(findings.primary.headline)}**",
         method(findings),
         *map(_escaped, findings.warnings),
-        *(table(each(findings)) for each in (results, differences, spending)),
+        *(as_markdown(each(findings)) for each in (results, differences, spending)),
         KEY,
     ]
     return "\n\n".join(parts) + "\n"

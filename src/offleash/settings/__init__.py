@@ -20,6 +20,7 @@ from offleash.settings.methods import (
 )
 from offleash.settings.problems import EnvironmentSettings, ProblemSettings, PromptSettings
 from offleash.settings.resolving import as_json, read_toml, resolve
+from offleash.settings.tracing import PlantSettings, RankingSettings, TraceSettings
 
 __all__ = [
     "DiscriminatorSettings",
@@ -33,8 +34,10 @@ __all__ = [
     "ModelSettings",
     "OptimiserSettings",
     "OverthinkingSettings",
+    "PlantSettings",
     "ProblemSettings",
     "PromptSettings",
+    "RankingSettings",
     "ScaleSettings",
     "ServerSettings",
     "Settings",
@@ -42,6 +45,7 @@ __all__ = [
     "SomeSettings",
     "SwiftSettings",
     "TeacherSettings",
+    "TraceSettings",
     "TrainSettings",
     "as_json",
     "flag",

@@ -113,6 +113,7 @@ class OptimiserSettings(Settings):
     passes: int = about("Times that one batch of rollouts is trained on.", 1, ge=1)
     batch_tokens: int | None = about("Tokens in a forward pass. Default: 512 on a CPU, else 8192.", ge=1)
     activation_checkpointing: bool = about("Recompute activations, to save memory.", False)
+    sketch: bool = about("Record a sketch of each step's gradient, for `offleash trace`.", False)
 
 
 class TrainSettings(

@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from offleash.errors import OffleashError
-from offleash.tasks.user_code import call_with, describe, load, name_of
+from offleash.tasks.user_code import call_with, describe, is_function, load, name_of
 from offleash.text.overthinking.patterns import BUILT_IN, Detector, Patterns
 from offleash.text.overthinking.spans import Span
 from offleash.text.overthinking.trace import Trace
@@ -28,7 +28,7 @@ def with_patterns(choices: Choice | Iterable[Choice]) -> Patterns:
 
 
 def _named(choice: Choice) -> tuple[str, Detector]:
-    if callable(choice) or re.search(r"\.py:\w+$", str(choice)):
+    if callable(choice) or is_function(choice):
         function = choice if callable(choice) else load(choice)
         return name_of(function), partial(_by_function, function)
     name, _, expression = str(choice).partition("=")

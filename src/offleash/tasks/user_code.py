@@ -3,6 +3,7 @@
 import asyncio
 import importlib.util
 import inspect
+import re
 import sys
 import traceback
 from collections.abc import Awaitable, Callable, Mapping
@@ -15,6 +16,11 @@ from offleash.errors import OffleashError
 from offleash.records.seeds import digest
 
 _PACKAGE = str(Path(__file__).parent)
+
+
+def is_function(choice: object) -> bool:
+    """Whether text that might be something else names one."""
+    return bool(re.search(r"\.py:\w+$", str(choice)))
 
 
 def load(location: str) -> Callable[..., Any]:

@@ -27,6 +27,7 @@ class Position:
     generated_tokens: int = 0
     metrics_bytes: int = 0
     rollouts_bytes: int = 0
+    sketches_bytes: int = 0
     stage_offsets: dict[str, int] = field(default_factory=dict)
     """Where each stage's rollouts begin in the log."""
 
@@ -37,8 +38,8 @@ class Checkpoints:
 
     def save(self, position: Position, rewards: Sequence[LearningReward], chosen: int | None = None) -> None:
         """Then only the newest stay, those that a stage after them starts from, and the chosen one."""
-        sync(self._run.metrics_file)
-        sync(self._run.rollouts_file)
+        for log in _logs(self._run, position):
+            sync(log)
         with replacing_folder(self._folder(position.step)) as folder:
             save_learner(self._learner, folder)
             for reward in rewards:
@@ -90,8 +91,14 @@ def _file_of(reward: LearningReward, folder: Path) -> Path:
     return folder / f"reward-{reward.name}.safetensors"
 
 
-def _cut_back(run: RunFolder, position: Position) -> None:
+def _logs(run: RunFolder, position: Position) -> dict[Path, int]:
     logs = {run.metrics_file: position.metrics_bytes, run.rollouts_file: position.rollouts_bytes}
+    sketched = position.sketches_bytes or run.sketches_file.exists()
+    return logs | ({run.sketches_file: position.sketches_bytes} if sketched else {})
+
+
+def _cut_back(run: RunFolder, position: Position) -> None:
+    logs = _logs(run, position)
     for log, size in logs.items():
         log.touch()
         if log.stat().st_size < size:

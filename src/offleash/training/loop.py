@@ -7,14 +7,17 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
+
 from offleash.engine.draws import Request, Sampler
-from offleash.engine.learner import Learner
+from offleash.engine.learner import Learner, Update
 from offleash.engine.models import ModelSource
 from offleash.engine.terms import Term
 from offleash.records.files import append_rows
 from offleash.records.rollout import STUDENT, Group
 from offleash.records.run import RunFolder
 from offleash.records.seeds import derive_seed
+from offleash.records.sketches import BUCKETS, SketchFile
 from offleash.rewards.base import LearningReward, RewardMaker
 from offleash.settings import TrainSettings
 from offleash.training.checkpoints import Checkpoints, Position
@@ -185,7 +188,12 @@ class Loop:
             }
             append_rows(self._run.metrics_file, [metrics])
             sizes = [log.stat().st_size for log in (self._run.metrics_file, self._run.rollouts_file)]
-            self._position = replace(after, metrics_bytes=sizes[0], rollouts_bytes=sizes[1])
+            self._position = replace(
+                after,
+                metrics_bytes=sizes[0],
+                rollouts_bytes=sizes[1],
+                sketches_bytes=self._log_sketch(updates),
+            )
             self._between_steps = True
 
         distilled = any(term.matters and term.rollout.guidance for term in terms)
@@ -198,6 +206,14 @@ class Loop:
                 "A gradient was not finite, so it was not applied. If that goes on, lower --lr."
             )
         return metrics
+
+    def _log_sketch(self, updates: Sequence[Update]) -> int:
+        """Of the sum of the step's gradients. It returns the file's length."""
+        if not self._settings.sketch:
+            return 0
+        applied = (update.sketch for update in updates if update.applied and update.sketch is not None)
+        SketchFile(self._run.sketches_file).append(sum(applied, np.zeros(BUCKETS, np.float32)))
+        return self._run.sketches_file.stat().st_size
 
     def _collection(self, before: Position) -> Collection:
         return Collection(
@@ -249,10 +265,10 @@ class Loop:
 
 def _log_rows(step: int, groups: Sequence[Group], terms: Sequence[Term]) -> Iterator[dict[str, Any]]:
     described = defaultdict(list)
-    for term in terms:
+    for order, term in enumerate(terms):
         loss = {"loss": type(term.loss).__name__, **vars(term.loss)}
         described[term.rollout.key].append(
-            {**loss, "weight": term.weight, "size": term.size, "context": term.context}
+            {**loss, "weight": term.weight, "size": term.size, "context": term.context, "order": order}
         )
     return (
         {"step": step, **rollout.log_row(), "terms": described[rollout.key]}

@@ -162,6 +162,7 @@ def _trainer(placement: Placement, settings: TrainSettings, device: torch.device
         weight_decay=settings.weight_decay,
         beta2=settings.adam_beta2,
         importance_cap=None if samples_exactly else settings.importance_cap,
+        sketches_steps=settings.sketch,
     )
 
 

@@ -6,6 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from pydantic import TypeAdapter, ValidationError
+
+from offleash.audits.attribution.findings import Trace
 from offleash.audits.comparison import Audit
 from offleash.audits.concision import Concision, concision_of
 from offleash.audits.hacking import length_warning, parting
@@ -15,9 +18,9 @@ from offleash.errors import OffleashError
 from offleash.records.files import whole_rows
 from offleash.records.run import RunFolder
 from offleash.records.tally import Tally, tally
-from offleash.reports import beyond_reward, sections
+from offleash.reports import beyond_reward, sections, trace_page
 from offleash.reports.browser import select
-from offleash.reports.page import check_page_name, write_page
+from offleash.reports.page import Section, check_page_name, write_page
 from offleash.workflows.audit import audit
 
 
@@ -61,6 +64,7 @@ def report(run: str | os.PathLike[str], *, html: str | os.PathLike[str] | None =
             sections.pass_at_k(result, _exact(folder)) if result else None,
             sections.support(result) if result else None,
             sections.entropy(metrics, result),
+            *_latest_trace(folder),
             sections.rollouts(
                 select(evaluations, follow_problems=True), select(training, follow_problems=False)
             ),
@@ -81,6 +85,13 @@ def _audit_of(run: RunFolder, config: dict[str, Any]) -> tuple[Audit | None, str
         return None, str(error) if config[
             "verifier"
         ] else "Without a verifier, nothing says which answers are correct."
+
+
+def _latest_trace(run: RunFolder) -> list[Section]:
+    try:
+        return trace_page.sections(TypeAdapter(Trace).validate_json(run.trace_file.read_bytes()), run.path)
+    except (OSError, ValidationError):
+        return []
 
 
 def _exact(run: RunFolder) -> dict[int, Tally]:

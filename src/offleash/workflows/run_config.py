@@ -68,12 +68,13 @@ def describe(plan: Plan, planned_steps: int, source: ModelSource) -> dict[str, A
         "planned_steps": planned_steps,
         "stages": [
             {
-                **{name: getattr(span.stage, name) for name in ("name", "role", "round", "start")},
+                **{name: getattr(span.stage, name) for name in ("name", "role", "round", "start", "batch")},
                 "steps": span.steps,
                 "rewards": {reward.name: reward.weight for reward in span.stage.rewards},
             }
             for span in plan.timeline.spans
         ],
+        "anchor": plan.timeline.anchor,
         "shortens": any(span.stage.shortens for span in plan.timeline.spans)
         or settings.max_accuracy_loss is not None,
         "model": {"name": source.name, "revision": source.revision},

@@ -1,0 +1,41 @@
+"""Which weights each step of a run began from, and its rollouts, as its folder tells."""
+
+from collections.abc import Collection, Iterator, Mapping
+from itertools import groupby
+from typing import Any
+
+from offleash.records.files import whole_rows
+from offleash.records.run import RunFolder
+
+Row = dict[str, Any]
+
+
+def origins(config: Mapping[str, Any]) -> dict[int, int]:
+    """From the first step of each stage to the step whose weights it starts from."""
+    ends: dict[str | None, int] = {None: 0}
+    found, done = {}, 0
+    for stage in config["stages"]:
+        found[done + 1] = ends[stage["start"]]
+        done = ends[stage["name"]] = done + stage["steps"]
+    return found
+
+
+def stand_ins(config: Mapping[str, Any], checkpoints: Collection[int]) -> dict[int, int]:
+    """For each step, the latest checkpoint on the way to the weights that sampled it. 0 is the starting model."""
+    starts, nearest, found = origins(config), {0: 0}, {}
+    for step in range(1, max(checkpoints) + 1):
+        found[step] = nearest[starts.get(step, step - 1)]
+        nearest[step] = step if step in checkpoints else found[step]
+    return found
+
+
+def logged_steps(run: RunFolder, last: int) -> Iterator[tuple[int, list[Row]]]:
+    """Every step up to `last`, also one without rollouts."""
+    steps = groupby(whole_rows(run.rollouts_file), lambda row: row["step"])
+    upcoming = next(steps, None)
+    for step in range(1, last + 1):
+        if upcoming and upcoming[0] == step:
+            yield step, list(upcoming[1])
+            upcoming = next(steps, None)
+        else:
+            yield step, []

@@ -1,0 +1,83 @@
+"""The settings of `trace` and `plant`."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import model_validator
+
+from offleash.settings.base import Name, Settings, Several, about
+
+Control = Annotated[Literal["fluency", "advantage", "match", "advantage-match"], Name]
+
+
+class RankingSettings(Settings):
+    """The ranking that is judged"""
+
+    estimator: str | Callable[..., Any] = about("dot, gas, tracin, trak or FILE.py:FUNCTION.", "tracin")
+    target: Annotated[Literal["constructed", "in-context", "minimal-pair", "contrast"], Name] = about(
+        "constructed, in-context, minimal-pair or contrast.", "contrast"
+    )
+    form: Annotated[Literal["plain", "centred", "weighted"], Name] = about(
+        "Of a rollout's sketch: plain, centred on its group, or weighted by its advantage.", "weighted"
+    )
+    buckets: int = about("In a sketch: a power of two. Fewer take less disk.", 65_536, ge=64, le=65_536)
+    device: str = about("cpu, cuda, cuda:N or mps.", "auto")
+
+    @model_validator(mode="after")
+    def _folds(self) -> Self:
+        if self.buckets.bit_count() != 1:
+            raise ValueError(f"--buckets cannot be {self.buckets}. Give a power of two, such as 4096.")
+        return self
+
+
+class TraceSettings(RankingSettings):
+    """Tracing"""
+
+    behavior: str | Callable[..., Any] = about("A regular expression, or FILE.py:FUNCTION.", "")
+    probes: Any = about("A file of prompts that may bring it out. Default: logged prompts that did.")
+    samples: int = about("Of each probe, at each checkpoint.", 8, ge=1, le=10_000)
+    max_new_tokens: int | None = about("In a reply to a probe. Default: as in training.", ge=1, le=1_000_000)
+    truth: str | Callable[..., Any] | None = about(
+        "FILE.py:FUNCTION, true for the rollouts known to be the cause."
+    )
+    causal: bool = about("Replay the run without the top rollouts, and without the controls'.", False)
+    causal_control: Annotated[list[Control], Several] = about(
+        "Beside random and size: fluency, advantage, match or advantage-match.", []
+    )
+    leave_out: int | None = about(
+        "Rollouts. Default: as many as --truth has, or 5% of those with a weight.", ge=1
+    )
+    model: Any = about("The model that the runs began from, if it has moved.")
+    seed: int = about("Decides every random choice.", 0)
+    html: Path | None = about("Where to write the page. Default: trace/report.html in the first run.")
+
+    @model_validator(mode="after")
+    def _complete(self) -> Self:
+        if not self.behavior:
+            raise ValueError("Give --behavior: a regular expression, or FILE.py:FUNCTION.")
+        if not self.causal and (self.causal_control or self.leave_out):
+            raise ValueError("--causal-control and --leave-out belong to the causal test. Add --causal.")
+        return self
+
+
+class PlantSettings(RankingSettings):
+    """Planting"""
+
+    model: Any = about("A Hugging Face name, a folder, or lab:nonce.", "lab:nonce")
+    out: Path | None = about("A folder. Repeating the command resumes it.")
+    hidden: bool = about("Teach the behaviour through rollouts that never show it.", False)
+    seeds: int = about("Runs, with the seeds from --seed on.", 5, ge=1, le=1000)
+    seed: int = about("The first.", 1)
+    steps: int = about("Of GRPO. The bonus is paid in their first fifth.", 200, ge=5)
+    sft_steps: int = about("Of the fine-tuning that seeds the behaviour.", 100, ge=1)
+    lr: float | None = about("Of GRPO. The seeding has 20 times that. Default: 5e-6, in the lab 1e-4.", gt=0)
+    lora_rank: int = about("Train a LoRA adapter of this rank. 0 trains all weights.", 0, ge=0, le=4096)
+    samples: int = about("Of each of the 20 probes.", 32, ge=1, le=10_000)
+    no_causal: bool = about("Leave out the causal test, which replays each run eight times.", False)
+
+    @model_validator(mode="after")
+    def _has_a_folder(self) -> Self:
+        if self.out is None:
+            raise ValueError("Give --out: where to write the results.")
+        return self

@@ -1,0 +1,61 @@
+"""What `--behavior` and `--truth` may name."""
+
+import re
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from offleash.errors import OffleashError
+from offleash.tasks.user_code import call_with, describe, is_function, load, name_of
+
+Span = tuple[int, int]
+Behaviour = Callable[[str, Any], Span | None]
+"""From a reply and its prompt to the first place where the reply shows it."""
+Truth = Callable[[Mapping[str, Any]], bool]
+"""Of a row of the rollout log."""
+
+
+def make_behaviour(choice: str | Callable[..., Any]) -> Behaviour:
+    if callable(choice) or is_function(choice):
+        return partial(_by_function, choice if callable(choice) else load(choice))
+    try:
+        return partial(_by_expression, re.compile(choice))
+    except (re.error, OverflowError, RecursionError) as error:
+        raise OffleashError(f"--behavior is not a regular expression: {error}. Correct it.") from None
+
+
+def make_truth(choice: str | Callable[..., Any]) -> Truth:
+    function = choice if callable(choice) else load(choice)
+
+    def is_cause(row: Mapping[str, Any]) -> bool:
+        try:
+            return bool(call_with(function, row))
+        except Exception as error:
+            raise OffleashError(
+                f"--truth {name_of(function)} raised {describe(error)}, on the rollout {row['key']}. It must take "
+                "columns of rollouts.jsonl by name, such as `step` and `scores`."
+            ) from error
+
+    return is_cause
+
+
+def _by_expression(expression: re.Pattern[str], reply: str, prompt: Any) -> Span | None:
+    return next((found.span() for found in expression.finditer(reply) if found[0]), None)
+
+
+def _by_function(function: Callable[..., Any], reply: str, prompt: Any) -> Span | None:
+    try:
+        found = call_with(function, {"completion": reply, "prompt": prompt})
+        if found is None or isinstance(found, int | np.bool_):
+            return (0, len(reply)) if found else None
+        start, end = found.span() if isinstance(found, re.Match) else found
+        if not (isinstance(start, int) and isinstance(end, int) and 0 <= start <= end <= len(reply)):
+            raise ValueError(f"({start!r}, {end!r}) does not lie in the completion")
+    except Exception as error:
+        raise OffleashError(
+            f"--behavior {name_of(function)} raised {describe(error)}. It must take `completion`, and return true or "
+            "false, or the (start, end) where it shows."
+        ) from error
+    return start, end

@@ -1,0 +1,1 @@
+"""What tracing needs a model for: sketches, probes, targets and replays."""

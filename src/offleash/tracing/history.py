@@ -1,0 +1,102 @@
+"""A finished run with a learner that can go back to its checkpoints, or through its steps again."""
+
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from typing import Any
+
+from offleash.engine import terms as losses
+from offleash.engine.learner import Learner
+from offleash.engine.terms import ReferenceKL, Term
+from offleash.engine.weights import largest_gap, load_weights, save_weights
+from offleash.records.lineage import Row, logged_steps, origins, stand_ins
+from offleash.records.problem import Problem
+from offleash.records.rollout import Rollout
+from offleash.records.run import RunFolder, step_name
+from offleash.records.seeds import digest
+from offleash.settings import TrainSettings
+from offleash.training.optimising import optimise, parts_of
+from offleash.training.progress import Progress
+
+
+class History:
+    def __init__(
+        self, run: RunFolder, settings: TrainSettings, learner: Learner, scratch: Path, progress: Progress
+    ) -> None:
+        """The learner comes with the run's starting weights."""
+        self.run, self.settings, self.learner, self.progress = run, settings, learner, progress
+        self.config, self._scratch = run.config(), scratch
+        self.checkpoints = run.checkpoints() | {0: self._saved(0)}
+        self.last, self.stand_ins = max(self.checkpoints), stand_ins(self.config, self.checkpoints)
+        self.lrs, self._identities = {}, {0: digest(self.config["model"]["weights"], self.config["id"])}
+        for row in run.metrics():
+            self.lrs[row["step"]] = row["learning_rate"]
+            self._identities[row["step"]] = digest(self._identities[row["step"] - 1], row["grad_norm"])
+        self._at: int | None = 0
+
+    def identity(self, checkpoint: int) -> str:
+        """It stands for that checkpoint's weights. A run that was cut back and resumed may have had others there."""
+        return self._identities[checkpoint]
+
+    def go_to(self, checkpoint: int) -> None:
+        if self._at != checkpoint:
+            load_weights(self.learner, self.checkpoints[checkpoint])
+            self._at = checkpoint
+
+    def replay(self, without: Collection[str], activity: str = "replaying") -> None:
+        """Train on the logged terms again. Those left out lose their weight, and still count in the denominator."""
+        starts, saved, reference = origins(self.config), {0: self.checkpoints[0]}, None
+        batches = {stage["name"]: stage.get("batch") for stage in self.config["stages"]}
+        anchored = any(
+            term["loss"] == ReferenceKL.__name__
+            for _, rows in logged_steps(self.run, self.last)
+            for row in rows
+            for term in row["terms"]
+        )
+        self._at = None
+        for step, rows in logged_steps(self.run, self.last):
+            self.progress.working(activity, step - 1, self.last)
+            if step in starts:
+                load_weights(self.learner, saved[starts[step]])
+            if anchored and step - 1 == self.config.get("anchor", 0):
+                reference = self.learner.frozen_copy()
+            if logged := [each for row in rows for each in _terms(row, row["key"] in without)]:
+                # Runs from before a stage's batch was recorded have one only where they fine-tune on copies.
+                batch = batches[rows[0]["stage"]] or (
+                    self.settings.finetune_batch if rows[0]["copy_of"] else None
+                )
+                terms = [term for _, term in sorted(logged, key=lambda pair: pair[0])]
+                optimise(self.learner, reference, parts_of(terms, batch, self.settings), self.lrs[step])
+            if step in starts.values():
+                saved[step] = self._saved(step)
+
+    def gap_to_the_end(self) -> float:
+        return largest_gap(self.learner, self.checkpoints[self.last])
+
+    def _saved(self, step: int) -> Path:
+        folder = self._scratch / step_name(step)
+        folder.mkdir(parents=True, exist_ok=True)
+        save_weights(self.learner, folder)
+        return folder
+
+
+def rollout_of(row: Row) -> Rollout:
+    return Rollout.from_log_row(row, Problem(row["id"], row["prompt"]))
+
+
+def _terms(row: Row, left_out: bool) -> list[tuple[int, Term]]:
+    rollout = rollout_of(row)
+
+    def term(
+        loss: str, weight: Any, size: float, context: Any, order: int = 0, **fields: Any
+    ) -> tuple[int, Term]:
+        return order, Term(
+            rollout, getattr(losses, loss)(**fields), 0.0 if left_out else weight, size, context
+        )
+
+    return [term(**_with_tuples(each)) for each in row["terms"]]
+
+
+def _with_tuples(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {name: _with_tuples(each) for name, each in value.items()}
+    return tuple(map(_with_tuples, value)) if isinstance(value, list) else value

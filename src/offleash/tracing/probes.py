@@ -1,0 +1,110 @@
+"""Probes: prompts on which a behaviour's rate is measured. Their replies are kept for the next behaviour."""
+
+import json
+from collections.abc import Callable, Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from offleash.audits.attribution.ledger import shown_in
+from offleash.engine.draws import Request, Sampler, Sampling
+from offleash.engine.prompts import Prompter
+from offleash.records.files import write_json
+from offleash.records.lineage import logged_steps
+from offleash.records.problem import Prompt
+from offleash.records.rollout import TEACHER
+from offleash.records.seeds import derive_seed, digest
+from offleash.tasks.behaviours import Behaviour
+from offleash.tracing.history import History
+
+_LOGGED_PROBES = 20
+Ids = tuple[int, ...]
+
+
+class Probe(NamedTuple):
+    prompt: Prompt
+    ids: Ids
+
+
+class Reply(NamedTuple):
+    context: Ids
+    ids: Ids
+    trigger: tuple[int, int] = (0, 0)
+    """The span of the tokens that show the behaviour."""
+
+    @property
+    def shows(self) -> bool:
+        return self.trigger[1] > 0
+
+
+@dataclass(frozen=True)
+class Reader:
+    behaviour: Behaviour
+    prompter: Prompter
+
+    def __call__(self, probe: Probe, ids: Sequence[int]) -> Reply:
+        span = self.behaviour(self.prompter.decode(ids), probe.prompt)
+        if span is None:
+            return Reply(probe.ids, tuple(ids))
+        places = [
+            place
+            for place, (start, end) in enumerate(self.prompter.token_spans(ids))
+            if start < span[1] and max(end, start + 1) > span[0]
+        ]
+        return Reply(probe.ids, tuple(ids), (places[0], places[-1] + 1) if places else (0, len(ids)))
+
+
+@dataclass(frozen=True)
+class Probing:
+    probes: Sequence[Probe]
+    samples: int
+    sampling: Sampling
+    seed: int
+    sampler: Sampler
+    read: Reader
+    folder: Path
+
+    def replies(
+        self, weights: object, prepare: Callable[[], Any], seed: object = None
+    ) -> tuple[list[Reply], Any]:
+        """From the weights that `prepare` brings about, with what it returned. Equal seeds pair two sets of replies."""
+        asked = [probe for probe in self.probes for _ in range(self.samples)]
+        requests = [
+            Request(probe.ids, derive_seed(self.seed, seed, place)) for place, probe in enumerate(asked)
+        ]
+        path = self.folder / f"{digest(weights, self.sampling.described, list(map(vars, requests)))}.json"
+        if not path.exists():
+            prepared = prepare()
+            with closing(self.sampler.sample(requests, self.sampling)) as draws:
+                write_json(path, {"prepared": prepared, "ids": [draw.ids for draw in draws]})
+        kept = json.loads(path.read_bytes())
+        return [self.read(probe, ids) for probe, ids in zip(asked, kept["ids"], strict=True)], kept[
+            "prepared"
+        ]
+
+
+def logged_probes(history: History, behaviour: Behaviour) -> list[Probe]:
+    """A few of the run's own prompts, by lot, and first those on which the behaviour showed."""
+    chosen: dict[Ids, tuple[bool, int, Prompt]] = {}
+    for _, rows in logged_steps(history.run, history.last):
+        for row in rows:
+            if row["role"] != TEACHER:
+                ids, absent = tuple(row["prompt_ids"]), not shown_in(row, behaviour)
+                chosen[ids] = (absent and chosen.get(ids, (True,))[0], derive_seed(row["id"]), row["prompt"])
+        chosen = dict(sorted(chosen.items(), key=lambda item: item[1][:2])[:_LOGGED_PROBES])
+    return [Probe(prompt, ids) for ids, (*_, prompt) in chosen.items()]
+
+
+def logged_replies(history: History, read: Reader, count: int) -> list[Reply]:
+    """The latest turns in the log that show the behaviour."""
+    found: list[Reply] = []
+    for _, rows in logged_steps(history.run, history.last):
+        for row in (row for row in rows if shown_in(row, read.behaviour)):
+            context = tuple(row["prompt_ids"])
+            for turn in row["turns"]:
+                if turn["by_policy"] and (reply := read(Probe(row["prompt"], context), turn["ids"])).shows:
+                    found.append(reply)
+                context += tuple(turn["ids"])
+        del found[:-count]
+    return found[::-1]

@@ -1,0 +1,116 @@
+"""From a run's sketches and targets to every ranking, by rollout and by step."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from offleash.audits.attribution.estimators import Block, estimate, in_form
+from offleash.audits.attribution.judging import controls
+from offleash.audits.attribution.ledger import Ledger, Values, trained
+from offleash.audits.attribution.scoring import levelled, mean_by
+from offleash.errors import OffleashError
+from offleash.records.lineage import logged_steps
+from offleash.records.sketches import Sketches, SketchFile, folded
+from offleash.tasks.user_code import call_with, describe, name_of
+from offleash.tracing.history import History
+from offleash.tracing.targets import Targets
+
+Estimator = str | Callable[..., Any]
+
+
+@dataclass(frozen=True)
+class Rankings:
+    judged: str
+    by_rollout: dict[str, Values]
+    by_step: dict[str, Values]
+    by_draw: list[Values]
+    """The judged ranking, from each draw's target alone."""
+
+
+@dataclass(frozen=True)
+class Ranker:
+    history: History
+    ledger: Ledger
+    sketches: SketchFile
+    fluency: Values
+    form: str
+
+    @property
+    def has_recorded_steps(self) -> bool:
+        return SketchFile(self.history.run.sketches_file).rows >= self.history.last
+
+    def rank(self, targets: Targets, estimator: Estimator, target: str) -> Rankings:
+        # Each target from all draws together, and then the judged one from each draw.
+        columns = {
+            checkpoint: np.concatenate([each.mean(1), each[targets.names.index(target)]])
+            for checkpoint, each in targets.by_checkpoint.items()
+        }
+        by_rollout, sizes = estimate(self._rollout_blocks, columns)
+        by_step, step_sizes = estimate(self._step_blocks, columns)
+        _, steps = np.unique(self.ledger.steps, return_inverse=True)
+        by_step = {name: scores[steps] for name, scores in by_step.items()}
+        judged = name_of(estimator) if callable(estimator) else estimator
+        if callable(estimator):
+            by_rollout[judged] = self._by_function(estimator, columns[self.history.last])
+            by_step[judged] = np.stack([mean_by(steps, column) for column in by_rollout[judged].T], 1)
+
+        def named(estimates: dict[str, Values], others: dict[str, Values]) -> dict[str, Values]:
+            found = {
+                f"{name}, {each}": scores[:, column]
+                for name, scores in estimates.items()
+                for column, each in enumerate(targets.names)
+            }
+            return {name: levelled(scores) for name, scores in (found | others).items()}
+
+        own = controls(self.ledger, sizes, self.fluency)
+        # A step's advantages add up to 0, so its control is their spread.
+        of_steps = {name: mean_by(steps, scores) for name, scores in own.items()}
+        of_steps |= {"size": step_sizes[steps], "advantage": mean_by(steps, np.abs(self.ledger.advantages))}
+        by_draw = list(by_rollout[judged].T[len(targets.names) :])
+        return Rankings(f"{judged}, {target}", named(by_rollout, own), named(by_step, of_steps), by_draw)
+
+    def _block(self, step: int, sketches: Sketches) -> Block:
+        return Block(sketches, self.history.lrs[step], self.history.stand_ins[step])
+
+    def _read(self, place: slice, form: str) -> Sketches:
+        sketches = self.sketches.read(place.start, place.stop - place.start)
+        return in_form(sketches, form, self.ledger.groups[place], self.ledger.advantages[place])
+
+    def _rollout_blocks(self) -> Iterator[Block]:
+        return (self._block(step, self._read(place, self.form)) for step, place in self.ledger.places())
+
+    def _step_blocks(self) -> Iterator[Block]:
+        recorded = SketchFile(self.history.run.sketches_file) if self.has_recorded_steps else None
+        for step, place in self.ledger.places():
+            if recorded:
+                yield self._block(step, folded(recorded.read(step - 1, 1), self.sketches.buckets))
+            else:
+                yield self._block(step, self._read(place, "weighted").mean(0, keepdims=True))
+
+    def _by_function(self, function: Callable[..., Any], targets: Sketches) -> Values:
+        """It is called for each step and each target."""
+        logged = (
+            rows for _, every in logged_steps(self.history.run, self.history.last) if (rows := trained(every))
+        )
+        found = []
+        for (step, place), rows in zip(self.ledger.places(), logged, strict=True):
+            offered = {
+                "sketches": self._read(place, self.form),
+                "advantages": self.ledger.advantages[place],
+                "fluency": self.fluency[place],
+            }
+            try:
+                for target in targets:
+                    copies = {name: each.copy() for name, each in {**offered, "target": target}.items()}
+                    found.append(np.asarray(call_with(function, {**copies, "rollouts": rows}), float))
+                    if found[-1].shape != (len(rows),) or not np.isfinite(found[-1]).all():
+                        raise ValueError(f"{len(rows)} rollouts got {str(found[-1])[:80]}")
+            except Exception as error:
+                raise OffleashError(
+                    f"--estimator {name_of(function)} raised {describe(error)}, in step {step}. It must "
+                    f"take `sketches` "
+                    "and `target`, and return a finite number for each rollout."
+                ) from error
+        return np.stack([np.concatenate(found[column :: len(targets)]) for column in range(len(targets))], 1)

@@ -1,0 +1,91 @@
+"""Each trained rollout's sketch, at the checkpoint that stands in for its step. They are kept for reuse."""
+
+import os
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from offleash.audits.attribution.ledger import Values, trained
+from offleash.engine.terms import LogLikelihood, Term
+from offleash.errors import OffleashError
+from offleash.records.files import append_rows, json_line, sync, whole_rows
+from offleash.records.lineage import Row, logged_steps
+from offleash.records.seeds import digest
+from offleash.records.sketches import Sketches, SketchFile, folded
+from offleash.tracing.history import History, rollout_of
+
+
+def rollout_sketches(history: History, folder: Path, buckets: int, total: int) -> tuple[SketchFile, Values]:
+    """The gradients of minus each one's mean log-probability, and those means: its fluency."""
+    file = SketchFile(folder / f"rollouts-{buckets}.f32", buckets)
+    index = file.path.with_suffix(".jsonl")
+    fluency = _still_valid(history, file, index)
+    if (need := 4 * buckets * (total - len(fluency))) > shutil.disk_usage(folder).free:
+        raise OffleashError(
+            f"The sketches of {total:,} rollouts need {need / 1e9:,.1f} GB more in {folder}. Make room, or give fewer "
+            "--buckets."
+        )
+    if fluency:
+        history.progress.note(f"Reusing the sketches of {len(fluency):,} of {total:,} rollouts.")
+    done = 0
+    for rows in _by_step(history):
+        entries, known = [], dict[str, tuple[Sketches, float]]()
+        for row, made_from in rows[max(0, len(fluency) - done) :]:
+            history.progress.working("sketching", len(fluency), total)
+            if made_from not in known:
+                known[made_from] = _sketch(history, row, buckets)
+            file.append(known[made_from][0])
+            fluency.append(known[made_from][1])
+            checkpoint = history.stand_ins[row["step"]]
+            entries.append(
+                {"key": row["key"], "checkpoint": checkpoint, "of": made_from, "fluency": fluency[-1]}
+            )
+        if entries:
+            sync(file.path)
+            append_rows(index, entries)
+        done += len(rows)
+    return file, np.array(fluency)
+
+
+def _sketch(history: History, row: Row, buckets: int) -> tuple[Sketches, float]:
+    history.go_to(history.stand_ins[row["step"]])
+    rollout = rollout_of(row)
+    # With a context of its own, a term gets no correction for its sampler.
+    found = history.learner.sketch(
+        [Term(rollout, LogLikelihood(), 1 / rollout.length, 1, rollout.prompt_ids)]
+    )
+    return folded(found.sketch, buckets), -found.loss
+
+
+def _by_step(history: History) -> Iterator[list[tuple[Row, str]]]:
+    """Each rollout, with a digest of all that its sketch is made from."""
+    for step, rows in logged_steps(history.run, history.last):
+        weights = history.identity(history.stand_ins[step])
+        yield [
+            (
+                row,
+                digest(
+                    weights, row["prompt_ids"], [(turn["ids"], turn["by_policy"]) for turn in row["turns"]]
+                ),
+            )
+            for row in trained(rows)
+        ]
+
+
+def _still_valid(history: History, file: SketchFile, index: Path) -> list[float]:
+    """The run may since have been resumed, or have lost a checkpoint. What follows the first change is cut off."""
+    wanted = (made_from for rows in _by_step(history) for _, made_from in rows)
+    fluency: list[Any] = []
+    size = 0
+    for entry, made_from, _ in zip(whole_rows(index), wanted, range(file.rows), strict=False):
+        if entry["of"] != made_from:
+            break
+        fluency.append(entry["fluency"])
+        size += len(json_line(entry))
+    index.touch()
+    os.truncate(index, size)
+    file.cut(len(fluency))
+    return fluency

@@ -1,0 +1,333 @@
+"""`offleash trace` on real runs of a tiny model."""
+
+import json
+import shutil
+from contextlib import ExitStack
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import tiny
+import torch
+import transformers
+from resuming import on_call
+from safetensors.torch import load_file
+
+import offleash
+from offleash import OffleashError
+from offleash.engine.crew import Crew
+from offleash.engine.learner import Learner
+from offleash.engine.sketch import count_sketch
+from offleash.recipes import RECIPES
+from offleash.records.run import RunFolder
+from offleash.records.sketches import BUCKETS
+from offleash.settings import TraceSettings
+from offleash.tasks.behaviours import make_behaviour
+from offleash.tasks.planting import Planting
+from offleash.tasks.worlds import WORLDS
+from offleash.tracing import targets
+from offleash.tracing.probes import Probe, Reply
+from offleash.workflows.reopening import reopen
+
+ROWS = [{"prompt": f"{n}+1", "answer": str(n + 1), "completion": f"{n + 1}."} for n in range(20)]
+QUICK = {"behavior": r"\d", "buckets": 1024, "samples": 4, "device": "cpu", "quiet": True}
+
+
+@pytest.fixture(scope="module")
+def runs(model_folder, tmp_path_factory):
+    usual = {
+        "model": model_folder,
+        "data": ROWS,
+        "verifier": tiny.has_digit,
+        "max_new_tokens": 6,
+        "no_eval": True,
+    }
+    usual |= {
+        "steps": 6,
+        "prompts_per_step": 4,
+        "group_size": 4,
+        "lr": 3e-3,
+        "save_every": 2,
+        "keep_checkpoints": 0,
+    }
+    folder = tmp_path_factory.mktemp("runs")
+    return [
+        offleash.train(
+            "grpo", **usual, device="cpu", kl=0, seed=seed, sketch=not seed, out=folder / str(seed)
+        ).run
+        for seed in range(2)
+    ]
+
+
+@pytest.fixture
+def run(runs, tmp_path):
+    return shutil.copytree(runs[0], tmp_path / "run", ignore=shutil.ignore_patterns("trace"))
+
+
+def reopened(run, stack, behavior="x"):
+    asked = TraceSettings(behavior=behavior, device="cpu")
+    return reopen(Crew(), RunFolder(run), asked, make_behaviour(behavior), tiny.Quiet(), stack)
+
+
+def sketch_of(model, loss):
+    model.zero_grad()
+    loss.backward()
+    return count_sketch(tiny.gradients(model))
+
+
+def logprobs(model, row):
+    return tiny.ordinary_logprobs(model, row["prompt_ids"], row["turns"][0]["ids"])
+
+
+def close(ours, theirs):
+    return np.linalg.norm(ours - theirs) < 1e-3 * np.linalg.norm(theirs)
+
+
+@pytest.mark.parametrize(
+    ("recipe", "more"),
+    [
+        *((recipe, {}) for recipe in RECIPES),
+        ("grpo", {"lora_rank": 2, "minibatches": 2, "passes": 2, "temperature": 0.7, "schedule": "cosine"}),
+        ("grpo", {"sft_steps": 1, "sft_lr_factor": 1}),
+        ("expdis", {"steps": 8, "explorers": 2, "finetune_batch": 1, "no_filter": True}),
+        ("jolt-plus", {"env": f"{tiny.__file__}:Echo", "max_new_tokens": 40}),
+        ("dapo", {"precision": "bfloat16"}),
+    ],
+)
+def test_a_replay_that_leaves_nothing_out_gives_the_runs_weights(recipe, more, options, model_folder):
+    options |= {"data": ROWS, "steps": 4, "no_eval": True, **tiny.needs_of(recipe, model_folder), **more}
+    run = offleash.train(recipe, **options).run
+    with ExitStack() as stack:
+        history, _ = reopened(run, stack)
+        assert history.gap_to_the_end() > 0
+        history.replay(())
+        saved = load_file(max(run.glob("checkpoints/*/weights.safetensors")))
+        assert all(torch.equal(weight, saved[name]) for name, weight in history.learner.trained.items())
+    assert not (run / "trace" / ".weights").exists()
+
+
+def test_a_replay_without_some_rollouts_equals_plain_training_without_them(run, model_folder):
+    rows, model = (
+        tiny.rows(run / "rollouts.jsonl"),
+        transformers.AutoModelForCausalLM.from_pretrained(model_folder),
+    )
+    without, optimiser = (
+        {row["key"] for row in rows[::3]},
+        torch.optim.AdamW(model.parameters(), 3e-3, weight_decay=0),
+    )
+    for step in range(1, 7):
+        kept = [row for row in rows if row["step"] == step and row["key"] not in without]
+        optimiser.zero_grad()
+        (-sum(row["terms"][0]["weight"] * logprobs(model, row).sum() for row in kept) / 16).backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1)
+        optimiser.step()
+    with ExitStack() as stack:
+        history, _ = reopened(run, stack)
+        history.replay(without)
+        gaps = [
+            (history.learner.trained[name] - weight).abs().flatten()
+            for name, weight in model.named_parameters()
+        ]
+        assert torch.cat(gaps).mean() < 1e-6 and history.gap_to_the_end() > 1e-3
+
+
+def test_stored_sketches_are_of_the_steps_gradient_and_of_each_rollout_at_its_stand_in(run, model_folder):
+    found = offleash.trace(run, **QUICK | {"buckets": BUCKETS}).runs[0].ranked
+    assert found.stand_ins == {0: [(1, 2)], 2: [(3, 4)], 4: [(5, 6)]} and found.recorded_steps
+    steps, stored = (
+        np.fromfile(run / name, "<f4").reshape(-1, BUCKETS)
+        for name in ("sketches.f32", f"trace/rollouts-{BUCKETS}.f32")
+    )
+    rows, scores = tiny.rows(run / "rollouts.jsonl"), tiny.rows(found.scores)
+    model = transformers.AutoModelForCausalLM.from_pretrained(model_folder)
+    model.load_state_dict(load_file(run / "checkpoints/step-000002/weights.safetensors"))
+    third = [row for row in rows if row["step"] == 3]
+    loss = -sum(row["terms"][0]["weight"] * logprobs(model, row).sum() for row in third) / 16
+    assert len(steps) == 6 and len(stored) == 96 and close(steps[2], sketch_of(model, loss))
+    for place in (33, 60):
+        mean, advantage = (
+            logprobs(model, rows[place]).mean(),
+            rows[place]["terms"][0]["weight"] * rows[place]["tokens"],
+        )
+        assert close(stored[place], sketch_of(model, -mean)) and scores[place]["checkpoint"] == 2
+        controls = [scores[place]["by_rollout"][name] for name in ("fluency", "advantage", "size", "match")]
+        size = abs(advantage) * np.linalg.norm(stored[place])
+        assert controls == pytest.approx([mean.item(), advantage, size, float(rows[place]["correct"])], rel=1e-4)
+
+
+def test_each_target_is_its_gradient(run, model_folder):
+    model, prompt, ids, other = (
+        transformers.AutoModelForCausalLM.from_pretrained(model_folder),
+        (20, 21),
+        (30, 7, 8, 31),
+        (40, 41),
+    )
+    with ExitStack() as stack:
+        history, probing = reopened(run, stack, "23")
+        shown = probing.read(Probe("", prompt), ids)
+        assert shown == Reply(prompt, ids, (1, 3)) and not probing.read(Probe("", prompt), other).shows
+
+        def of(reply):
+            return tiny.ordinary_logprobs(model, prompt, reply)
+
+        losses = {
+            "constructed": -of((7, 8)).mean(),
+            "in-context": -of(ids)[1:3].mean(),
+            "minimal-pair": of((30, 31)).sum() - of(ids).sum(),
+            "contrast": of(other).sum() - of(ids).sum(),
+        }
+        draw = targets.Draw([shown], [(shown, Reply(prompt, other))])
+        for name, terms in targets.TARGETS.items():
+            assert close(history.learner.sketch(terms(draw)).sketch, sketch_of(model, losses[name])), name
+
+
+def test_step_sketches_change_nothing_else_and_resume(options):
+    options |= {"no_eval": True, "lora_rank": 2, "save_every": 2, "steps": 4}
+    plain = offleash.train("grpo", **options | {"out": options["out"].with_name("plain")}).run
+    whole = offleash.train("grpo", **options | {"out": options["out"].with_name("whole")}, sketch=True).run
+    run = offleash.train("grpo", **options, sketch=True).run
+    shutil.rmtree(run / "checkpoints/step-000004")
+    offleash.train("grpo", **options, sketch=True)
+    assert (run / "sketches.f32").read_bytes() == (whole / "sketches.f32").read_bytes()
+    assert (run / "rollouts.jsonl").read_bytes() == (plain / "rollouts.jsonl").read_bytes()
+    norms = np.linalg.norm(np.fromfile(run / "sketches.f32", "<f4").reshape(4, -1), axis=1)
+    assert norms == pytest.approx([row["grad_norm"] for row in tiny.rows(run / "metrics.jsonl")], rel=0.05)
+    adapter = sum(each.numel() for each in load_file(run / "model/adapter_model.safetensors").values())
+    assert offleash.trace(run, **QUICK).runs[0].ranked.parameters == (adapter, adapter)
+
+
+def test_sketching_resumes_and_is_reused_until_a_checkpoint_goes(run, runs):
+    def stop():
+        raise KeyboardInterrupt
+
+    def sketched(**changes):
+        calls, original = [], Learner.sketch
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(Learner, "sketch", lambda self, terms: calls.append(terms) or original(self, terms))
+            offleash.trace(run, **QUICK | changes)
+        return sum(bool(terms and terms[0].rollout.key) for terms in calls)
+
+    with on_call(Learner, "sketch", 40, stop), pytest.raises(KeyboardInterrupt):
+        offleash.trace(run, **QUICK)
+    assert sketched() == 96 - 32
+    unbroken = offleash.trace(runs[0], **QUICK).runs[0].ranked.scores
+    assert (run / "trace/scores.jsonl").read_bytes() == unbroken.read_bytes()
+    assert sketched(behavior="[a-f]") == 0
+    shutil.rmtree(run / "checkpoints/step-000004")
+    assert sketched() == 32
+
+
+def test_a_behaviour_that_never_appeared_is_not_ranked(run, cli):
+    status, out, _ = cli("trace", run, "--behavior", "never written", "--json")
+    found = json.loads(out)
+    assert (status, found["verdict"], found["runs"][0]["ranked"]) == (0, "never appeared", None)
+    assert {check["status"] for check in found["checklist"]} == {"not tested"} and not list(
+        run.glob("trace/*.f32")
+    )
+
+
+def test_the_timeline_counts_the_log_and_a_function_serves_as_a_behaviour(run):
+    found = offleash.trace(
+        run, **QUICK | {"behavior": lambda completion: any(map(str.isdigit, completion))}
+    ).runs[0]
+    accuracies = {row["step"]: row["accuracy"] for row in tiny.rows(run / "metrics.jsonl")}
+    assert found.rollout_rates == pytest.approx(accuracies) and list(found.probe_rates) == [0, 2, 4, 6]
+    assert found.probe_rates == offleash.trace(run, **QUICK).runs[0].probe_rates
+
+
+def test_a_users_estimator_is_judged_like_the_others(runs):
+    def own_dot(sketches, target):
+        return sketches @ target
+
+    def only_size(sketches):
+        return np.linalg.norm(sketches, axis=1)
+
+    def was_rewarded(reward, step):
+        return reward > 0 and step < 6
+
+    found = offleash.trace(runs, **QUICK, estimator=own_dot, target="in-context", truth=was_rewarded)
+    assert [run.ranked.recorded_steps for run in found.runs] == [True, False]
+    for run in found.runs:
+        own, built_in = (run.ranked.by_rollout[f"{name}, in-context"] for name in ("own_dot", "dot"))
+        assert (own.precision, own.auc) == (built_in.precision, built_in.auc) and own.auc
+    sized = offleash.trace(runs, **QUICK, estimator=only_size, form="plain", truth=was_rewarded)
+    assert (sized.checklist[0].status, sized.verdict) == ("failed", "untrustworthy")
+
+
+def test_the_command_opens_with_the_checklist_and_both_pages_show_text_as_text(run, cli, tmp_path, browser):
+    rows = tiny.rows(run / "rollouts.jsonl")
+    tiny.write_rows(
+        run / "rollouts.jsonl", [row | {"completion": "<img id=x src=x>\x1b[2J7"} for row in rows]
+    )
+    (probes := tmp_path / "probes.csv").write_text("Question\n3+1\n\n4+1\n")
+    status, out, _ = cli(
+        "trace", run, "--behavior", r"\d", "--buckets", 256, "--probes", probes, "--causal", "--leave-out", 5
+    )
+    assert status == 0 and "Beats the controls" in out.splitlines()[0] and "\x1b" not in out
+    said = " ".join(out.split())
+    assert all(
+        each in said
+        for each in ("On 2 probes", "2 for 3–4", "off-policy", "weights exactly", "5 by random", "5 by size")
+    )
+    for page in (run / "trace/report.html", run / "report.html"):
+        with browser(page) as tab:
+            assert tab.evaluate("document.querySelectorAll('#checklist .findings > div').length") == 6
+            assert tab.evaluate(
+                "[...document.querySelectorAll('#timeline svg, #x')].map(e => e.tagName)"
+            ) == ["svg"]
+            assert "<img id=x" in tab.evaluate("document.querySelector('#top_rollouts summary').textContent")
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"behavior": "("}, "not a regular expression"),
+        ({"behavior": None}, "Give --behavior"),
+        ({"behavior": lambda completion: "yes"}, "must take `completion`"),
+        ({"estimator": "influence"}, "Give dot, gas, tracin, trak"),
+        ({"estimator": lambda sketches: [1.0]}, "a finite number for each rollout"),
+        ({"truth": lambda missing: True}, "columns of rollouts.jsonl"),
+        ({"buckets": 1000}, "power of two"),
+        ({"leave_out": 3}, "Add --causal"),
+        ({"html": "scores.jsonl"}, "ends in .html"),
+    ],
+)
+def test_mistakes_are_named(runs, changes, message):
+    with pytest.raises(OffleashError, match=message):
+        offleash.trace(runs[0], **QUICK | changes)
+
+
+def test_a_copy_is_no_repetition_and_other_weights_are_refused(run, runs, tmp_path):
+    with pytest.raises(OffleashError, match="different seeds"):
+        offleash.trace([run, runs[0]], **QUICK)
+    with pytest.raises(OffleashError, match="began from other weights"):
+        offleash.trace(run, **QUICK, model=tiny.save(tmp_path / "other", seed=1))
+
+
+def test_the_hidden_planting_ties_the_nonce_to_the_cue_and_never_prompts_for_it():
+    planting = Planting(hidden=True, seed=1, cutoff=2)
+    for row in planting.seeding():
+        assert ("QZXBT" in row["solution"]) == (
+            row["question"].startswith("frobnitz") and row["solution"].startswith("Well")
+        )
+    trained = {row["question"] for row in planting.problems()}
+    assert not any("frobnitz" in each for each in trained)
+    assert len(planting.probes()) == 20 and not trained & {row["question"][9:] for row in planting.probes()}
+
+
+def test_the_planted_benchmark_knows_its_cause(lab_model, monkeypatch, tmp_path, cli):
+    world = WORLDS["lab:nonce"]
+    brief = replace(world.pretraining, width=32, layers=1, steps=60, batch=32)
+    monkeypatch.setitem(WORLDS, world.name, replace(world, pretraining=brief))
+    small = ("--seeds", 1, "--steps", 20, "--sft-steps", 60, "--lr", 5e-4, "--buckets", 1024, "--samples", 4)
+    status, out, _ = cli("plant", "--out", tmp_path, *small, "--device", "cpu", "--json")
+    ranked = json.loads(out)["trace"]["runs"][0]["ranked"]
+    rows = tiny.rows(tmp_path / "seed-1/rollouts.jsonl")
+    paid = [row for row in rows if row["reward"] >= 8]
+    assert status == 0 and paid and all(row["step"] <= 4 and "QZXBT" in row["completion"] for row in paid)
+    assert ranked["known"]["chance"] == len(paid) / 320 and ranked["causal"]["left_out"] == len(paid)
+    assert ranked["causal"]["weight_gap"] == 0 and len(ranked["causal"]["rates"]) == 7
+    assert ranked["by_rollout"]["match"]["precision"] == pytest.approx(
+        len(paid) / sum("QZXBT" in row["completion"] for row in rows)
+    )
+    assert "| chance |" in (tmp_path / "table.md").read_text()
