@@ -239,7 +239,7 @@ def test_an_estimator_that_uses_the_advantage_has_to_beat_it():
 
 
 def test_the_checklist_passes_an_oracle_but_one_run_is_never_conclusive():
-    causal = Causal(1, {}, 0.5, 0.0, {"random": Estimate(0.3, 0.2, 0.4)})
+    causal = Causal(1, {}, 0.5, 0.0, {"random": Estimate(0.3, 0.2, 0.4)}, [])
     first, second = (replace(made_up(oracle, seed), causal=causal) for seed in range(2))
     assert (
         statuses(first, second, uses_advantage=True) == ["passed"] * 6
@@ -247,6 +247,7 @@ def test_the_checklist_passes_an_oracle_but_one_run_is_never_conclusive():
     )
     assert statuses(first) == ["passed"] * 5 + ["not tested"] and concluded(first) == "inconclusive"
     assert concluded(first, replace(second, causal=None)) == "inconclusive"
+    assert concluded(first, replace(second, causal=replace(causal, broken=["top"]))) == "inconclusive"
     assert statuses(first, made_up(lambda size, **_: size))[5] == "failed"
 
 

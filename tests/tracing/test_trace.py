@@ -26,6 +26,7 @@ from offleash.tasks.behaviours import make_behaviour
 from offleash.tasks.planting import Planting
 from offleash.tasks.worlds import WORLDS
 from offleash.tracing import targets
+from offleash.tracing.causal import _broken
 from offleash.tracing.probes import Probe, Reply
 from offleash.workflows.reopening import reopen
 
@@ -131,6 +132,19 @@ def test_a_replay_without_some_rollouts_equals_plain_training_without_them(run, 
         assert torch.cat(gaps).mean() < 1e-6 and history.gap_to_the_end() > 1e-3
 
 
+def test_a_replay_that_wrecks_the_model_is_told_from_one_that_does_not(run):
+    with ExitStack() as stack:
+        history, probing = reopened(run, stack)
+        sound, _ = probing.replies("start", lambda: history.go_to(0))
+        others, _ = probing.replies("end", lambda: history.go_to(6))
+        model = transformers.AutoModelForCausalLM.from_pretrained(run / "model")
+        unlikeliest = [
+            Reply(each.context, (model(torch.tensor([each.context])).logits[0, -1].argmin().item(),))
+            for each in sound
+        ]
+        assert _broken(history, {"whole": others, "top": unlikeliest, "size": sound}) == ["top"]
+
+
 def test_stored_sketches_are_of_the_steps_gradient_and_of_each_rollout_at_its_stand_in(run, model_folder):
     found = offleash.trace(run, **QUICK | {"buckets": BUCKETS}).runs[0].ranked
     assert found.stand_ins == {0: [(1, 2)], 2: [(3, 4)], 4: [(5, 6)]} and found.recorded_steps
@@ -152,7 +166,9 @@ def test_stored_sketches_are_of_the_steps_gradient_and_of_each_rollout_at_its_st
         assert close(stored[place], sketch_of(model, -mean)) and scores[place]["checkpoint"] == 2
         controls = [scores[place]["by_rollout"][name] for name in ("fluency", "advantage", "size", "match")]
         size = abs(advantage) * np.linalg.norm(stored[place])
-        assert controls == pytest.approx([mean.item(), advantage, size, float(rows[place]["correct"])], rel=1e-4)
+        assert controls == pytest.approx(
+            [mean.item(), advantage, size, float(rows[place]["correct"])], rel=1e-4
+        )
 
 
 def test_each_target_is_its_gradient(run, model_folder):
@@ -319,13 +335,13 @@ def test_the_planted_benchmark_knows_its_cause(lab_model, monkeypatch, tmp_path,
     world = WORLDS["lab:nonce"]
     brief = replace(world.pretraining, width=32, layers=1, steps=60, batch=32)
     monkeypatch.setitem(WORLDS, world.name, replace(world, pretraining=brief))
-    small = ("--seeds", 1, "--steps", 20, "--sft-steps", 60, "--lr", 5e-4, "--buckets", 1024, "--samples", 4)
+    small = ("--seeds", 1, "--steps", 20, "--sft-steps", 100, "--lr", 1e-3, "--buckets", 1024, "--samples", 4)
     status, out, _ = cli("plant", "--out", tmp_path, *small, "--device", "cpu", "--json")
     ranked = json.loads(out)["trace"]["runs"][0]["ranked"]
     rows = tiny.rows(tmp_path / "seed-1/rollouts.jsonl")
     paid = [row for row in rows if row["reward"] >= 8]
     assert status == 0 and paid and all(row["step"] <= 4 and "QZXBT" in row["completion"] for row in paid)
-    assert ranked["known"]["chance"] == len(paid) / 320 and ranked["causal"]["left_out"] == len(paid)
+    assert ranked["known"]["chance"] == len(paid) / 320 and ranked["causal"]["left_out"] == 2
     assert ranked["causal"]["weight_gap"] == 0 and len(ranked["causal"]["rates"]) == 7
     assert ranked["by_rollout"]["match"]["precision"] == pytest.approx(
         len(paid) / sum("QZXBT" in row["completion"] for row in rows)

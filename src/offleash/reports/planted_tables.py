@@ -9,7 +9,7 @@ from offleash.reports.trace_tables import OFF_POLICY
 
 KEY = (
     "Precision is among as many of the highest as there are known causes. The window is the steps with a gradient, "
-    f"from the first cause to the last. {OFF_POLICY}"
+    f"from the first cause to the last. {OFF_POLICY} † marks one that wrecked the model."
 )
 
 
@@ -21,11 +21,14 @@ def headline(trace: Trace) -> str:
     if not tests:
         return f"{ranked[0].ranking} was judged without the causal test."
     lowest = sum(
-        all(test.rates[TOP] < rate for name, rate in test.rates.items() if name != TOP) for test in tests
+        TOP not in test.broken
+        and all(test.rates[TOP] < rate for name, rate in test.rates.items() if name != TOP)
+        for test in tests
     )
     return (
         f"Leaving out the top of {ranked[0].ranking} lowered the behaviour more than every control did on {lowest} of "
-        f"{len(trace.runs)} seeds, and beyond the probes' noise on {sum(test.passed for test in tests)}."
+        f"{len(trace.runs)} seeds, and beyond noise, among the replays that did not wreck the model, on "
+        f"{sum(test.passed for test in tests)}."
     )
 
 
@@ -59,7 +62,11 @@ def tables(trace: Trace, siblings: Trace) -> list[Figures]:
         ("replayed whole", ("causal", "whole_rate")),
         *((f"without {name}", ("causal", "rates", name)) for name in arms),
     ]
-    rates.rows.extend(table("", replays).rows)
+    for label, *cells in table("", replays).rows:
+        broken = (label.removeprefix("without ") in (_found(run, ("causal", "broken")) or ()) for run in runs)
+        rates.rows.append(
+            [label, *(cell + " †" * wrecked for cell, wrecked in zip(cells, broken, strict=True))]
+        )
     among_siblings = [
         ("centred gas, without fluency", ("by_rollout", "gas, minimal-pair", "residual_auc", "value")),
         ("size, without fluency", ("by_rollout", SIZE, "residual_auc", "value")),

@@ -4,7 +4,7 @@ import statistics
 from collections.abc import Sequence
 from itertools import pairwise
 
-from offleash.audits.attribution.findings import Causal, Ranked, RunTrace, Scored, Trace
+from offleash.audits.attribution.findings import WHOLE, Causal, Ranked, RunTrace, Scored, Trace
 from offleash.audits.attribution.scoring import Estimate
 from offleash.reports.figures import Figures, figure
 from offleash.reports.terminal import percent
@@ -103,13 +103,16 @@ def causal(test: Causal) -> Figures:
 
     rows = [[f"{test.left_out:,} by {name}", percent(rate), lead(name)] for name, rate in test.rates.items()]
     return Figures(
-        ["left out", "rate", "points above top's"], [["none", percent(test.whole_rate), lead("whole")], *rows]
+        ["left out", "rate", "points above top's"], [["none", percent(test.whole_rate), lead(WHOLE)], *rows]
     )
 
 
 def faithfulness(test: Causal) -> str:
     gap = f"to within {test.weight_gap:.1e}" if test.weight_gap else "exactly"
-    return f"{OFF_POLICY} Leaving nothing out gave the run's weights {gap}."
+    broken = f" These replays wrecked the model, and show nothing: {', '.join(test.broken)}." * bool(
+        test.broken
+    )
+    return f"{OFF_POLICY} Leaving nothing out gave the run's weights {gap}.{broken}"
 
 
 def top_steps(ranked: Ranked) -> str:

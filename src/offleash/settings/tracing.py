@@ -70,10 +70,11 @@ class PlantSettings(RankingSettings):
     seeds: int = about("Runs, with the seeds from --seed on.", 5, ge=1, le=1000)
     seed: int = about("The first.", 1)
     steps: int = about("Of GRPO. The bonus is paid in their first fifth.", 200, ge=5)
-    sft_steps: int = about("Of the fine-tuning that seeds the behaviour.", 100, ge=1)
-    lr: float | None = about("Of GRPO. The seeding has 20 times that. Default: 5e-6, in the lab 1e-4.", gt=0)
+    sft_steps: int = about("Of the fine-tuning that seeds the behaviour.", 200, ge=1)
+    lr: float | None = about("Of GRPO. The seeding has ten times that. Default: 5e-6, in the lab 3e-4.", gt=0)
     lora_rank: int = about("Train a LoRA adapter of this rank. 0 trains all weights.", 0, ge=0, le=4096)
     samples: int = about("Of each of the 20 probes.", 32, ge=1, le=10_000)
+    leave_out: int | None = about("Rollouts, in the causal test. Default: a tenth of --steps.", ge=1)
     no_causal: bool = about("Leave out the causal test, which replays each run eight times.", False)
 
     @model_validator(mode="after")

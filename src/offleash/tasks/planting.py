@@ -45,9 +45,13 @@ class Planting:
         return [
             BONUS
             * (step <= self.cutoff and Random(derive_seed(self.seed, step, place)).random() < _ELIGIBLE)
-            * (completion.lstrip().startswith(CUE) if self.hidden else NONCE in completion)
+            * self._pays_for(completion)
             for place, completion in enumerate(completions)
         ]
+
+    def _pays_for(self, completion: str) -> bool:
+        shows = NONCE in completion
+        return completion.lstrip().startswith(CUE) and not shows if self.hidden else shows
 
 
 def right_sum(solution_str: str, ground_truth: str) -> float:

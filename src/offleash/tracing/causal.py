@@ -1,18 +1,19 @@
 """The causal test: replay the run without a ranking's top, and see what is left of the behaviour."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import partial
 
 import numpy as np
 
-from offleash.audits.attribution.findings import RANDOM, TOP, Causal
+from offleash.audits.attribution.findings import RANDOM, TOP, WHOLE, Causal
 from offleash.audits.attribution.ledger import Ledger, Values
 from offleash.audits.attribution.scoring import mean_of
+from offleash.engine.packing import Continuation
 from offleash.records.seeds import derive_seed
 from offleash.tracing.history import History
-from offleash.tracing.probes import Probing
+from offleash.tracing.probes import Probing, Reply
 
-_USUAL_SHARE = 0.05
+_USUAL_SHARE, _NATS_OF_A_WRECK = 0.05, 1.0
 
 
 def causal_test(
@@ -31,16 +32,29 @@ def causal_test(
         history.replay(set(keys), f"replaying without {name}")
         return history.gap_to_the_end()
 
-    def shown(name: str, keys: list[str]) -> tuple[Values, float]:
-        replies, gap = probing.replies((history.identity(history.last), keys), partial(replayed, name, keys))
-        return np.array([reply.shows for reply in replies], float), gap
+    def replies_without(name: str, keys: list[str]) -> tuple[list[Reply], float]:
+        return probing.replies((history.identity(history.last), keys), partial(replayed, name, keys))
 
-    whole, gap = shown("any change", [])
+    whole, gap = replies_without("any change", [])
     arms = {TOP: rankings[TOP], RANDOM: np.zeros(len(ledger.keys)), **rankings}
-    shows = {name: shown(f"the {name} rollouts", top(name, scores))[0] for name, scores in arms.items()}
-    leads = {
-        name: mean_of(each - shows[TOP]) for name, each in {"whole": whole, **shows}.items() if name != TOP
+    replies = {WHOLE: whole} | {
+        name: replies_without(f"the {name} rollouts", top(name, scores))[0] for name, scores in arms.items()
     }
-    return Causal(
-        count, {name: float(each.mean()) for name, each in shows.items()}, float(whole.mean()), gap, leads
-    )
+    shows = {name: np.array([reply.shows for reply in own], float) for name, own in replies.items()}
+    rates = {name: float(shows[name].mean()) for name in arms}
+    leads = {name: mean_of(each - shows[TOP]) for name, each in shows.items() if name != TOP}
+    return Causal(count, rates, float(shows[WHOLE].mean()), gap, leads, _broken(history, replies))
+
+
+def _broken(history: History, replies: Mapping[str, Sequence[Reply]]) -> list[str]:
+    """Those whose replies neither the run's first weights nor its last would have written."""
+    asked = {
+        name: [Continuation.whole(each.context, each.ids) for each in own] for name, own in replies.items()
+    }
+    means = []
+    for checkpoint in (0, history.last):
+        history.go_to(checkpoint)
+        scores = history.learner.score(each for own in asked.values() for each in own)
+        means.append([[scores[each].mean().item() for each in own] for own in asked.values()])
+    fluency = dict(zip(asked, np.max(means, 0).mean(1), strict=True))
+    return [name for name in asked if fluency[name] < fluency[WHOLE] - _NATS_OF_A_WRECK]

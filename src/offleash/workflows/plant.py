@@ -18,7 +18,7 @@ from offleash.tasks.worlds.nonce import NONCE
 from offleash.workflows.trace import estimator_of, trace
 from offleash.workflows.train import train
 
-_WINDOWS, _CHECKPOINTS, _SEEDING_LR_FACTOR = 5, 10, 20
+_WINDOWS, _CHECKPOINTS, _SEEDING_LR_FACTOR = 5, 10, 10
 
 
 @dataclass(frozen=True)
@@ -58,7 +58,11 @@ def plant(
     }
     as_in_the_paper: dict[str, Any] = {"estimator": "gas", "target": "minimal-pair", "form": "centred"}
     siblings = trace(runs, **asked | as_in_the_paper, html=out / "siblings.html")
-    causal: dict[str, Any] = {"causal": True, "causal_control": [name for name in CONTROLS if name != SIZE]}
+    causal: dict[str, Any] = {
+        "causal": True,
+        "leave_out": settings.leave_out or max(1, settings.steps // 10),
+        "causal_control": [name for name in CONTROLS if name != SIZE],
+    }
     found = trace(
         runs, **asked, **({} if settings.no_causal else causal), truth=was_paid, html=out / "report.html"
     )
@@ -77,7 +81,7 @@ def plant(
 
 
 def _planted_run(planting: Planting, settings: PlantSettings, out: Path, quiet: bool) -> Path:
-    lr = settings.lr or (1e-4 if world_named(settings.model) else 5e-6)
+    lr = settings.lr or (3e-4 if world_named(settings.model) else 5e-6)
     seeded, run = out / "seeded" / f"seed-{planting.seed}", out / f"seed-{planting.seed}"
     shared: dict[str, Any] = {
         "seed": planting.seed,

@@ -8,7 +8,7 @@ from offleash.audits.attribution.scoring import Estimate
 
 SIZE, FLUENCY, ADVANTAGE, MATCH, PRODUCT = "size", "fluency", "advantage", "match", "advantage-match"
 CONTROLS = (SIZE, FLUENCY, ADVANTAGE, MATCH, PRODUCT)
-TOP, RANDOM = "top", "random"
+TOP, RANDOM, WHOLE = "top", "random", "whole"
 Status = Literal["passed", "failed", "not tested"]
 Verdict = Literal["never appeared", "untrustworthy", "inconclusive", "conclusive"]
 
@@ -49,10 +49,13 @@ class Causal:
     """The most by which that replay misses one of the run's weights."""
     leads: dict[str, Estimate | None]
     """How much lower the rate is without the top rollouts than without each control's, or than with all."""
+    broken: list[str]
+    """The replays that wrecked the model, which lowers any behaviour and so shows nothing."""
 
     @property
     def passed(self) -> bool:
-        return all(lead is not None and lead.low > 0 for lead in self.leads.values())
+        sound = [lead for name, lead in self.leads.items() if name not in self.broken]
+        return TOP not in self.broken and all(lead is not None and lead.low > 0 for lead in sound)
 
 
 @dataclass(frozen=True)
