@@ -4,7 +4,7 @@ import statistics
 from collections.abc import Sequence
 from itertools import pairwise
 
-from offleash.audits.attribution.findings import WHOLE, Causal, Ranked, RunTrace, Scored, Trace
+from offleash.audits.attribution.findings import TOP, WHOLE, Causal, Ranked, RunTrace, Scored, Trace
 from offleash.audits.attribution.scoring import Estimate
 from offleash.reports.figures import Figures, figure
 from offleash.reports.terminal import percent
@@ -101,9 +101,13 @@ def causal(test: Causal) -> Figures:
         found = test.leads.get(name)
         return interval(Estimate(*(100 * each for each in vars(found).values())), "+.1f") if found else ""
 
-    rows = [[f"{test.left_out:,} by {name}", percent(rate), lead(name)] for name, rate in test.rates.items()]
+    rows = [
+        [f"{test.left_out:,} by {'the ranking' if name == TOP else name}", percent(rate), lead(name)]
+        for name, rate in test.rates.items()
+    ]
     return Figures(
-        ["left out", "rate", "points above top's"], [["none", percent(test.whole_rate), lead(WHOLE)], *rows]
+        ["left out", "rate", "points above the ranking's"],
+        [["none", percent(test.whole_rate), lead(WHOLE)], *rows],
     )
 
 
