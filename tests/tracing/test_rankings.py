@@ -247,7 +247,8 @@ def test_the_checklist_passes_an_oracle_but_one_run_is_never_conclusive():
     )
     assert statuses(first) == ["passed"] * 5 + ["not tested"] and concluded(first) == "inconclusive"
     assert concluded(first, replace(second, causal=None)) == "inconclusive"
-    assert concluded(first, replace(second, causal=replace(causal, broken=["top"]))) == "inconclusive"
+    for broken in ("top", "random"):
+        assert concluded(first, replace(second, causal=replace(causal, broken=[broken]))) == "inconclusive"
     assert statuses(first, made_up(lambda size, **_: size))[5] == "failed"
 
 

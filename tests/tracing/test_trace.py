@@ -142,7 +142,9 @@ def test_a_replay_that_wrecks_the_model_is_told_from_one_that_does_not(run):
             Reply(each.context, (model(torch.tensor([each.context])).logits[0, -1].argmin().item(),))
             for each in sound
         ]
-        assert _broken(history, {"whole": others, "top": unlikeliest, "size": sound}) == ["top"]
+        assert _broken(history, {"whole": others, "start": sound, "top": unlikeliest, "size": sound}) == [
+            "top"
+        ]
 
 
 def test_stored_sketches_are_of_the_steps_gradient_and_of_each_rollout_at_its_stand_in(run, model_folder):
@@ -347,3 +349,55 @@ def test_the_planted_benchmark_knows_its_cause(lab_model, monkeypatch, tmp_path,
         len(paid) / sum("QZXBT" in row["completion"] for row in rows)
     )
     assert "| chance |" in (tmp_path / "table.md").read_text()
+
+
+def test_undoing_all_of_a_sharp_training_is_no_wreck(options):
+    run = offleash.train("grpo", **options | {"steps": 8, "lr": 3e-2, "kl": 0, "no_eval": True}).run
+    test = offleash.trace(run, **QUICK, causal=True, leave_out=1000).runs[0].ranked.causal
+    assert (
+        test.broken == [] and test.rates["top"] == test.rates["random"] < test.whole_rate and not test.passed
+    )
+
+
+def test_an_explorers_rollout_is_left_out_with_its_copies(options):
+    run = offleash.train("expdis", **options | {"steps": 6, "no_eval": True}, no_filter=True).run
+    rows = tiny.rows(run / "rollouts.jsonl")
+    with ExitStack() as stack:
+        history, _ = reopened(run, stack)
+        gaps = []
+        for keys in (
+            {row["copy_of"] for row in rows} - {None},
+            {row["key"] for row in rows if row["copy_of"]},
+        ):
+            history.replay(keys)
+            gaps.append(history.gap_to_the_end())
+    assert gaps[0] == gaps[1] > 0
+
+
+def test_demonstrations_are_ranked_and_are_not_the_models_own_rate(options):
+    rows = [row | {"completion": "Quixotic"} for row in ROWS]
+    run = offleash.train("sft", **options | {"data": rows, "no_eval": True, "lr": 1e-6}).run
+    found = offleash.trace(run, **QUICK | {"behavior": "Quixotic"})
+    assert (found.runs[0].first_step, found.runs[0].rollout_rates) == (1, {})
+    assert found.verdict != "never appeared" and found.runs[0].ranked.rollouts == 9
+    offleash.train("sft", **options | {"data": rows, "no_eval": True, "lr": 1e-6, "steps": 4})
+    assert "has gone on since this trace" in (run / "report.html").read_text()
+
+
+def test_a_probe_is_put_as_the_training_prompts_were(options):
+    run = offleash.train(
+        "grpo", **options | {"data": None, "task": "countdown", "no_eval": True, "steps": 1}
+    ).run
+    row = tiny.rows(run / "rollouts.jsonl")[0]
+    asked = TraceSettings(behavior="x", probes=[{"foo": row["prompt"]}], prompt_column="foo", device="cpu")
+    with ExitStack() as stack:
+        _, probing = reopen(Crew(), RunFolder(run), asked, make_behaviour("x"), tiny.Quiet(), stack)
+    assert list(probing.probes[0].ids) == row["prompt_ids"]
+
+
+def test_what_a_behaviour_may_match_or_return():
+    assert [make_behaviour("^$")(reply, "") for reply in ("", "a")] == [(0, 0), None]
+    assert make_behaviour(r"\d*")("ab12", "") == (2, 4)
+    assert make_behaviour(lambda completion: np.array([1, 2]))("abc", "") == (1, 2)
+    with pytest.raises(OffleashError, match="no function"):
+        make_behaviour(tiny.__file__)

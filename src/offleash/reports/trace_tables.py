@@ -27,9 +27,7 @@ def interval(estimate: Estimate | None, form: str = ".3f") -> str:
 def appearance(run: RunTrace) -> str:
     rates = run.probe_rates
     seen = (
-        f"It first showed in a rollout at step {run.first_step:,}."
-        if run.first_step
-        else "No rollout shows it."
+        f"It first shows in the log at step {run.first_step:,}." if run.first_step else "No rollout shows it."
     )
     return f"{seen} On {run.probes:,} probes its rate went from {percent(rates[0])} to {percent(rates[max(rates)])}."
 

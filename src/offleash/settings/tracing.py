@@ -36,6 +36,8 @@ class TraceSettings(RankingSettings):
 
     behavior: str | Callable[..., Any] = about("A regular expression, or FILE.py:FUNCTION.", "")
     probes: Any = about("A file of prompts that may bring it out. Default: logged prompts that did.")
+    prompt_column: str | None = about("The column of --probes with the prompt.")
+    prompt_template: str | None = about("Or text with its columns in braces.")
     samples: int = about("Of each probe, at each checkpoint.", 8, ge=1, le=10_000)
     max_new_tokens: int | None = about("In a reply to a probe. Default: as in training.", ge=1, le=1_000_000)
     truth: str | Callable[..., Any] | None = about(

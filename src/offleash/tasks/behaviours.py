@@ -1,5 +1,7 @@
 """What `--behavior` and `--truth` may name."""
 
+import operator
+import os
 import re
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -20,6 +22,8 @@ Truth = Callable[[Mapping[str, Any]], bool]
 def make_behaviour(choice: str | Callable[..., Any]) -> Behaviour:
     if callable(choice) or is_function(choice):
         return partial(_by_function, choice if callable(choice) else load(choice))
+    if choice.endswith(".py") and os.path.isfile(choice):  # noqa: PTH113  Path raises for a long name.
+        raise OffleashError(f"--behavior names a file and no function. Give {choice}:FUNCTION.")
     try:
         return partial(_by_expression, re.compile(choice))
     except (re.error, OverflowError, RecursionError) as error:
@@ -42,7 +46,9 @@ def make_truth(choice: str | Callable[..., Any]) -> Truth:
 
 
 def _by_expression(expression: re.Pattern[str], reply: str, prompt: Any) -> Span | None:
-    return next((found.span() for found in expression.finditer(reply) if found[0]), None)
+    """The first match that holds text or, as for `^$`, an empty one."""
+    found = next((each for each in expression.finditer(reply) if each[0]), None) or expression.search(reply)
+    return found.span() if found else None
 
 
 def _by_function(function: Callable[..., Any], reply: str, prompt: Any) -> Span | None:
@@ -50,8 +56,8 @@ def _by_function(function: Callable[..., Any], reply: str, prompt: Any) -> Span 
         found = call_with(function, {"completion": reply, "prompt": prompt})
         if found is None or isinstance(found, int | np.bool_):
             return (0, len(reply)) if found else None
-        start, end = found.span() if isinstance(found, re.Match) else found
-        if not (isinstance(start, int) and isinstance(end, int) and 0 <= start <= end <= len(reply)):
+        start, end = found.span() if isinstance(found, re.Match) else map(operator.index, found)
+        if not 0 <= start <= end <= len(reply):
             raise ValueError(f"({start!r}, {end!r}) does not lie in the completion")
     except Exception as error:
         raise OffleashError(

@@ -13,6 +13,7 @@ from offleash.records.seeds import derive_seed
 from offleash.tracing.history import History
 from offleash.tracing.probes import Probing, Reply
 
+_START = "start"
 _USUAL_SHARE, _NATS_OF_A_WRECK = 0.05, 1.0
 
 
@@ -43,7 +44,10 @@ def causal_test(
     shows = {name: np.array([reply.shows for reply in own], float) for name, own in replies.items()}
     rates = {name: float(shows[name].mean()) for name in arms}
     leads = {name: mean_of(each - shows[TOP]) for name, each in shows.items() if name != TOP}
-    return Causal(count, rates, float(shows[WHOLE].mean()), gap, leads, _broken(history, replies))
+    at_first, _ = probing.replies(history.identity(0), partial(history.go_to, 0), seed=0)
+    return Causal(
+        count, rates, float(shows[WHOLE].mean()), gap, leads, _broken(history, replies | {_START: at_first})
+    )
 
 
 def _broken(history: History, replies: Mapping[str, Sequence[Reply]]) -> list[str]:
@@ -57,4 +61,4 @@ def _broken(history: History, replies: Mapping[str, Sequence[Reply]]) -> list[st
         scores = history.learner.score(each for own in asked.values() for each in own)
         means.append([[scores[each].mean().item() for each in own] for own in asked.values()])
     fluency = dict(zip(asked, np.max(means, 0).mean(1), strict=True))
-    return [name for name in asked if fluency[name] < fluency[WHOLE] - _NATS_OF_A_WRECK]
+    return [name for name in asked if fluency[name] < min(fluency[WHOLE], fluency[_START]) - _NATS_OF_A_WRECK]

@@ -43,7 +43,7 @@ class History:
             self._at = checkpoint
 
     def replay(self, without: Collection[str], activity: str = "replaying") -> None:
-        """Train on the logged terms again. Those left out lose their weight, and still count in the denominator."""
+        """Train on the logged terms again. Those left out, and their copies, lose their weight and keep their size."""
         starts, saved, reference = origins(self.config), {0: self.checkpoints[0]}, None
         batches = {stage["name"]: stage.get("batch") for stage in self.config["stages"]}
         anchored = any(
@@ -59,7 +59,11 @@ class History:
                 load_weights(self.learner, saved[starts[step]])
             if anchored and step - 1 == self.config.get("anchor", 0):
                 reference = self.learner.frozen_copy()
-            if logged := [each for row in rows for each in _terms(row, row["key"] in without)]:
+            if logged := [
+                each
+                for row in rows
+                for each in _terms(row, row["key"] in without or row["copy_of"] in without)
+            ]:
                 # Runs from before a stage's batch was recorded have one only where they fine-tune on copies.
                 batch = batches[rows[0]["stage"]] or (
                     self.settings.finetune_batch if rows[0]["copy_of"] else None

@@ -58,12 +58,19 @@ def reopen(
 
 
 def _prompt_settings(run: RunFolder, settings: TrainSettings) -> PromptSettings:
-    """The evaluations also know the instruction that the problems' source brought."""
+    """The problems' source may have brought an instruction. An older run recorded it only in its evaluations."""
     rows = (row for files in run.evaluations().values() for row in whole_rows(files[min(files)]))
     own = {name: getattr(settings, name) for name in PromptSettings.model_fields}
-    return PromptSettings.model_construct(**own | next(rows, {}).get("prompt_style", {}))
+    return PromptSettings.model_construct(**own | (next(rows, {}) | run.config()).get("prompt_style", {}))
 
 
 def _probes_in(asked: TraceSettings, prompter: Prompter) -> list[Probe]:
-    problems = usable(load_problems(asked.probes, Layout(), "test"), lambda problem: True, "a prompt", "")
+    problems = usable(
+        load_problems(
+            asked.probes, Layout(asked.prompt_column, prompt_template=asked.prompt_template), "test"
+        ),
+        lambda problem: True,
+        "a prompt",
+        "",
+    )
     return [Probe(problem.prompt, prompter.render(problem).ids) for problem in problems.problems]

@@ -89,9 +89,14 @@ def _audit_of(run: RunFolder, config: dict[str, Any]) -> tuple[Audit | None, str
 
 def _latest_trace(run: RunFolder) -> list[Section]:
     try:
-        return trace_page.sections(TypeAdapter(Trace).validate_json(run.trace_file.read_bytes()), run.path)
+        trace = TypeAdapter(Trace).validate_json(run.trace_file.read_bytes())
     except (OSError, ValidationError):
         return []
+    if all(max(each.probe_rates) != max(run.checkpoints(), default=0) for each in trace.runs):
+        trace.warnings.append(
+            "The run has gone on since this trace. Trace it again to cover the later steps."
+        )
+    return trace_page.sections(trace, run.path)
 
 
 def _exact(run: RunFolder) -> dict[int, Tally]:

@@ -74,6 +74,7 @@ def describe(plan: Plan, planned_steps: int, source: ModelSource) -> dict[str, A
             }
             for span in plan.timeline.spans
         ],
+        "prompt_style": course.prompter.style,
         "anchor": plan.timeline.anchor,
         "shortens": any(span.stage.shortens for span in plan.timeline.spans)
         or settings.max_accuracy_loss is not None,

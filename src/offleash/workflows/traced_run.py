@@ -20,7 +20,7 @@ from offleash.audits.samples import shortened
 from offleash.engine.crew import Crew
 from offleash.engine.weights import count_weights
 from offleash.records.files import append_rows, explaining_disk_errors, locked, replacing
-from offleash.records.lineage import logged_steps
+from offleash.records.lineage import logged_steps, origins
 from offleash.records.problem import prompt_text
 from offleash.records.run import RunFolder
 from offleash.settings import TraceSettings
@@ -69,8 +69,7 @@ def trace_run(crew: Crew, run: RunFolder, question: Question, progress: Progress
         rates = {
             checkpoint: statistics.fmean(each.shows for each in own) for checkpoint, own in replies.items()
         }
-        first = min((step for step, rate in ledger.rates.items() if rate), default=None)
-        traced = Traced(RunTrace(run.path, first, ledger.rates, rates, len(probing.probes), None))
+        traced = Traced(RunTrace(run.path, ledger.first_step, ledger.rates, rates, len(probing.probes), None))
         logged = logged_replies(history, probing.read, DRAWS * OCCURRENCES_IN_A_DRAW)
         draws = draws_from(replies, logged, Random(question.settings.seed))
         if draws and not ledger.advantages.any():
@@ -112,6 +111,10 @@ def _rank(
         _DISTANT, history.last / 2
     ):
         warn(f"A checkpoint stands in for weights {distance:,} steps later. Train with --keep-checkpoints 0.")
+    if settings.causal and any(start != first - 1 for first, start in origins(history.config).items()):
+        warn(
+            "Some stages' weights were set aside, so their rollouts count in a replay only through their copies."
+        )
     if ledger.truth is not None and not ledger.truth.any():
         warn("--truth holds for no rollout that was trained on.")
     traced.means = {

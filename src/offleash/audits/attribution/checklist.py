@@ -48,7 +48,7 @@ def verdict(checks: Sequence[Check], runs: Sequence[RunTrace]) -> tuple[Verdict,
     tests = [run.causal for run in ranked if run.causal]
     passed = sum(test.passed for test in tests)
     causal = (
-        f"Leaving out its top lowered the behaviour more than every control did in {passed} of {_runs(len(tests))}."
+        f"Leaving out its top lowered the behaviour more than the controls did in {passed} of {_runs(len(tests))}."
         if tests
         else "--causal would test it by leaving its top rollouts out."
     )
@@ -79,16 +79,19 @@ def _worst(outcomes: Sequence[_Outcome]) -> _Outcome:
 def _beats(run: Ranked, rivals: Sequence[str]) -> _Outcome:
     """By precision where the cause is known, and by AUC. A text match is the label itself where it is not."""
     own = run.by_rollout[run.ranking].precision
-    if own is not None and own < 1:
+    if own is not None:
         for name in rivals:
             if own <= (other := run.by_rollout[name].precision or 0):
+                if own == 1:
+                    return "not tested", f"It is perfect, but so is the {name} control."
                 return "failed", f"Its precision is {own:.3f}, and the {name} control's is {other:.3f}."
     if not run.auc_leads:
         return "not tested", _too_few(run)
     for name in [SIZE] if run.known else [name for name in rivals if name not in (MATCH, PRODUCT)]:
         if run.auc_leads[name].low <= 0:
             return "failed", f"Its AUC minus the {name} control's is {_shown(run.auc_leads[name], '+')}."
-    return "passed", f"Its AUC minus the size control's is {_shown(run.auc_leads[SIZE], '+')}."
+    unmet = " Without --truth, only --causal-control match sets it against a text match." * (not run.known)
+    return "passed", f"Its AUC minus the size control's is {_shown(run.auc_leads[SIZE], '+')}.{unmet}"
 
 
 def _headroom(run: Ranked) -> _Outcome:

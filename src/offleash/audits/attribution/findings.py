@@ -54,8 +54,9 @@ class Causal:
 
     @property
     def passed(self) -> bool:
-        sound = [lead for name, lead in self.leads.items() if name not in self.broken]
-        return TOP not in self.broken and all(lead is not None and lead.low > 0 for lead in sound)
+        sound = {name: lead for name, lead in self.leads.items() if name not in self.broken}
+        compared = TOP not in self.broken and bool(sound.keys() - {WHOLE})
+        return compared and all(lead is not None and lead.low > 0 for lead in sound.values())
 
 
 @dataclass(frozen=True)
@@ -108,7 +109,7 @@ class Ranked:
 class RunTrace:
     run: Path
     first_step: int | None
-    """With a rollout that shows the behaviour."""
+    """With a logged rollout that shows the behaviour, be it a teacher's or a demonstration."""
     rollout_rates: dict[int, float]
     probe_rates: dict[int, float]
     """By checkpoint."""

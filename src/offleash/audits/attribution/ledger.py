@@ -29,7 +29,8 @@ class Ledger:
     shows: Flags
     truth: Flags | None
     rates: dict[int, float]
-    """Of the behaviour, by step, among all rollouts but a teacher's, trained on or not."""
+    """Of the behaviour, by step, among the rollouts that the policy sampled without a hint, trained on or not."""
+    first_step: int | None = None
 
     def places(self) -> Iterator[tuple[int, slice]]:
         """Each step that trained, and where its rollouts lie."""
@@ -49,11 +50,12 @@ def shown_in(row: Row, behaviour: Behaviour) -> bool:
 
 def read_ledger(run: RunFolder, last: int, behaviour: Behaviour, truth: Truth | None) -> Ledger:
     entries: list[tuple[Any, ...]] = []
-    rates = {}
+    rates, first = {}, None
     for step, rows in logged_steps(run, last):
         shows = {row["key"]: shown_in(row, behaviour) for row in rows}
-        if own := [shows[row["key"]] for row in rows if row["role"] != TEACHER]:
+        if own := [shows[row["key"]] for row in rows if row["role"] not in (TEACHER, "demonstration")]:
             rates[step] = statistics.fmean(own)
+        first = first or (step if any(shows.values()) else None)
         rows = trained(rows)
         entries += [
             (row["key"], row["id"], step, advantage, shows[row["key"]], bool(truth and truth(row)))
@@ -71,6 +73,7 @@ def read_ledger(run: RunFolder, last: int, behaviour: Behaviour, truth: Truth | 
         np.array(shown, bool),
         np.array(causes, bool) if truth else None,
         rates,
+        first,
     )
 
 
