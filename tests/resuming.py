@@ -1,5 +1,6 @@
 """Stopping a run at a chosen call, and comparing it with an unbroken one."""
 
+import signal
 from contextlib import contextmanager
 
 import pytest
@@ -41,3 +42,9 @@ def on_call(owner, name, number, action):
 
 def checkpoint_steps(options):
     return [int(folder.name[5:]) for folder in sorted((options["out"] / "checkpoints").glob("*"))]
+
+
+def train_and_wait(recipe, options):
+    """For a process that is to be killed, however late."""
+    offleash.train(recipe, **options)
+    signal.pause()

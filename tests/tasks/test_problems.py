@@ -196,3 +196,13 @@ def test_a_small_task_says_that_it_ran_out():
 def test_a_bad_task_is_named(name, options, message):
     with pytest.raises(OffleashError, match=message):
         task(name, **options)
+
+
+@pytest.mark.parametrize(("levels", "fits"), [(199, True), (200, False), (100_000, False)])
+def test_the_limit_on_nesting(tmp_path, levels, fits):
+    (path := tmp_path / "deep.jsonl").write_text(f'{{"prompt": "Q", "meta": {"[" * levels}{"]" * levels}}}\n')
+    if fits:
+        assert len(load_problems(path, Layout()).problems) == 1
+    else:
+        with pytest.raises(OffleashError, match="line 1 is nested over 200 levels"):
+            load_problems(path, Layout())

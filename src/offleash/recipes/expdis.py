@@ -21,7 +21,8 @@ from offleash.training.pool import CORRECT, FINISHED, NOT_LOOPING, sift, users_r
 from offleash.training.stage import Stage, Step
 
 
-def expdis(settings: TrainSettings) -> list[Stage]:
+def expdis(settings: TrainSettings, practice: Stage | None = None) -> list[Stage]:
+    """`practice` is the student's RL, where that is not the explorers'."""
     rl, rounds = _reinforcement(settings), rounds_of(settings)
     functions = tuple(map(UserFunction, settings.filter_rule))
     stages: list[Stage] = []
@@ -40,10 +41,12 @@ def expdis(settings: TrainSettings) -> list[Stage]:
             for index, steps in enumerate(this.explorer_steps, 1)
         ]
         tuning = replace(_fine_tuning(f"fine-tuning {number}", explorers, functions, settings), start=student)
-        practice = replace(rl, name=f"student {number}", start=tuning.name, steps=this.student_steps)
+        practising = replace(
+            practice or rl, name=f"student {number}", start=tuning.name, steps=this.student_steps
+        )
         stages += [
             replace(stage, round=number, shard=(number - 1, len(rounds)))
-            for stage in (*explorers, tuning, practice)
+            for stage in (*explorers, tuning, practising)
             if stage.steps
         ]
         student = stages[-1].name

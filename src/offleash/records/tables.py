@@ -16,7 +16,7 @@ from offleash.records.files import json_line, replacing
 
 Source = str | os.PathLike[str] | Iterable[Mapping[str, Any]]
 
-LONGEST_LINE = 256_000_000
+LONGEST_LINE, DEEPEST = 256_000_000, 200
 JSON_SUFFIXES = (".jsonl", ".json", ".ndjson")
 SUFFIXES = (*JSON_SUFFIXES, ".csv", ".tsv", ".parquet")
 
@@ -66,6 +66,20 @@ def read_rows(source: Source, *, expected: Collection[str] = (), split: str = "t
         raise OffleashError(
             f"Cannot read {name}: {error.strerror or error}. Give the path of a file."
         ) from None
+
+
+def check_nesting(row: Row) -> None:
+    """For a row that is copied and compared, which Python does by recursion."""
+    level: Iterable[Any] = [row.values]
+    for _ in range(DEEPEST):
+        inner = (each for outer in level for each in (outer.values() if isinstance(outer, dict) else outer))
+        if not (level := {id(each): each for each in inner if isinstance(each, dict | list)}.values()):
+            return
+    raise _too_deep(row.origin)
+
+
+def _too_deep(origin: str) -> OffleashError:
+    return OffleashError(f"{origin} is nested over {DEEPEST} levels deep. Flatten or remove it.")
 
 
 def write_rows(path: Path, rows: Iterable[Mapping[str, Any]]) -> None:
@@ -125,7 +139,9 @@ def _json(file: TextIO, name: str) -> Iterator[Row]:
 def _parse(text: str, name: str, first_line: int) -> Any:
     try:
         return json.loads(text)
-    except (ValueError, RecursionError) as error:
+    except RecursionError:
+        raise _too_deep(f"{name}, line {first_line}") from None
+    except ValueError as error:
         line = first_line + getattr(error, "lineno", 1) - 1
         reason = getattr(error, "msg", error)
         raise OffleashError(

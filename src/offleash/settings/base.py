@@ -1,7 +1,7 @@
 """What every group of settings is made of."""
 
-from collections.abc import Mapping
-from typing import Any, TypeVar
+from collections.abc import Callable, Mapping
+from typing import Annotated, Any, TypeVar
 from urllib.parse import urlsplit
 
 from pydantic import (
@@ -22,6 +22,10 @@ def about(description: str, default: Any = None, **limits: Any) -> Any:
 
 Several = BeforeValidator(listed)
 Name = BeforeValidator(lambda name: name.lower().replace("_", "-") if isinstance(name, str) else name)
+_NAME_OR_FILE = BeforeValidator(
+    lambda name: name.lower().replace("_", "-") if isinstance(name, str) and ".py:" not in name else name
+)
+Recipe = Annotated[str | Callable[..., Any], _NAME_OR_FILE]
 Precision = BeforeValidator(lambda name: {"fp32": "float32", "bf16": "bfloat16"}.get(str(name).lower(), name))
 
 

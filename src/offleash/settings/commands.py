@@ -11,7 +11,7 @@ from pydantic import (
 )
 
 from offleash.settings.base import (
-    Name,
+    Recipe,
     Settings,
     Several,
     about,
@@ -130,8 +130,9 @@ class TrainSettings(
 ):
     """Training"""
 
-    recipe: Annotated[str, Name] = about(
-        "grpo, dr-grpo, dapo, gspo, cispo, sft, expdis, opd, opsd, jolt, jolt-plus, swift or varl.", "grpo"
+    recipe: Recipe = about(
+        "grpo, dr-grpo, dapo, gspo, cispo, sft, expdis, opd, opsd, jolt, jolt-plus, swift, varl or FILE.py:FUNCTION.",
+        "grpo",
     )
     out: Path | None = about("The run folder. Repeating the command resumes it.")
     steps: int = about("Steps in all. A larger number extends a run.", 100, ge=1)
@@ -152,6 +153,10 @@ class TrainSettings(
     save_every: int | None = about("Steps between checkpoints. Default: every five minutes.", ge=1)
     keep_checkpoints: int = about("How many of the newest to keep. 0 keeps all.", 2, ge=0)
     log_to: Annotated[list[Literal["tensorboard", "wandb"]], Several] = about("tensorboard or wandb.", [])
+
+    @property
+    def recipe_name(self) -> str:
+        return getattr(self.recipe, "__name__", str(self.recipe).rpartition(":")[2])
 
     @model_validator(mode="after")
     def _has_a_server_to_overlap(self) -> Self:

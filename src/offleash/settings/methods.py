@@ -9,7 +9,7 @@ from pydantic import (
     model_validator,
 )
 
-from offleash.settings.base import ModelOrEndpoint, Name, Settings, Several, about
+from offleash.settings.base import ModelOrEndpoint, Name, Recipe, Settings, Several, about
 
 
 class ExpDisSettings(Settings):
@@ -22,6 +22,9 @@ class ExpDisSettings(Settings):
     novelty: Annotated[Literal["rnd", "knn", "elliptical"], Name] = about("rnd, knn or elliptical.", "rnd")
     novelty_weight: Annotated[list[NonNegativeFloat], Several] = about(
         "λ: one, or one for each round. Default: from 0.75 down to 0.25.", []
+    )
+    student_recipe: Recipe | None = about(
+        "For the student's RL, such as jolt-plus. Default: as the explorers'."
     )
     no_filter: bool = about("Fine-tune on the explorers' rollouts as they come, wrong ones too.", False)
     filter_rule: Annotated[list[str | Callable[..., Any]], Several] = about(

@@ -12,7 +12,7 @@ from offleash.errors import OffleashError
 from offleash.records.columns import Columns, cell, is_blank
 from offleash.records.problem import Message, Problem, ProblemSet, Prompt
 from offleash.records.seeds import digest
-from offleash.records.tables import Row, Source, read_rows, source_name
+from offleash.records.tables import Row, Source, check_nesting, read_rows, source_name
 from offleash.tasks.verifiers.builtin import verifier_for
 from offleash.tasks.verifiers.countdown import read_puzzle
 from offleash.text.answers import gold_text
@@ -86,6 +86,7 @@ def load_problems(source: Source, layout: Layout, split: str = "train") -> Probl
 
     problems, without_prompt = [], []
     for row in rows:
+        check_nesting(row)
         prompt, reply = as_prompt(read_prompt(row.values), row.origin), None
         written = structured(cell(row.values, demonstration)) if layout.in_turns else None
         if conversations and isinstance(prompt, list) and prompt[-1]["role"] == "assistant":

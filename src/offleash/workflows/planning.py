@@ -133,10 +133,12 @@ def _check_learnable(settings: TrainSettings, stage: Stage) -> None:
     if not stage.rewarded:
         if settings.reward:
             model = "demonstrations" if stage.imitates else "a teacher"
-            raise OffleashError(f"{settings.recipe} imitates {model} and uses no reward. Leave out --reward.")
+            raise OffleashError(
+                f"{settings.recipe_name} imitates {model} and uses no reward. Leave out --reward."
+            )
     elif settings.group_size < 2:
         raise OffleashError(
-            f"{settings.recipe} compares the rollouts of a problem. Give a --group-size of 2 or more."
+            f"{settings.recipe_name} compares the rollouts of a problem. Give a --group-size of 2 or more."
         )
     elif settings.verifier == "none" and not settings.reward:
         raise OffleashError("With --verifier none there is nothing to learn from. Add a --reward.")
@@ -150,7 +152,7 @@ def _check_rewards(
         for reward in stage.rewards:
             if names.count(reward.name) > 1:
                 raise OffleashError(
-                    f"{settings.recipe} would pay two rewards called {reward.name}. Leave out that --reward."
+                    f"{settings.recipe_name} would pay two rewards called {reward.name}. Leave out that --reward."
                 )
             if isinstance(reward, _FOR_CORRECT_ANSWERS) and verifier is None:
                 raise OffleashError(
@@ -167,7 +169,9 @@ def _check_concision(
             "--max-accuracy-loss needs graded evaluations. Give golds, and leave out --no-eval."
         )
     if verifier is None and not all(stage.learns for stage in stages):
-        raise OffleashError(f"{settings.recipe} learns from its correct samples. Give golds or a --verifier.")
+        raise OffleashError(
+            f"{settings.recipe_name} learns from its correct samples. Give golds or a --verifier."
+        )
     detects = any(stage.shortens for stage in stages)
     for name, used in (("pattern", detects), ("markers", detects or settings.eval_logit_penalty)):
         if getattr(settings, name) and not used:

@@ -51,7 +51,7 @@ def report(run: str | os.PathLike[str], *, html: str | os.PathLike[str] | None =
     training = [("training", whole_rows(folder.rollouts_file))]
     write_page(
         path,
-        f"{config['settings']['recipe']} on {Path(config['model']['name']).name}",
+        f"{config['settings']['recipe'].rpartition(':')[2]} on {Path(config['model']['name']).name}",
         _subtitle(config, len(metrics), result),
         [
             sections.verdict(result, without, warnings),

@@ -24,7 +24,7 @@ def separate_teacher(
         return None
     if settings.teacher is None:
         raise OffleashError(
-            f"{settings.recipe} distils another model. Name it with --teacher, or train opsd."
+            f"{settings.recipe_name} distils another model. Name it with --teacher, or train opsd."
         )
     try:
         in_memory = hasattr(settings.teacher, "config") and not settings.teacher.config.name_or_path

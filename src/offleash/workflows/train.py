@@ -1,7 +1,7 @@
 """`offleash train`"""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -45,7 +45,7 @@ class TrainResult:
 
 
 def train(
-    recipe: str,
+    recipe: str | Callable[..., Any],
     *,
     config: str | os.PathLike[str] | None = None,
     tokenizer: Any = None,
@@ -56,7 +56,7 @@ def train(
     """Train a model, or go on with the run in `out`.
 
     The options are the flags of `offleash train`, with underscores. `model` may also be a loaded model,
-    `data` a list of dicts or a `Dataset`, and `verifier` and `reward` functions. Each callback gets each
+    `data` a list of dicts or a `Dataset`, and `recipe`, `verifier` and `reward` functions. Each callback gets each
     step's metrics.
     """
     return run_once(
