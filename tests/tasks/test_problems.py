@@ -145,7 +145,7 @@ def test_a_puzzle_in_another_order_is_the_same_problem():
         ("a.jsonl", '{"prompt": "Q"}\n\n{"prompt": \n', "line 3 is not valid JSON"),
         ("a.jsonl", '{"prompt": "Q"}\n5\n', "line 2 is not a JSON object"),
         ("a.jsonl", '{"prompt": [{"text": "Q"}]}\n', "line 1: a prompt is text"),
-        ("a.jsonl", "[" * 5000, "not valid JSON"),
+        ("a.jsonl", "[" * 5000, "nested over 200 levels"),
         ("a.jsonl", "x" * 20_000, "over 10,000 characters"),
         ("a.parquet", "not Parquet", "not a whole Parquet file"),
         ("a.xlsx", "", "Save it as"),
