@@ -68,6 +68,12 @@ def test_it_is_started_on_loopback_sleeps_through_each_update_and_is_stopped(opt
     assert_all_end(start["pids"])
 
 
+def test_it_sleeps_through_a_step_that_comes_before_any_sampling(options):
+    result = offleash.train("grpo", **options, sft_steps=1, no_eval=True)
+    _, paths = read_log(result.run / "vllm.log")
+    assert paths.index("/sleep?level=1") < paths.index("/wake_up") < paths.index("/v1/completions")
+
+
 def test_eval_starts_and_stops_one_too(options, tmp_path):
     asked = {name: options[name] for name in ("model", "data", "vllm", "max_new_tokens")}
     assert offleash.evaluate(**asked, limit=3, out=tmp_path / "samples.jsonl").samples == 3

@@ -68,7 +68,8 @@ class Server(ABC):
             limits=httpx.Limits(max_connections=None, max_keepalive_connections=32, keepalive_expiry=2),
         )
         self._version = Version("")
-        self._ready: asyncio.Task[None]
+        self._ready: asyncio.Task[None] | None = None
+        """None until it is given a version. It may be put to sleep before that."""
 
     async def meet(self) -> None:
         try:
@@ -104,7 +105,8 @@ class Server(ABC):
         for failures in count():
             ready = self._ready
             try:
-                await asyncio.shield(ready)
+                if ready:
+                    await asyncio.shield(ready)
                 return await call()
             except Trouble as trouble:
                 self._check_alive()
