@@ -91,6 +91,26 @@ print("marm" + "alade")
     assert play(problems, problems.problems[0], "echo 'echo marmalade' > answer.sh")[0] is True
 
 
+def test_a_python_check_is_the_main_module_so_unittest_finds_its_tests(tmp_path):
+    check = f"import unittest\nclass Out(unittest.TestCase):\n    def test(self): {CHECKS['check.py']}\nunittest.main()"
+    problems = read(write(tmp_path, {"task.md": "Guess.", "check.py": check}))
+    outcomes = [
+        play(problems, problems.problems[0], f"echo {word} > out.txt")[0] for word in ("jam", "marmalade")
+    ]
+    assert outcomes == [False, True]
+
+
+def test_what_a_python_check_exits_with_is_its_feedback():
+    problems = read([{"prompt": "x", "check": "#!python\nraise SystemExit('out.txt is missing')"}])
+    with closing(problems.environment.open(problems.problems[0], 0)) as episode:
+        assert episode.verdict().feedback == "The check said: out.txt is missing\nExit status 1."
+
+
+def test_a_solution_may_be_missing_as_in_pandas_or_be_a_list_of_replies():
+    rows = [{"prompt": "x", "check": "true", "solution": each} for each in (float("nan"), ["Done."])]
+    assert [problem.lead_up for problem in read(rows).problems] == [(), ()]
+
+
 def test_a_check_that_is_made_to_hang_fails(tmp_path):
     data = write(tmp_path, {"task.md": "Guess.", "check.sh": CHECKS["check.sh"]})
     problems = read_problems(ProblemSettings(env="terminal", data=data, sandbox_seconds=0.5), "train")

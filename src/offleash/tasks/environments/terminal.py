@@ -75,7 +75,7 @@ def _posed(problem: Problem) -> Problem:
     """Tasks with one instruction and other files are other tasks."""
     identity = digest(problem.id, _files(problem), problem.columns["check"])
     solution = problem.columns.get("solution")
-    if solution and "```" not in solution and not problem.lead_up:
+    if isinstance(solution, str) and solution and "```" not in solution and not problem.lead_up:
         problem = replace(problem, lead_up=(f"```bash\n{solution.strip()}\n```",), demonstration="Done.")
     return replace(problem, id=identity, answer=None)
 

@@ -9,6 +9,7 @@ import signal
 import sys
 import time
 from contextlib import suppress
+from types import ModuleType
 
 from .confinement import confine, is_first_process, tell
 
@@ -92,10 +93,13 @@ def _become(job: dict[str, Any], given: int, printed: int) -> None:
         if job["command"]:
             os.execvp(job["command"][0], job["command"])
         sys.argv, sys.stdin = ["check"], open(0)  # noqa: SIM115
-        exec(compile(job["python"], "check", "exec"), {"__name__": "__main__"})
+        module = sys.modules["__main__"] = ModuleType("__main__")  # Where unittest looks for tests.
+        exec(compile(job["python"], "check", "exec"), vars(module))
         status = 0
     except SystemExit as stop:
         status = stop.code or 0
+        if not isinstance(status, int):
+            print(status, file=sys.stderr)
     except BaseException as error:
         print(f"{type(error).__name__}: {error}", file=sys.stderr)
     finally:
