@@ -76,6 +76,9 @@ def test_a_number_that_the_question_holds_is_not_yet_an_answer():
         (r"\$200", "$200. 1,200 2000", ["200"]),
         (r"\frac{3}{4}", r"3/4, 0.75 and \dfrac{3}{4} but 13/4", ["3/4", "0.75", r"\dfrac{3}{4}"]),
         ("-5", "5, then -5", ["-5"]),
+        ("-0.5", "0.5, then -0.5 or -1/2", ["-0.5", "-1/2"]),
+        (r"-\frac{3}{4}", r"\frac{3}{4}, then -\frac{3}{4}", [r"-\frac{3}{4}"]),
+        (r"\frac{-3}{4}", r"3/4, then \frac{-3}{4} or -3/4", [r"\frac{-3}{4}", "-3/4"]),
         ("5", "5 but -5, 5x, 7-5", ["5", "5"]),
         (r"2\sqrt{3}", r"is 2 \sqrt{3}.", [r"2 \sqrt{3}"]),
         ("Yes", "eyes yes yesterday", ["yes"]),
@@ -232,6 +235,13 @@ def test_minings_score_is_the_log_odds_with_a_prior():
     )
     [zounds] = (each for each in mined() if each.word == "zounds")
     assert zounds.z == pytest.approx(odds / math.sqrt(1 / (40 + prior) + 1 / prior))
+
+
+def test_mining_takes_a_loop_without_spaces():
+    mine = Mine(BUILT_IN)
+    for text in (WORK + "Pears " * 2000, WORK + "Hmm,wait," * 1000):
+        mine.add(trace(text), 0)
+    assert {"hmm", "wait"} <= set(markers_among(mine.words()))
 
 
 def test_any_text_gives_spans_within_the_reasoning():

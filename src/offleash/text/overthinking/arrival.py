@@ -43,7 +43,9 @@ class Answer:
         self.value = read_number(tidied)
         self._text = tidied.replace(" ", "")
         self._distinctive = len(self._text) > 2 and not self._text.isalpha()
-        spellings = [r"\s{0,3}".join(map(re.escape, self._text)).replace(r"\\\s{0,3}f", r"\\[dt]?f")]
+        # A number's minus is looked for apart from its digits.
+        typed = self._text.removeprefix("-") if self.value else self._text
+        spellings = [r"\s{0,3}".join(map(re.escape, typed)).replace(r"\\\s{0,3}f", r"\\[dt]?f")]
         if self.value:
             size = abs(self.value.value)
             spellings = [
@@ -68,7 +70,7 @@ class Answer:
             if inside_word or re.search(r"(?:[\w/^]|\d[.,])$", before):
                 continue
             sign = _MINUS.search(text, max(0, start - 2), start)
-            if bool(sign) == negative:
+            if bool(sign) == negative or (negative and "{-" in found[0]):
                 yield sign.start() if sign else start, end
 
     def results(self, text: str, question: str) -> Iterator[Span]:

@@ -55,7 +55,7 @@ class Mine:
         self._needed.update(every - wasted + Counter(_WORD.findall(reply)))
         self._totals.update(wasted=waste, needed=len(trace.words) - waste + len(reply.split()))
         own = Counter({word: count for word, count in every.items() if word not in topic})
-        own[""] = len(trace.words) - own.total()
+        own[""] = max(0, len(trace.words) - own.total())  # "wait,wait" is one there, and two here.
         self._by_problem[problem].append((waste, own))
 
     def words(self) -> list[Mined]:
