@@ -69,7 +69,7 @@ class _Submission(Episode):
             with closing(Shell(self._sandbox, files)) as shell:
                 passed = shell.run(("python3", "test.py")).succeeded
             expression = None
-            with suppress(ValueError, SyntaxError, RecursionError, MemoryError):
+            with suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
                 expression = ast.literal_eval(shown[:1000])
             expression = expression.strip() if isinstance(expression, str) else None
             truly = float(solves(expression, self._puzzle))
