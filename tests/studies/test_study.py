@@ -149,6 +149,12 @@ def test_a_budget_of_tokens_gives_each_arm_its_own_steps_once(design, study, mon
     assert study(design | {"seeds": 2}).arms["cispo"].spent["steps"] == result.arms["cispo"].spent["steps"]
 
 
+def test_an_arm_with_a_limit_on_lost_accuracy_can_be_calibrated(design, tmp_path):
+    design["budget"], design["arms"]["fast"]["max_accuracy_loss"] = {"tokens": 100}, 1
+    plan = read_design(design)
+    assert study_jobs.calibrate(plan.variants()[-1], plan.budget, tmp_path / "pilot")[1] > 1
+
+
 @pytest.mark.parametrize("budget", [{"steps": 8}, {"tokens": 250}, {"tokens": 250, "calibrate": "arms"}])
 def test_a_variant_may_have_a_share_of_the_budget(design, study, budget):
     design |= {"seeds": 1, "budget": budget}

@@ -48,7 +48,7 @@ def calibrate(variant: Variant, budget: Budget, folder: Path) -> tuple[Variant, 
     def cost_of(steps: int) -> float:
         shutil.rmtree(folder, ignore_errors=True)
         unevaluated = {"no_eval": True, "eval_data": [], "eval_every": None, "log_to": []}
-        _train(variant, steps=steps, seed=_PILOT_SEED, out=folder, **unevaluated)
+        _train(variant, steps=steps, seed=_PILOT_SEED, out=folder, max_accuracy_loss=None, **unevaluated)
         cost = spent_by(RunFolder(folder))[budget.unit]
         shutil.rmtree(folder)
         if not cost:
