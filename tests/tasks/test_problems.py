@@ -105,6 +105,13 @@ def test_layouts(row, layout, expected):
     assert pairs([row], **layout) == [expected]
 
 
+def test_an_empty_reply_in_a_conversation_stays_empty():
+    turns = [("user", "Go."), ("assistant", ""), ("user", "Again."), ("assistant", "Done.")]
+    row = {"messages": [{"role": role, "content": content} for role, content in turns]}
+    [problem] = load_problems([row], Layout(in_turns=True)).problems
+    assert (problem.lead_up, problem.demonstration) == (("",), "Done.")
+
+
 def test_repeats_are_merged_and_rows_without_a_gold_skipped_with_counts():
     rows = [
         {"prompt": "Q ", "answer": "1"},

@@ -109,7 +109,7 @@ def load_problems(source: Source, layout: Layout, split: str = "train") -> Probl
                 reply,
                 row.values,
                 row.origin,
-                tuple(map(str, lead_up)),
+                tuple(each or "" for each in lead_up),
             )
         )
     if not problems:
