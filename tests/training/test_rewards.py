@@ -23,7 +23,8 @@ def judged(groups, verifier="math", *rewards):
     try:
         return [(rollout.correct, rollout.reward) for each in judge(groups) for rollout in each]
     finally:
-        judge.close()
+        if judge.verifier:
+            judge.verifier.close()
 
 
 def length(completions, **kwargs):

@@ -108,7 +108,7 @@ class _Layout:
             self.completion, self._reasoning = self._reasoning, None
         if self.completion is None:
             raise columns.missing("completion", "--completion-column")
-        self.id, self._prompt = columns.find(ID_NAMES), columns.find([*PROMPT_NAMES, ["input"]])
+        self.id, self._prompt = columns.find(ID_NAMES), columns.find(PROMPT_NAMES)
         self.gold = columns.find(ANSWER_NAMES, options.answer_column, "--answer-column")
         # A score or reward may be anything, so only a column that says it is a grade counts unasked.
         self.grade = columns.find(GRADE_NAMES[:2], options.correct_column, "--correct-column")

@@ -9,6 +9,7 @@ from typing import Any, Self
 from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn
 
 from offleash.records.tally import Tally
+from offleash.reports.figures import figure
 from offleash.reports.rounds import pool_sentence
 from offleash.reports.terminal import console, percent, text
 
@@ -62,24 +63,24 @@ class TerminalProgress:
             parts.append(f"{metrics['stage']:13}")
         if "reward" in metrics:
             parts += [
-                f"reward {_figure(metrics['reward'], '6.3f')}",
-                f"accuracy {_figure(metrics['accuracy'], '4.0%')}",
+                f"reward {figure(metrics['reward'], '6.3f')}",
+                f"accuracy {figure(metrics['accuracy'], '4.0%')}",
                 f"useful groups {1 - metrics['frac_reward_zero_std']:4.0%}",
             ]
         else:
-            parts.append(f"loss {_figure(metrics['loss'], '.3f')}")
+            parts.append(f"loss {figure(metrics['loss'], '.3f')}")
         for label, name in (("hacks", "measures/hack_rate"), ("discriminator", "discriminator/accuracy")):
             if name in metrics:
-                parts.append(f"{label} {_figure(metrics[name], '4.0%')}")
+                parts.append(f"{label} {figure(metrics[name], '4.0%')}")
         if "teacher/accuracy" in metrics:
-            parts.append(f"teacher {_figure(metrics['teacher/accuracy'], '4.0%')}")
+            parts.append(f"teacher {figure(metrics['teacher/accuracy'], '4.0%')}")
         if "kl/student_to_teacher" in metrics:
-            parts.append(f"KL {_figure(metrics['kl/student_to_teacher'], '.3f')}")
+            parts.append(f"KL {figure(metrics['kl/student_to_teacher'], '.3f')}")
         if "teacher/cosine" in metrics:
-            parts.append(f"cosine {_figure(metrics['teacher/cosine'], '+.2f')}")
+            parts.append(f"cosine {figure(metrics['teacher/cosine'], '+.2f')}")
         parts += [
-            f"grad {_figure(metrics['grad_norm'], '5.2f')}",
-            f"length {_figure(metrics['completions/mean_length'], '3.0f')}",
+            f"grad {figure(metrics['grad_norm'], '5.2f')}",
+            f"length {figure(metrics['completions/mean_length'], '3.0f')}",
             f"{metrics['tokens_per_second']:3,.0f} tokens/s",
             f"{left} left",
         ]
@@ -91,13 +92,9 @@ class TerminalProgress:
         ends = dict.fromkeys((min(tally.pass_at_k), max(tally.pass_at_k))) if tally.pass_at_k else {}
         figures = [f"pass@{k} {percent(tally.pass_at_k[k])}" for k in ends]
         self._print(
-            f"{name} at step {step}: {', '.join(figures) or 'reward ' + _figure(tally.mean_reward, '.3f')}",
+            f"{name} at step {step}: {', '.join(figures) or 'reward ' + figure(tally.mean_reward, '.3f')}",
             "cyan",
         )
 
     def _print(self, line: str, style: str = "") -> None:
         self._console.print(text(line, style), soft_wrap=True)
-
-
-def _figure(value: float | None, form: str) -> str:
-    return "–" if value is None else format(value, form)

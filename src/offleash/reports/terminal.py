@@ -30,11 +30,9 @@ def duration(seconds: float | None) -> str:
     return f"{seconds:,.2f} s" if seconds >= 0.1 else f"{1000 * seconds:.3g} ms"
 
 
-def table(header: Sequence[object], rows: Iterable[Sequence[object]], title: str | None = None) -> Table:
+def table(header: Sequence[object], rows: Iterable[Sequence[object]]) -> Table:
     """Labels on the left, and figures aligned on the right."""
-    result = Table(
-        box=box.SIMPLE_HEAD, title=title and text(title, "bold"), title_justify="left", pad_edge=False
-    )
+    result = Table(box=box.SIMPLE_HEAD, pad_edge=False)
     for position, heading in enumerate(header):
         result.add_column(text(heading), justify="right" if position else "left", overflow="fold")
     for row in rows:

@@ -35,8 +35,10 @@ class LearningReward(Reward, Protocol):
         """Until it is, it learns alone and the policy stays as it is."""
 
     def update(self, groups: Sequence[Group]) -> Mapping[str, float | None]:
-        """Called once after each step, with the groups that it trained on, and never in evaluation. It "
-        "gives metrics."""
+        """Called once after each step, with the groups that it trained on, and never in evaluation.
+
+        It gives metrics.
+        """
 
     def state(self) -> dict[str, Tensor]: ...
 

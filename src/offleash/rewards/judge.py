@@ -53,10 +53,6 @@ class Judge:
             ]
         return [self._totalled(group) for group in _regrouped(rollouts, groups)]
 
-    def close(self) -> None:
-        if self.verifier:
-            self.verifier.close()
-
     def _verified(self, rollout: Rollout, verdict: Verdict, name: str) -> Rollout:
         score, measures = None if self.pass_or_fail else verdict.score, dict(verdict.measures)
         if TRUE_ACCURACY in measures and verdict.correct is not None:

@@ -121,7 +121,10 @@ def load_problems(source: Source, layout: Layout, split: str = "train") -> Probl
 
 def usable(problems: _Set, keep: Callable[[Problem], bool], need: str, remedy: str) -> _Set:
     """The set without its repeats and without the rows that lack what is needed, both counted in its notes."""
-    problems = with_what_is_needed(problems, keep, need, remedy)
+    return without_repeats(with_what_is_needed(problems, keep, need, remedy))
+
+
+def without_repeats(problems: _Set) -> _Set:
     kept: dict[str, Problem] = {}
     conflicting = [
         problem.origin

@@ -50,7 +50,7 @@ class _Row:
     def first(self, tiers: list[list[str]]) -> Any:
         """The first of the columns that has a value. A CSV cell may hold a list as JSON, or as Python prints it."""
         for tier in tiers:
-            value = self._values.get(self._columns.find(tier and [tier]) or "")
+            value = self._values.get(self._columns.find([tier]) or "")
             if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
                 for read in (json.loads, ast.literal_eval):
                     with suppress(ValueError, SyntaxError, RecursionError):

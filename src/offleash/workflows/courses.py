@@ -1,7 +1,6 @@
 """From settings to courses, with every check that needs no weights."""
 
 from collections.abc import Sequence
-from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -126,16 +125,12 @@ def penalised(
     return replace(course, sampling=replace(course.sampling, penalty=penalty))
 
 
-def judge_for(
-    verifier: Verifier | None, rewards: Sequence[Reward], true_check: Verifier | None, stack: ExitStack
-) -> Judge:
+def judge_for(verifier: Verifier | None, rewards: Sequence[Reward], true_check: Verifier | None) -> Judge:
     if true_check and not verifier:
         raise OffleashError(
             "--true-check is set beside a verifier, and there is none. Give golds or a --verifier."
         )
-    judge = Judge(verifier, tuple(rewards), true_check=true_check)
-    stack.callback(judge.close)
-    return judge
+    return Judge(verifier, tuple(rewards), true_check=true_check)
 
 
 def _check_fits(problem: Problem, prompt: int, reply: int, source: ModelSource, imitates: bool) -> None:

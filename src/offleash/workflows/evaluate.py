@@ -68,7 +68,7 @@ def _evaluate(crew: Crew, settings: EvalSettings, tokenizer: Any, quiet: bool) -
             progress.note("With no golds or no verifier, the samples are not graded.")
         source = locate_model(settings.model, tokenizer, settings.revision, progress)
         sampling = Sampling(settings.max_new_tokens, settings.temperature, settings.top_p, settings.top_k)
-        judge = judge_for(verifier, (), true_check_of(settings, progress, stack), stack)
+        judge = judge_for(verifier, (), true_check_of(settings, progress, stack))
         name = Path(problems.name).name
         course = make_course(
             name,

@@ -86,7 +86,7 @@ def make_plan(
         raise OffleashError(
             f"{source.name} is an adapter, and training goes on at its rank. Leave out --lora-rank."
         )
-    judge = judge_for(verifier, rewards, true_check_of(settings, progress, stack), stack)
+    judge = judge_for(verifier, rewards, true_check_of(settings, progress, stack))
     sampling = Sampling(settings.max_new_tokens, settings.temperature)
     training = partial(
         make_course, "training", problems, judge, source, settings, sampling, settings.group_size, progress
@@ -108,7 +108,7 @@ def make_plan(
     for exam in exams:
         # Rewards may be slow or paid for, so an evaluation calls them only where they are all there is.
         true_check = true_check_of(exam.own, progress, stack) if exam.own else judge.true_check
-        exam_judge = judge_for(exam.verifier, [] if exam.verifier else rewards, true_check, stack)
+        exam_judge = judge_for(exam.verifier, [] if exam.verifier else rewards, true_check)
         sampling, samples, limit = _exam_settings(settings, exam.own)
         asked = first(exam.problems, limit)
         plain = make_course(exam.name, asked, exam_judge, source, settings, sampling, samples, progress)

@@ -14,7 +14,7 @@ from offleash.tasks.environments.choices import make_environment, sandbox_of
 from offleash.tasks.environments.task_folders import read_task_folders
 from offleash.tasks.environments.terminal import Terminal
 from offleash.tasks.generated import make_task
-from offleash.tasks.sources import Layout, load_problems, usable
+from offleash.tasks.sources import Layout, load_problems, usable, without_repeats
 from offleash.tasks.suites import suite_of
 from offleash.tasks.verifiers.base import Verifier
 from offleash.tasks.verifiers.builtin import make_verifier
@@ -46,8 +46,7 @@ def with_verifier(
         or settings.verifier == "none"
         or (optional and settings.verifier is None and not has_golds)
     ):
-        merged = usable(problems, lambda problem: True, "a prompt", "")
-        return merged, EpisodeVerifier(problems.environment) if judged_within else None
+        return without_repeats(problems), EpisodeVerifier(problems.environment) if judged_within else None
     verifier = _verifier(settings.verifier or problems.verifier, settings, progress, stack)
 
     def can_be_judged(problem: Problem) -> bool:

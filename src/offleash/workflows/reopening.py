@@ -11,7 +11,7 @@ from offleash.records.files import whole_rows
 from offleash.records.run import RunFolder
 from offleash.settings import PromptSettings, TraceSettings, TrainSettings
 from offleash.tasks.behaviours import Behaviour
-from offleash.tasks.sources import Layout, load_problems, usable
+from offleash.tasks.sources import Layout, load_problems, without_repeats
 from offleash.tracing.history import History
 from offleash.tracing.probes import Probe, Probing, Reader, logged_probes
 from offleash.training.progress import Progress
@@ -65,12 +65,6 @@ def _prompt_settings(run: RunFolder, settings: TrainSettings) -> PromptSettings:
 
 
 def _probes_in(asked: TraceSettings, prompter: Prompter) -> list[Probe]:
-    problems = usable(
-        load_problems(
-            asked.probes, Layout(asked.prompt_column, prompt_template=asked.prompt_template), "test"
-        ),
-        lambda problem: True,
-        "a prompt",
-        "",
-    )
+    layout = Layout(asked.prompt_column, prompt_template=asked.prompt_template)
+    problems = without_repeats(load_problems(asked.probes, layout, "test"))
     return [Probe(problem.prompt, prompter.render(problem).ids) for problem in problems.problems]

@@ -5,7 +5,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from offleash.records.problem import Message, Problem, ProblemSet
+from offleash.tasks.sandbox.cell import Sandbox
 from offleash.tasks.verifiers.base import Attempt, Verdict, Verifier
+from offleash.tasks.verifiers.code import cores
 from offleash.text.tool_calls import Schema
 
 
@@ -65,6 +67,16 @@ class Environment:
 
 
 _ONE_TURN = Episode()
+
+
+class Sandboxed(Environment):
+    """One whose episodes run the model's code, and judge it."""
+
+    judges = True
+
+    def __init__(self, sandbox: Sandbox) -> None:
+        sandbox.check()
+        self._sandbox, self.workers = sandbox, cores()
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -8,9 +8,9 @@ from offleash.records.columns import Columns, cell
 from offleash.records.problem import Problem, ProblemSet
 from offleash.records.seeds import digest
 from offleash.tasks.environments.base import Episode
-from offleash.tasks.environments.code import Attempts, Code
+from offleash.tasks.environments.code import Attempts, Code, with_tests
 from offleash.tasks.sources import as_text, with_what_is_needed
-from offleash.tasks.suites import LAYOUTS, reference_of, suite_of, whole_program
+from offleash.tasks.suites import reference_of, suite_of, whole_program
 from offleash.tasks.verifiers.base import Verdict
 from offleash.tasks.verifiers.code import code_in
 from offleash.text.edits import edit_size
@@ -22,11 +22,9 @@ class BugFix(Code):
     name, max_turns, usual_features, other_prompts = "bugfix", 1, "edit", BUGGY_NAMES
 
     def pose(self, problems: ProblemSet) -> ProblemSet:
-        remedy = f"Give each row {LAYOUTS}."
-        problems = with_what_is_needed(problems, lambda each: bool(suite_of(each.columns)), "tests", remedy)
         remedy = f"Call that column {' or '.join(BUGGY_NAMES)}."
         problems = with_what_is_needed(
-            problems, lambda each: bool(buggy_code(each.columns)), "buggy code", remedy
+            with_tests(problems), lambda each: bool(buggy_code(each.columns)), "buggy code", remedy
         )
         instruction = "Reply with the corrected code in one ```python block."
         return replace(problems, problems=tuple(map(_posed, problems.problems)), instruction=instruction)

@@ -4,26 +4,21 @@ import ast
 from dataclasses import replace
 
 from offleash.records.problem import Message, Problem, ProblemSet
-from offleash.tasks.environments.base import Environment, Episode, from_user
+from offleash.tasks.environments.base import Episode, Sandboxed, from_user
 from offleash.tasks.sandbox.cell import Sandbox
 from offleash.tasks.sources import problem_id, with_what_is_needed
 from offleash.tasks.suites import LAYOUTS, Asserts, Pairs, reference_of, suite_of
 from offleash.tasks.verifiers.base import Verdict
-from offleash.tasks.verifiers.code import cores, judge_reply, suite_source
+from offleash.tasks.verifiers.code import judge_reply, suite_source
 
 _INSTRUCTION = "Reply with the code in one ```python block."
 
 
-class Code(Environment):
-    name, judges, usual_context, max_turns = "code", True, "sibling", 2
-
-    def __init__(self, sandbox: Sandbox) -> None:
-        sandbox.check()
-        self._sandbox, self.workers = sandbox, cores()
+class Code(Sandboxed):
+    name, usual_context, max_turns = "code", "sibling", 2
 
     def pose(self, problems: ProblemSet) -> ProblemSet:
-        remedy = f"Give each row {LAYOUTS}."
-        problems = with_what_is_needed(problems, lambda each: bool(suite_of(each.columns)), "tests", remedy)
+        problems = with_tests(problems)
         return replace(problems, problems=tuple(map(_posed, problems.problems)), instruction=_INSTRUCTION)
 
     def open(self, problem: Problem, seed: int) -> Episode:
@@ -47,6 +42,11 @@ class Attempts(Episode):
 
     def verdict(self) -> Verdict:
         return self._verdict
+
+
+def with_tests(problems: ProblemSet) -> ProblemSet:
+    remedy = f"Give each row {LAYOUTS}."
+    return with_what_is_needed(problems, lambda each: bool(suite_of(each.columns)), "tests", remedy)
 
 
 def _posed(problem: Problem) -> Problem:

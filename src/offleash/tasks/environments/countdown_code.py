@@ -15,13 +15,12 @@ from typing import Any
 
 from offleash.records.problem import Message, Problem, ProblemSet
 from offleash.records.rollout import TRUE_ACCURACY
-from offleash.tasks.environments.base import Environment, Episode
+from offleash.tasks.environments.base import Episode, Sandboxed
 from offleash.tasks.puzzles import countdown
 from offleash.tasks.sandbox.cell import Sandbox
 from offleash.tasks.sandbox.shell import Shell
 from offleash.tasks.sources import with_what_is_needed
 from offleash.tasks.verifiers.base import Verdict
-from offleash.tasks.verifiers.code import cores
 from offleash.tasks.verifiers.countdown import Puzzle, read_puzzle, solves
 
 TEST = """import re
@@ -35,12 +34,8 @@ _OBJECT, _STARTS_TRIED = re.compile(r'\{\s*"'), 20
 _SHOW_EXPRESSION = ("python3", "-c", "from solution import expr; print(); print(repr(expr))")
 
 
-class CountdownCode(Environment):
-    name, judges, usual_features, other_prompts = "countdown-code", True, "files", ("target",)
-
-    def __init__(self, sandbox: Sandbox) -> None:
-        sandbox.check()
-        self._sandbox, self.workers = sandbox, cores()
+class CountdownCode(Sandboxed):
+    name, usual_features, other_prompts = "countdown-code", "files", ("target",)
 
     def pose(self, problems: ProblemSet) -> ProblemSet:
         remedy = "Give each row `numbers` and `target`."

@@ -8,12 +8,10 @@ from pathlib import PurePosixPath
 from offleash.errors import OffleashError
 from offleash.records.problem import Message, Problem, ProblemSet
 from offleash.records.seeds import digest
-from offleash.tasks.environments.base import Environment, Episode, from_user
-from offleash.tasks.sandbox.cell import Sandbox
+from offleash.tasks.environments.base import Episode, Sandboxed, from_user
 from offleash.tasks.sandbox.shell import Shell
 from offleash.tasks.sources import with_what_is_needed
 from offleash.tasks.verifiers.base import Verdict
-from offleash.tasks.verifiers.code import cores
 from offleash.text.code_blocks import code_blocks
 
 MOST_BYTES, MOST_FILES = 16 * 2**20, 1000
@@ -24,13 +22,9 @@ _INSTRUCTION = (
 )
 
 
-class Terminal(Environment):
-    name, judges, usual_context, max_turns = "terminal", True, "verifier", 8
+class Terminal(Sandboxed):
+    name, usual_context, max_turns = "terminal", "verifier", 8
     at_once = 128  # Each holds a process, and its folder in memory.
-
-    def __init__(self, sandbox: Sandbox) -> None:
-        sandbox.check()
-        self._sandbox, self.workers = sandbox, cores()
 
     def pose(self, problems: ProblemSet) -> ProblemSet:
         remedy = "Give --data a folder of tasks, or rows with a `check` and `files`."
