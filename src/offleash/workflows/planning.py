@@ -1,26 +1,22 @@
 """The plan of a training run: what it trains on, what it holds out, and how both are judged."""
 
-import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 from offleash.engine.draws import Sampling
 from offleash.engine.models import ModelSource
 from offleash.errors import OffleashError
 from offleash.recipes import stages_for
-from offleash.records.seeds import digest
-from offleash.records.tables import SUFFIXES, source_name
 from offleash.rewards.base import RewardMaker
 from offleash.rewards.choices import make_reward
 from offleash.rewards.functions import FunctionReward
 from offleash.rewards.judge import Judge
 from offleash.rewards.length import Length
 from offleash.rewards.overthinking import Overthinking
-from offleash.settings import EnvironmentSettings, EvalSet, TrainSettings
+from offleash.settings import TrainSettings
 from offleash.tasks.environments.base import PosedProblems
 from offleash.tasks.sources import usable
 from offleash.tasks.verifiers.base import Verifier
@@ -32,22 +28,11 @@ from offleash.training.trackers import check_trackers
 from offleash.workflows.courses import judge_for, make_course, penalised, try_functions
 from offleash.workflows.discriminators import equipped
 from offleash.workflows.engines import locate_model
+from offleash.workflows.exams import Exam, exam_settings, held_out, named_exams, without_exams
 from offleash.workflows.problem_sets import first, read_problems, true_check_of, with_verifier
 from offleash.workflows.teachers import briefed, separate_teacher
 
-HELD_OUT = "held-out"
-_MOST_HELD_OUT = 64
 _FOR_CORRECT_ANSWERS = (RewardMaker, Overthinking)
-_LAYOUT = ("prompt_column", "answer_column", "prompt_template")
-_INHERITED = ("verifier", "verifier_threshold", "true_check", *EnvironmentSettings.model_fields)
-
-
-@dataclass(frozen=True)
-class _Exam:
-    name: str
-    problems: PosedProblems
-    verifier: Verifier | None
-    own: EvalSet | None = None
 
 
 def make_plan(
@@ -69,11 +54,11 @@ def make_plan(
     _check_learnable(settings, stage)
     problems, verifier = _training_problems(settings, stage, bool(rewards), progress, stack)
     _check_rewards(settings, stages, verifier, [reward.name for reward in rewards])
-    exams = list(_named_exams(settings, progress, stack))
+    exams = list(named_exams(settings, progress, stack))
     if not exams and not settings.no_eval:
-        exams = _held_out(settings, problems, verifier, progress)
+        exams = held_out(settings, problems, verifier, progress)
     _check_concision(settings, stages, verifier, exams)
-    problems = _without_exams(problems, exams)
+    problems = without_exams(problems, exams)
     for note in (*problems.notes, *(note for exam in exams for note in exam.problems.notes)):
         progress.note(note)
     if verifier is None and rewards:
@@ -109,7 +94,7 @@ def make_plan(
         # Rewards may be slow or paid for, so an evaluation calls them only where they are all there is.
         true_check = true_check_of(exam.own, progress, stack) if exam.own else judge.true_check
         exam_judge = judge_for(exam.verifier, [] if exam.verifier else rewards, true_check)
-        sampling, samples, limit = _exam_settings(settings, exam.own)
+        sampling, samples, limit = exam_settings(settings, exam.own)
         asked = first(exam.problems, limit)
         plain = make_course(exam.name, asked, exam_judge, source, settings, sampling, samples, progress)
         courses.append(penalised(plain, settings.eval_logit_penalty, settings, progress))
@@ -162,7 +147,7 @@ def _check_rewards(
 
 
 def _check_concision(
-    settings: TrainSettings, stages: Sequence[Stage], verifier: Verifier | None, exams: Sequence[_Exam]
+    settings: TrainSettings, stages: Sequence[Stage], verifier: Verifier | None, exams: Sequence[Exam]
 ) -> None:
     if settings.max_accuracy_loss is not None and not any(exam.verifier for exam in exams):
         raise OffleashError(
@@ -191,90 +176,3 @@ def _training_problems(
         problems, settings, progress, stack, optional=has_functions or not stage.rewarded
     )
     return problems if stage.imitates else judged, verifier
-
-
-def _named_exams(settings: TrainSettings, progress: Progress, stack: ExitStack) -> Iterator[_Exam]:
-    names = set()
-    for index, own in enumerate(settings.eval_data, 1):
-        name = re.sub(
-            r"[^\w.+-]+", "-", own.name or _usual_name(own, settings.eval_data) or f"set-{index}"
-        ).strip(".-")
-        if not name or name.casefold() in names:
-            raise OffleashError(
-                f"Each set needs a name of its own, and {name!r} is not. Give --eval-data NAME=FILE."
-            )
-        names.add(name.casefold())
-        inherited = {key: getattr(settings, key) for key in _INHERITED}
-        own = own.model_copy(
-            update={key: value for key, value in inherited.items() if key not in own.model_fields_set}
-        )
-        layout = {key: getattr(settings, key) for key in _LAYOUT if key not in own.model_fields_set}
-        try:
-            problems = read_problems(own.model_copy(update=layout), "test")
-        except OffleashError:  # It need not have the training file's columns.
-            problems = read_problems(own, "test")
-        yield _Exam(name, *with_verifier(problems, own, progress, stack, optional=bool(settings.reward)), own)
-
-
-def _usual_name(own: EvalSet, sets: Sequence[EvalSet]) -> str | None:
-    """The task, or the file's name, with its folder's where the name alone says nothing."""
-    if own.task or not isinstance(own.data, str | Path):
-        return own.task
-    path = Path(own.data)
-    if path.suffix.lower() not in SUFFIXES:
-        return path.name
-    shared = sum(Path(source_name(other.data)).stem == path.stem for other in sets) > 1
-    generic = path.stem in ("test", "dev", "val", "validation", "train")
-    return f"{path.parent.name}-{path.stem}" if shared or generic else path.stem
-
-
-def _held_out(
-    settings: TrainSettings, problems: PosedProblems, verifier: Verifier | None, progress: Progress
-) -> list[_Exam]:
-    if verifier is None and not settings.reward:
-        progress.note("Without golds there is nothing to evaluate, so no problem is held out.")
-        return []
-    if settings.task:
-        size = settings.eval_limit or _MOST_HELD_OUT
-        return [
-            _Exam(HELD_OUT, read_problems(settings.model_copy(update={"task_size": size}), "test"), verifier)
-        ]
-    count = settings.eval_limit or max(1, min(_MOST_HELD_OUT, len(problems.problems) // 10))
-    if count >= len(problems.problems):
-        raise OffleashError(
-            f"Holding out {count} of the {len(problems.problems)} problems of {problems.name} leaves none "
-            "to train on. Lower --eval-limit, or give --eval-data or --no-eval."
-        )
-    # By id alone, so that neither the seed nor the order of the rows changes which are held out.
-    candidates = [
-        problem for problem in problems.problems if verifier is None or verifier.accepts(problem.answer)
-    ]
-    chosen = sorted(candidates, key=lambda problem: digest(HELD_OUT, problem.id))[:count]
-    return [_Exam(HELD_OUT, replace(problems, problems=tuple(chosen), notes=()), verifier)]
-
-
-def _without_exams(problems: PosedProblems, exams: Sequence[_Exam]) -> PosedProblems:
-    for exam in exams:
-        asked = {problem.id for problem in exam.problems.problems}
-        kept = tuple(problem for problem in problems.problems if problem.id not in asked)
-        if not kept:
-            raise OffleashError(
-                f"Every problem of {problems.name} is in {exam.name}. Give other --eval-data."
-            )
-        shared = len(problems.problems) - len(kept)
-        note = (
-            [f"Problems that are also in {exam.name}, and so not trained on: {shared:,}."]
-            if shared and exam.own
-            else []
-        )
-        problems = replace(problems, problems=kept, notes=(*problems.notes, *note))
-    return problems
-
-
-def _exam_settings(settings: TrainSettings, own: EvalSet | None) -> tuple[Sampling, int, int | None]:
-    def setting(name: str) -> Any:
-        choices = (getattr(own, name, None), getattr(settings, f"eval_{name}"), getattr(settings, name, None))
-        return next((choice for choice in choices if choice is not None), None)
-
-    sampling = Sampling(*map(setting, ("max_new_tokens", "temperature", "top_p", "top_k")))
-    return sampling, setting("samples"), setting("limit")

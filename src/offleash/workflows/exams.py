@@ -1,0 +1,118 @@
+"""What a run is evaluated on: the sets that it names, or problems that are held out of training."""
+
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from offleash.engine.draws import Sampling
+from offleash.errors import OffleashError
+from offleash.records.seeds import digest
+from offleash.records.tables import SUFFIXES, source_name
+from offleash.settings import EnvironmentSettings, EvalSet, TrainSettings
+from offleash.tasks.environments.base import PosedProblems
+from offleash.tasks.verifiers.base import Verifier
+from offleash.training.progress import Progress
+from offleash.workflows.problem_sets import read_problems, with_verifier
+
+HELD_OUT = "held-out"
+_MOST_HELD_OUT = 64
+_LAYOUT = ("prompt_column", "answer_column", "prompt_template")
+_INHERITED = ("verifier", "verifier_threshold", "true_check", *EnvironmentSettings.model_fields)
+
+
+@dataclass(frozen=True)
+class Exam:
+    name: str
+    problems: PosedProblems
+    verifier: Verifier | None
+    own: EvalSet | None = None
+
+
+def named_exams(settings: TrainSettings, progress: Progress, stack: ExitStack) -> Iterator[Exam]:
+    names = set()
+    for index, own in enumerate(settings.eval_data, 1):
+        name = re.sub(
+            r"[^\w.+-]+", "-", own.name or _usual_name(own, settings.eval_data) or f"set-{index}"
+        ).strip(".-")
+        if not name or name.casefold() in names:
+            raise OffleashError(
+                f"Each set needs a name of its own, and {name!r} is not. Give --eval-data NAME=FILE."
+            )
+        names.add(name.casefold())
+        inherited = {key: getattr(settings, key) for key in _INHERITED}
+        own = own.model_copy(
+            update={key: value for key, value in inherited.items() if key not in own.model_fields_set}
+        )
+        layout = {key: getattr(settings, key) for key in _LAYOUT if key not in own.model_fields_set}
+        try:
+            problems = read_problems(own.model_copy(update=layout), "test")
+        except OffleashError:  # It need not have the training file's columns.
+            problems = read_problems(own, "test")
+        yield Exam(name, *with_verifier(problems, own, progress, stack, optional=bool(settings.reward)), own)
+
+
+def _usual_name(own: EvalSet, sets: Sequence[EvalSet]) -> str | None:
+    """The task, or the file's name, with its folder's where the name alone says nothing."""
+    if own.task or not isinstance(own.data, str | Path):
+        return own.task
+    path = Path(own.data)
+    if path.suffix.lower() not in SUFFIXES:
+        return path.name
+    shared = sum(Path(source_name(other.data)).stem == path.stem for other in sets) > 1
+    generic = path.stem in ("test", "dev", "val", "validation", "train")
+    return f"{path.parent.name}-{path.stem}" if shared or generic else path.stem
+
+
+def held_out(
+    settings: TrainSettings, problems: PosedProblems, verifier: Verifier | None, progress: Progress
+) -> list[Exam]:
+    if verifier is None and not settings.reward:
+        progress.note("Without golds there is nothing to evaluate, so no problem is held out.")
+        return []
+    if settings.task:
+        size = settings.eval_limit or _MOST_HELD_OUT
+        return [
+            Exam(HELD_OUT, read_problems(settings.model_copy(update={"task_size": size}), "test"), verifier)
+        ]
+    count = settings.eval_limit or max(1, min(_MOST_HELD_OUT, len(problems.problems) // 10))
+    if count >= len(problems.problems):
+        raise OffleashError(
+            f"Holding out {count} of the {len(problems.problems)} problems of {problems.name} leaves none "
+            "to train on. Lower --eval-limit, or give --eval-data or --no-eval."
+        )
+    # By id alone, so that neither the seed nor the order of the rows changes which are held out.
+    candidates = [
+        problem for problem in problems.problems if verifier is None or verifier.accepts(problem.answer)
+    ]
+    chosen = sorted(candidates, key=lambda problem: digest(HELD_OUT, problem.id))[:count]
+    return [Exam(HELD_OUT, replace(problems, problems=tuple(chosen), notes=()), verifier)]
+
+
+def without_exams(problems: PosedProblems, exams: Sequence[Exam]) -> PosedProblems:
+    for exam in exams:
+        asked = {problem.id for problem in exam.problems.problems}
+        kept = tuple(problem for problem in problems.problems if problem.id not in asked)
+        if not kept:
+            raise OffleashError(
+                f"Every problem of {problems.name} is in {exam.name}. Give other --eval-data."
+            )
+        shared = len(problems.problems) - len(kept)
+        note = (
+            [f"Problems that are also in {exam.name}, and so not trained on: {shared:,}."]
+            if shared and exam.own
+            else []
+        )
+        problems = replace(problems, problems=kept, notes=(*problems.notes, *note))
+    return problems
+
+
+def exam_settings(settings: TrainSettings, own: EvalSet | None) -> tuple[Sampling, int, int | None]:
+    def setting(name: str) -> Any:
+        choices = (getattr(own, name, None), getattr(settings, f"eval_{name}"), getattr(settings, name, None))
+        return next((choice for choice in choices if choice is not None), None)
+
+    sampling = Sampling(*map(setting, ("max_new_tokens", "temperature", "top_p", "top_k")))
+    return sampling, setting("samples"), setting("limit")
