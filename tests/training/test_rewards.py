@@ -19,7 +19,8 @@ def group(*texts, problem=None):
 
 
 def judged(groups, verifier="math", *rewards):
-    judge = Judge(make_verifier(verifier) if verifier else None, tuple(map(make_reward, rewards)))
+    made = tuple(make_reward(reward, None) for reward in rewards)
+    judge = Judge(make_verifier(verifier) if verifier else None, made)
     try:
         return [(rollout.correct, rollout.reward) for each in judge(groups) for rollout in each]
     finally:
