@@ -120,8 +120,12 @@ def test_an_unknown_key_in_a_config_is_refused(cli, train, tmp_path):
     assert "The nearest is warmup_steps" in cli(*train, "--config", tmp_path / "run.toml")[2]
 
 
-@pytest.mark.parametrize("command", ["train", "eval", "grade", "demo", "audit", "report"])
+@pytest.mark.parametrize(
+    "command", sorted({"eval", *offleash.__all__} - {"evaluate", "overthinking_reward", "OffleashError"})
+)
 def test_help(cli, command, capsys):
     with pytest.raises(SystemExit):
         cli(command, "--help")
-    assert "--json" in capsys.readouterr().out
+    shown = " ".join(capsys.readouterr().out.split())
+    assert "--json" in shown
+    assert "Default: ." not in shown

@@ -49,10 +49,10 @@ def _flag_options(kind: type[Settings], name: str) -> dict[str, Any]:
     default = f"{field.default:.3g}" if isinstance(field.default, float) else field.default
     shown = (
         f" Default: {default}."
-        if field.default not in (None, [], {}) and field.annotation is not bool
+        if field.default not in (None, "", [], {}) and field.annotation is not bool
         else ""
     )
-    options: dict[str, Any] = {"help": f"{field.description}{shown}"}
+    options: dict[str, Any] = {"help": f"{field.description}{shown}".replace("%", "%%")}
     container = typing.get_origin(field.annotation)
     if field.annotation is bool:
         return options | {"action": "store_true"}
