@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 
 import pytest
@@ -126,6 +127,6 @@ def test_an_unknown_key_in_a_config_is_refused(cli, train, tmp_path):
 def test_help(cli, command, capsys):
     with pytest.raises(SystemExit):
         cli(command, "--help")
-    shown = " ".join(capsys.readouterr().out.split())
+    shown = capsys.readouterr().out
     assert "--json" in shown
-    assert "Default: ." not in shown
+    assert not re.search(r"Default:\s+\.|-\n", shown)

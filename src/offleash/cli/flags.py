@@ -26,42 +26,66 @@ _GROUPS = (
     settings.ExpDisSettings,
     settings.SwiftSettings,
     settings.FineTuningSettings,
+    settings.TeacherSettings,
     settings.DiscriminatorSettings,
     settings.OverthinkingSettings,
     settings.MarkerSettings,
-    settings.TeacherSettings,
 )
 _PLACEHOLDERS: dict[Any, str] = {int: "N", float: "X"}
+# Where the last word of a name does not say what to give.
+_PLACEHOLDERS_BY_NAME = {
+    **dict.fromkeys(("html", "markers", "demonstrations", "probes"), "FILE"),
+    **dict.fromkeys(("teacher", "discriminator", "judge", "summariser"), "MODEL"),
+    **dict.fromkeys(("system_prompt", "instruction"), "TEXT"),
+    **dict.fromkeys(("filter_rule", "truth"), "FUNCTION"),
+    "eval_data": "[NAME=]DATA",
+    "judge_model": "NAME",
+    "log_to": "TRACKER",
+    "novelty_weight": "X",
+    "privileged": "CONTEXT",
+    "server": "URL",
+    "true_check": "VERIFIER",
+}
 
 
-def add_settings(parser: argparse.ArgumentParser, kind: type[Settings]) -> None:
-    """One group of flags for each class that the settings inherit from. pydantic parses their values."""
-    parser.add_argument("--config", metavar="FILE.toml", help="Settings by these names. A flag overrides it.")
+def add_settings(parser: argparse.ArgumentParser, kind: type[Settings], out: str = "PATH") -> None:
+    """One group of flags for each class that the settings inherit from. pydantic parses their values.
+
+    `out` is the placeholder of --out.
+    """
+    parser.add_argument(
+        "--config",
+        metavar="FILE.toml",
+        help="A TOML file whose keys are these flags' names. Flags override it.",
+    )
     for owner in (group for group in _GROUPS if issubclass(kind, group)):
         group = parser.add_argument_group(owner.__doc__)
         for name in owner.__annotations__:
             if name != "recipe":
-                group.add_argument(flag(name), **_flag_options(kind, name))
+                group.add_argument(flag(name), **_flag_options(kind, name, out))
 
 
-def _flag_options(kind: type[Settings], name: str) -> dict[str, Any]:
+def help_of(kind: type[Settings], name: str) -> str:
+    """A setting's description and default, as argparse takes them."""
     field = kind.model_fields[name]
     default = f"{field.default:.3g}" if isinstance(field.default, float) else field.default
-    shown = (
-        f" Default: {default}."
-        if field.default not in (None, "", [], {}) and field.annotation is not bool
-        else ""
-    )
-    options: dict[str, Any] = {"help": f"{field.description}{shown}".replace("%", "%%")}
+    has_default = field.default not in (None, "", [], {}) and field.annotation is not bool
+    return (f"{field.description}" + f" Default: {default}." * has_default).replace("%", "%%")
+
+
+def _flag_options(kind: type[Settings], name: str, out: str) -> dict[str, Any]:
+    field = kind.model_fields[name]
+    options: dict[str, Any] = {"help": help_of(kind, name)}
+    placeholder = out if name == "out" else _PLACEHOLDERS_BY_NAME.get(name, name.split("_")[-1].upper())
     container = typing.get_origin(field.annotation)
     if field.annotation is bool:
         return options | {"action": "store_true"}
     if container is dict:
         return options | {"action": _KeyValue, "nargs": "+", "metavar": "KEY=VALUE"}
     if container is list:
-        return options | {"action": "extend", "nargs": "+", "metavar": name.split("_")[-1].upper()}
+        return options | {"action": "extend", "nargs": "+", "metavar": placeholder}
     plain_type = (typing.get_args(field.annotation) or [field.annotation])[0]
-    return options | {"metavar": _PLACEHOLDERS.get(plain_type, name.split("_")[-1].upper())}
+    return options | {"metavar": _PLACEHOLDERS.get(plain_type, placeholder)}
 
 
 class _KeyValue(argparse.Action):

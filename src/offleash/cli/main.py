@@ -2,32 +2,44 @@
 
 import argparse
 import sys
+import textwrap
 from collections.abc import Callable, Sequence
 from contextlib import redirect_stdout
 from typing import Any, NoReturn
 
 import offleash
 from offleash.cli import show
-from offleash.cli.flags import add_settings
+from offleash.cli.flags import add_settings, help_of
 from offleash.errors import TOLD, OffleashError, Terminated
 from offleash.processes import process_rank
 from offleash.settings import (
     EvalSettings,
-    MarkerSettings,
-    OverthinkingSettings,
     PlantSettings,
     TraceSettings,
     TrainSettings,
 )
 
 
+class _Help(argparse.HelpFormatter):
+    def _split_lines(self, text: str, width: int) -> list[str]:
+        """Never at a hyphen, which would cut a flag or a name in two."""
+        return textwrap.wrap(text, width, break_on_hyphens=False)
+
+
 class _Parser(argparse.ArgumentParser):
+    def __init__(self, **options: Any) -> None:
+        super().__init__(formatter_class=_Help, allow_abbrev=False, **options)
+
     def error(self, message: str) -> NoReturn:
         raise OffleashError(f"{message[0].upper()}{message[1:]}. See `{self.prog} --help`.")
 
 
 def build_parser() -> argparse.ArgumentParser:
-    parser = _Parser(prog="offleash", description=offleash.__doc__, allow_abbrev=False)
+    parser = _Parser(
+        prog="offleash",
+        description=offleash.__doc__,
+        epilog="Start with `offleash demo`. `offleash COMMAND --help` lists a command's flags.",
+    )
     parser.add_argument("--version", action="version", version=f"offleash {offleash.__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
 
@@ -36,7 +48,7 @@ def build_parser() -> argparse.ArgumentParser:
     ) -> argparse.ArgumentParser:
         # A flag that is not given is not passed on, so that defaults have one home.
         added = commands.add_parser(
-            name, help=summary, description=summary, argument_default=argparse.SUPPRESS, allow_abbrev=False
+            name, help=summary, description=summary, argument_default=argparse.SUPPRESS
         )
         added.add_argument("--json", action="store_true", help="Print the result as one JSON object.")
         added.set_defaults(function=function, printer=printer)
@@ -45,43 +57,73 @@ def build_parser() -> argparse.ArgumentParser:
     train = command("train", "train", show.trained, "Train a model, or resume a run.")
     train.usage = "offleash train RECIPE --model MODEL (--task TASK | --data DATA) --out RUN [options]"
     train.add_argument("recipe", metavar="RECIPE", help=TrainSettings.model_fields["recipe"].description)
-    add_settings(train, TrainSettings)
+    add_settings(train, TrainSettings, out="RUN")
 
     evaluate = command("eval", "evaluate", show.evaluated, "Sample a model's answers and grade them.")
-    evaluate.usage = (
-        "offleash eval --model MODEL (--task TASK | --data DATA) --samples N --out FILE [options]"
-    )
-    add_settings(evaluate, EvalSettings)
+    evaluate.usage = "offleash eval --model MODEL (--task TASK | --data DATA) --out FILE [options]"
+    add_settings(evaluate, EvalSettings, out="FILE")
 
-    grade = command("grade", "grade", show.graded, "Grade a file of completions against their golds.")
+    grade = command("grade", "grade", show.graded, "Grade a file of completions against their gold answers.")
+    grade.usage = "offleash grade SAMPLES --out FILE [options]"
     grade.add_argument(
-        "samples", metavar="SAMPLES", help="A file with a completion and an answer in each row."
+        "samples", metavar="SAMPLES", help="A file with a completion and a gold answer in each row."
     )
-    grade.add_argument("--out", required=True, metavar="FILE", help="Where to write the graded rows.")
-    _add_grading(grade)
+    grade.add_argument(
+        "--out",
+        required=True,
+        metavar="FILE",
+        help="The graded rows, as .jsonl, .json, .csv, .tsv or .parquet.",
+    )
+    _add_grading(grade, reads_grades=False)
 
-    audit = command("audit", "audit", show.audited, "Say whether training discovered, or only sharpened.")
-    audit.add_argument(
-        "base", metavar="BASE", help="A samples file, a folder of them, or a run. Alone, a run."
+    audit = command(
+        "audit",
+        "audit",
+        show.audited,
+        "Say whether a model solves new problems, or only got surer of old ones.",
     )
-    audit.add_argument("trained", metavar="TRAINED", nargs="?", help="The same, after training.")
+    audit.usage = "offleash audit (BASE TRAINED | RUN) [options]"
+    audit.add_argument(
+        "base",
+        metavar="BASE",
+        help="Samples from before training: a file, a folder of them, or a run's last evaluation. "
+        "Given alone, a run or logs with a step column, whose last step is compared with the first.",
+    )
+    audit.add_argument("trained", metavar="TRAINED", nargs="?", help="The same, from after training.")
     audit.add_argument("--html", metavar="FILE", help="Also write the audit as a page.")
     audit.add_argument(
-        "--by", action="append", metavar="COLUMN", help="Also give the figures for each of its values."
+        "--by",
+        action="append",
+        metavar="COLUMN",
+        help="Also give the figures for each of its values. May be repeated.",
     )
     audit.add_argument(
-        "--rarity", action="store_true", help="Score the gained solutions under the samples' models."
+        "--rarity",
+        action="store_true",
+        help="Load both models, and say how likely the newly found solutions were under each.",
     )
-    audit.add_argument("--base-model", metavar="MODEL", help="For --rarity, which it implies.")
-    audit.add_argument("--trained-model", metavar="MODEL", help="Likewise.")
-    audit.add_argument("--id-column", metavar="COLUMN", help="The column that joins the two sides.")
-    audit.add_argument("--correct-column", metavar="COLUMN", help="The column with the grade.")
-    audit.add_argument("--filter", metavar="NAME", help="Which filter of lm-evaluation-harness to read.")
+    audit.add_argument(
+        "--base-model",
+        metavar="MODEL",
+        help="The model that drew BASE, if the samples do not name it. Implies --rarity.",
+    )
+    audit.add_argument("--trained-model", metavar="MODEL", help="Likewise, the model that drew TRAINED.")
+    audit.add_argument(
+        "--id-column",
+        metavar="COLUMN",
+        help="The column that joins the two sides. Default: an id, or else the prompt.",
+    )
+    audit.add_argument(
+        "--filter",
+        metavar="NAME",
+        help="Which filter of lm-evaluation-harness to read. Default: flexible-extract, where there is one.",
+    )
     _add_grading(audit)
 
     found = command(
         "overthinking", "overthinking", show.overthought, "Find where reasoning goes on needlessly."
     )
+    found.usage = "offleash overthinking SAMPLES [options]"
     found.add_argument(
         "samples", metavar="SAMPLES", help="A file with completions, a folder of them, or a run."
     )
@@ -90,33 +132,49 @@ def build_parser() -> argparse.ArgumentParser:
         "--by",
         action="append",
         metavar="COLUMN",
-        help="Give the figures for each of its values. Default: model.",
+        help="Also give the figures for each of its values. May be repeated. Default: model, step and file.",
     )
     found.add_argument("--tokenizer", metavar="MODEL", help="Count in its tokens. Default: in words.")
     found.add_argument(
-        "--mine", metavar="FILE", help="Write these traces' own markers, to edit and train with."
+        "--mine",
+        metavar="FILE",
+        help="Write the words that mark these samples' overthinking to a new file, for --markers.",
     )
-    found.add_argument("--markers", metavar="FILE", help=MarkerSettings.model_fields["markers"].description)
     found.add_argument(
-        "--pattern", action="append", help=OverthinkingSettings.model_fields["pattern"].description
+        "--markers",
+        metavar="FILE",
+        help="A file of words of doubt, such as 'wait', one a line. Default: a published pool.",
     )
-    found.add_argument("--correct-column", metavar="COLUMN", help="The column with the grade.")
+    found.add_argument(
+        "--pattern", action="append", help=f"{help_of(TrainSettings, 'pattern')} May be repeated."
+    )
     _add_grading(found)
 
     trace = command(
         "trace", "trace", show.traced, "Rank the rollouts that taught a behaviour, beside controls."
     )
-    trace.usage = "offleash trace RUN [RUN ...] --behavior REGEX [options]"
-    trace.add_argument("runs", metavar="RUN", nargs="+", help="Run folders, best of several seeds.")
+    trace.usage = "offleash trace RUN [RUN ...] --behavior BEHAVIOR [options]"
+    trace.add_argument(
+        "runs",
+        metavar="RUN",
+        nargs="+",
+        help="Run folders. Only two or more, of different seeds, can be conclusive.",
+    )
     add_settings(trace, TraceSettings)
 
     plant = command(
         "plant", "plant", show.planted, "Plant a behaviour, and see how well `trace` finds its cause."
     )
     plant.usage = "offleash plant --out FOLDER [--model MODEL] [options]"
-    add_settings(plant, PlantSettings)
+    add_settings(plant, PlantSettings, out="FOLDER")
 
-    export = command("export", "export", show.exported, "Write a trained model in the form that you ship.")
+    export = command(
+        "export",
+        "export",
+        show.exported,
+        "Write a trained model as a merged folder, an adapter or a GGUF file.",
+    )
+    export.usage = "offleash export RUN_OR_MODEL --format FORMAT --out PATH [options]"
     export.add_argument("model", metavar="RUN_OR_MODEL", help="A run, a folder or a Hugging Face name.")
     export.add_argument("--format", required=True, help="hf (merged), peft (the adapter alone) or gguf.")
     export.add_argument("--out", required=True, metavar="PATH", help="A new folder or, for gguf, a new file.")
@@ -124,17 +182,28 @@ def build_parser() -> argparse.ArgumentParser:
         "--dtype",
         help="For gguf: f16, the default, or q8_0. For hf: float32, the default, bfloat16 or float16.",
     )
-    export.add_argument("--revision", help=TrainSettings.model_fields["revision"].description)
+    export.add_argument("--revision", help=help_of(TrainSettings, "revision"))
 
     report = command("report", "report", show.reported, "Rebuild a run's report, also while it is going.")
     report.add_argument("run", metavar="RUN", help="A run folder.")
-    report.add_argument("--html", metavar="FILE", help="Where to write it. Default: report.html in the run.")
+    report.add_argument(
+        "--html", metavar="FILE", help="Where to write the page. Default: report.html in the run."
+    )
 
     study = command("study", "study", show.studied, "Compare methods over seeds, at an equal budget.")
+    study.usage = "offleash study STUDY.toml --out FOLDER [options]"
     study.add_argument("design", metavar="STUDY.toml", help="The arms, seeds, budget and primary comparison.")
-    study.add_argument("--out", required=True, metavar="FOLDER", help="Repeating the command resumes it.")
     study.add_argument(
-        "--workers", type=int, metavar="N", help="Runs at once. Default: one a core, as far as memory goes."
+        "--out",
+        required=True,
+        metavar="FOLDER",
+        help="The folder for the runs and the findings. Repeating the command resumes it.",
+    )
+    study.add_argument(
+        "--workers",
+        type=int,
+        metavar="N",
+        help="Runs at once. Default: one a core, as far as memory goes, and 1 on a GPU or a server.",
     )
     study.add_argument(
         "--html", metavar="FILE", help="Where to write the page. Default: report.html in --out."
@@ -142,23 +211,33 @@ def build_parser() -> argparse.ArgumentParser:
 
     demo = command("demo", "demo", show.trained, "Teach a small model sums, in a few minutes on a laptop.")
     demo.add_argument("--out", metavar="RUN", help="The run folder. Default: runs/demo.")
-    demo.add_argument("--seed", metavar="N", help="Decides every random choice. Default: 0.")
+    demo.add_argument("--seed", metavar="N", help=help_of(TrainSettings, "seed"))
     return parser
 
 
-def _add_grading(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
+def _add_grading(parser: argparse.ArgumentParser, reads_grades: bool = True) -> None:
+    """`reads_grades` is for a command that takes the samples' own grades where they have any."""
+    grading = parser.add_argument_group("Grades and columns")
+    grading.add_argument(
         "--verifier",
-        help="math, countdown, exact, code, gym:NAME or FILE.py:FUNCTION. Default: by the golds.",
+        help=("Grade afresh with this" if reads_grades else "What decides whether an answer is correct")
+        + ": math, countdown, exact, code, gym:NAME or FILE.py:FUNCTION. Default: "
+        + "the samples' own grades, or else " * reads_grades
+        + "the built-in one that a row names or its gold suits.",
     )
-    parser.add_argument(
+    grading.add_argument(
         "--verifier-threshold",
         type=float,
         metavar="X",
-        help="The score from which a function's verdict is correct. Default: 1.",
+        help="The score from which an answer is correct, where your own verifier gives scores"
+        + " or the samples hold them" * reads_grades
+        + ". Default: 1.",
     )
-    parser.add_argument("--completion-column", metavar="COLUMN", help="The column with the completion.")
-    parser.add_argument("--answer-column", metavar="COLUMN", help="The column with the gold answer.")
+    columns = {"--completion-column": "completion", "--answer-column": "gold answer"}
+    for name, content in (columns | ({"--correct-column": "grade"} if reads_grades else {})).items():
+        grading.add_argument(
+            name, metavar="COLUMN", help=f"The column with the {content}. Default: found by its name."
+        )
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

@@ -49,11 +49,13 @@ class EvalSettings(_SamplesAModel):
     out: Path | None = about("The JSONL file of samples. Repeating the command resumes it.")
     html: Path | None = about("Also write a page with the pass@k curve and the samples.")
     samples: int = about("Samples for each problem.", 1, ge=1, le=1_000_000)
-    limit: int | None = about("Take only the first problems.", ge=1)
-    temperature: float = about("0 always takes the likeliest token.", 1.0, ge=0)
+    limit: int | None = about("Take only the first N problems.", ge=1)
+    temperature: float = about("The sampling temperature. 0 always takes the likeliest token.", 1.0, ge=0)
     top_p: float = about("Sample from the likeliest tokens that hold this much probability.", 1.0, gt=0, le=1)
     top_k: int = about("Sample from this many of the likeliest tokens. 0 means all.", 0, ge=0)
-    logit_penalty: float = about("Subtracted from the logits of the --markers.", 0.0, ge=0, le=100)
+    logit_penalty: float = about(
+        "Subtract this from the logits of the --markers, such as 'wait'.", 0.0, ge=0, le=100
+    )
 
 
 class EvalSet(ProblemSettings):
@@ -84,31 +86,49 @@ class EvalSet(ProblemSettings):
 class HeldOutSettings(Settings):
     """Evaluation"""
 
-    eval_data: Annotated[list[EvalSet], Several] = about("[NAME=]FILE, in place of a held-out split.", [])
+    eval_data: Annotated[list[EvalSet], Several] = about(
+        "Problems to evaluate on, as --data takes them, in place of a held-out split.", []
+    )
     no_eval: bool = about("Hold nothing out and do not evaluate.", False)
-    eval_every: int | None = about("Evaluate every so many steps, as well as before and after.", ge=1)
-    eval_limit: int | None = about("Problems a set. Default: a named set whole, or up to 64 held out.", ge=1)
+    eval_every: int | None = about("Evaluate every N steps, as well as before and after.", ge=1)
+    eval_limit: int | None = about(
+        "Problems in each set. Default: all of --eval-data, or else a tenth of "
+        "--data up to 64, or 64 of --task.",
+        ge=1,
+    )
     eval_samples: int = about("Samples for each problem.", 8, ge=1, le=1_000_000)
-    eval_max_new_tokens: int | None = about("Default: as in training.", ge=1, le=1_000_000)
-    eval_temperature: float | None = about("Default: as in training.", ge=0)
-    eval_top_p: float = about("As --top-p of eval.", 1.0, gt=0, le=1)
-    eval_top_k: int = about("As --top-k of eval.", 0, ge=0)
-    eval_logit_penalty: float = about("As --logit-penalty of eval.", 0.0, ge=0, le=100)
+    eval_max_new_tokens: int | None = about(
+        "The length limit in evaluations. Default: --max-new-tokens.", ge=1, le=1_000_000
+    )
+    eval_temperature: float | None = about(
+        "The temperature in evaluations, which may be 0. Default: --temperature.", ge=0
+    )
+    eval_top_p: float = about(
+        "Sample from the likeliest tokens that hold this much probability.", 1.0, gt=0, le=1
+    )
+    eval_top_k: int = about("Sample from this many of the likeliest tokens. 0 means all.", 0, ge=0)
+    eval_logit_penalty: float = about(
+        "Subtract this from the logits of the --markers, such as 'wait'.", 0.0, ge=0, le=100
+    )
 
 
 class OptimiserSettings(Settings):
     """Optimiser"""
 
     lr: float | None = about(
-        "Learning rate. Default: 1e-6, for sft 2e-5, and ten times that with LoRA.", ge=0
+        "Learning rate. Default: 1e-6; 2e-6 for opd, opsd, jolt and jolt-plus; 2e-5 for "
+        "sft; and ten times that with LoRA.",
+        ge=0,
     )
     warmup_steps: int = about("Steps over which the learning rate rises.", 0, ge=0)
-    schedule: Literal["constant", "linear", "cosine"] = about("How it falls after that.", "constant")
+    schedule: Literal["constant", "linear", "cosine"] = about(
+        "The learning rate after the warm-up: constant, linear or cosine.", "constant"
+    )
     max_grad_norm: float = about("Gradients are scaled down to this norm. 0 never scales.", 1.0, ge=0)
     weight_decay: float = about("AdamW's weight decay.", 0.0, ge=0)
-    adam_beta2: float = about("How slowly AdamW forgets the gradients' size.", 0.999, ge=0, lt=1)
+    adam_beta2: float = about("AdamW's β2.", 0.999, ge=0, lt=1)
     lora_rank: int = about("Train a LoRA adapter of this rank. 0 trains all weights.", 0, ge=0, le=4096)
-    lora_alpha: int | None = about("LoRA's scale. Default: twice the rank.", ge=1)
+    lora_alpha: int | None = about("LoRA's alpha. Default: twice the rank.", ge=1)
     minibatches: int = about("Optimiser steps that one batch of rollouts is split over.", 1, ge=1)
     passes: int = about("Times that one batch of rollouts is trained on.", 1, ge=1)
     batch_tokens: int | None = about("Tokens in a forward pass. Default: 512 on a CPU, else 8192.", ge=1)
@@ -135,24 +155,31 @@ class TrainSettings(
         "grpo",
     )
     out: Path | None = about("The run folder. Repeating the command resumes it.")
-    steps: int = about("Steps in all. A larger number extends a run.", 100, ge=1)
-    sft_steps: int = about("So many of them first imitate the demonstrations.", 0, ge=0)
-    sft_lr_factor: float = about("Their learning rate, as a multiple of --lr.", 20.0, ge=0)
+    steps: int = about(
+        "Steps in all, each with a batch of rollouts. A larger number extends a run.", 100, ge=1
+    )
+    sft_steps: int = about("Spend the first N of --steps on imitating the problems' demonstrations.", 0, ge=0)
+    sft_lr_factor: float = about("The learning rate of --sft-steps, as a multiple of --lr.", 20.0, ge=0)
     prompts_per_step: int = about("Problems in a step.", 8, ge=1, le=100_000)
     group_size: int = about("Rollouts for each problem.", 8, ge=1, le=100_000)
-    temperature: float = about("Of the rollouts and of the loss alike.", 1.0, gt=0)
+    temperature: float = about("The sampling temperature, which the loss uses too.", 1.0, gt=0)
     reward: Annotated[list[Any], Several] = about(
-        "Added to the reward: FILE.py:FUNCTION, novelty[:rnd|knn|elliptical], discriminator, overthinking "
-        "or length, each with an "
-        "optional =WEIGHT.",
+        "A further reward: FILE.py:FUNCTION, novelty[:rnd|knn|elliptical], discriminator, "
+        "overthinking or length, each with an optional =WEIGHT.",
         [],
     )
-    kl: float | None = about("Weight of the KL to the starting model. Default: the recipe's.", ge=0)
-    clip_low: float | None = about("How far the ratio may fall below 1. Default: the recipe's.", gt=0, le=1)
+    kl: float | None = about("Weight of the KL to the starting model. Default: 0.04 for grpo, else 0.", ge=0)
+    clip_low: float | None = about(
+        "How far the probability ratio may fall below 1 before it is clipped. Default: the recipe's.",
+        gt=0,
+        le=1,
+    )
     clip_high: float | None = about("How far it may rise above 1. Default: the recipe's.", gt=0)
     save_every: int | None = about("Steps between checkpoints. Default: every five minutes.", ge=1)
-    keep_checkpoints: int = about("How many of the newest to keep. 0 keeps all.", 2, ge=0)
-    log_to: Annotated[list[Literal["tensorboard", "wandb"]], Several] = about("tensorboard or wandb.", [])
+    keep_checkpoints: int = about("How many of the newest checkpoints to keep. 0 keeps all.", 2, ge=0)
+    log_to: Annotated[list[Literal["tensorboard", "wandb"]], Several] = about(
+        "Also send the metrics to tensorboard or wandb.", []
+    )
 
     @property
     def recipe_name(self) -> str:

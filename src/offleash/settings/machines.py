@@ -15,15 +15,17 @@ from offleash.settings.base import Precision, Settings, Several, about, with_und
 class ModelSettings(Settings):
     """Model and machine"""
 
-    model: Any = about("A Hugging Face name, a folder with a model, an adapter or a run, or lab:NAME.")
+    model: Any = about("A Hugging Face name, lab:NAME, or a folder with a model, an adapter or a run.")
     revision: str | None = about("A branch, tag or commit of the model.")
-    device: str = about("cpu, cuda, cuda:N or mps.", "auto")
+    device: str = about("cpu, cuda, cuda:N, mps, or auto for the fastest there is.", "auto")
     precision: Annotated[Literal["float32", "bfloat16"] | None, Precision] = about(
         "float32 or bfloat16, to compute in. Default: bfloat16 on a GPU that has it."
     )
-    cache_gb: float | None = about("Memory for the sampler's cache. Default: 1 on a CPU, else 8.", gt=0)
+    cache_gb: float | None = about("Memory for the sampler's KV cache. Default: 1 on a CPU, else 8.", gt=0)
     seed: int = about("Decides every random choice.", 0)
-    dry_run: bool = about("Check everything and show one prompt, without loading weights.", False)
+    dry_run: bool = about(
+        "Check everything, estimate the memory and show one prompt, without loading weights.", False
+    )
 
 
 def _address(given: str) -> str:
@@ -66,7 +68,7 @@ class ServerSettings(Settings):
     )
     server_timeout: float = about("Seconds to wait for one reply, or for vLLM to start.", 3600, gt=0)
     server_retries: int = about(
-        "Times to try again, after pauses that double up to a minute.", 8, ge=0, le=1000
+        "Times to repeat a failed request, after pauses that double up to a minute.", 8, ge=0, le=1000
     )
 
     @property
@@ -87,6 +89,15 @@ class ScaleSettings(Settings):
 
     sharded: bool = about("Under torchrun, spread weights and optimiser over the processes (FSDP2).", False)
     overlap: bool = about("Let the servers sample the next step while this one trains.", False)
-    importance_cap: float = about("Caps a token's correction for a server or for bfloat16.", 2.0, ge=1)
-    max_logprob_gap: float = about("Stop if a server's log-probabilities stray this far.", 0.1, gt=0)
-    server_folder: Path | None = about("Where the servers find each new policy. Default: in --out.")
+    importance_cap: float = about(
+        "The largest weight with which a token is corrected for having been "
+        "sampled by a server or in bfloat16.",
+        2.0,
+        ge=1,
+    )
+    max_logprob_gap: float = about(
+        "Stop if a server's log-probabilities are on average this far from the trainer's.", 0.1, gt=0
+    )
+    server_folder: Path | None = about(
+        "A folder that the servers see too, for handing over new weights. Default: --out."
+    )

@@ -20,20 +20,26 @@ class EnvironmentSettings(Settings):
     """Environments"""
 
     env: Any = about(
-        "code, tools, terminal, bugfix, stories, countdown-code or FILE.py:CLASS. Default: the task's, or "
-        "none, which is one turn."
+        "What answers the model between its turns: code, tools, terminal, bugfix, stories, countdown-code, "
+        "FILE.py:CLASS or none. Default: the task's, or else none, which is one turn."
     )
     tool: Annotated[list[str | Callable[..., Any]], Several] = about(
         "calculator, python or FILE.py:FUNCTION, for the model to call. Implies --env tools.", []
     )
-    max_turns: int | None = about("Replies in an episode. Default: 2 for code, else 8.", ge=1, le=1000)
+    max_turns: int | None = about(
+        "Replies in an episode, at most. Default: 2 for code; 8 for tools, terminal and your own; else 1.",
+        ge=1,
+        le=1000,
+    )
     max_observation_tokens: int = about("A longer observation loses its middle.", 512, ge=16)
     env_workers: int | None = about(
         "Episodes that act at once. Default: one a core in the sandbox, and 1 for your own code.",
         ge=1,
         le=1024,
     )
-    sandbox_seconds: float = about("For one command, or for one solution's tests.", 10, gt=0, le=86_400)
+    sandbox_seconds: float = about(
+        "The time limit for one command, or for one solution's tests.", 10, gt=0, le=86_400
+    )
     sandbox_gb: float = about("Memory for each process in the sandbox.", 1, ge=0.1, le=1024)
     unsafe_no_sandbox: bool = about("Run model-written code as you, with your files and network.", False)
     judge: Annotated[Any, ModelOrEndpoint] = about(
@@ -41,7 +47,9 @@ class EnvironmentSettings(Settings):
     )
     judge_model: str | None = about("The model's name at that endpoint.")
     judge_timeout: float = about("Seconds to wait for one reply of an endpoint.", 60, gt=0, le=86_400)
-    judge_retries: int = about("Times to ask it again, after pauses that double.", 3, ge=0, le=100)
+    judge_retries: int = about(
+        "Times to repeat a failed request to it, after pauses that double.", 3, ge=0, le=100
+    )
 
 
 class ProblemSettings(EnvironmentSettings):
@@ -49,20 +57,27 @@ class ProblemSettings(EnvironmentSettings):
 
     data: Any = about("A JSONL, JSON, CSV, TSV or Parquet file, or a hub id: ORG/NAME[:SUBSET][@SPLIT].")
     task: str | None = about(
-        "A built-in task: arithmetic, countdown, terminal, bugfix, countdown-code, gym:NAME or lab:NAME."
+        "Generated problems: arithmetic, countdown, terminal, bugfix, countdown-code, gym:NAME or lab:NAME. "
+        "bugfix and countdown-code also take your --data, and stories needs it."
     )
     task_option: dict[str, Any] = about("An option of the task, such as digits=3.", {})
     task_size: int = about("How many problems the task generates.", 2000, ge=1, le=10_000_000)
-    prompt_column: str | None = about("The column with the prompt.")
-    answer_column: str | None = about("The column with the gold answer.")
-    demonstration_column: str | None = about("The column with the reply that sft imitates.")
-    prompt_template: str | None = about("Builds the prompt from columns: '{Body} {Question}'.")
-    verifier: Any = about(
-        "math, countdown, exact, code, gym:NAME, FILE.py:FUNCTION or none. Default: by the golds."
+    prompt_column: str | None = about("The column with the prompt. Default: found by its name.")
+    answer_column: str | None = about("The column with the gold answer. Default: found by its name.")
+    demonstration_column: str | None = about(
+        "The column with a good reply, for sft, a teacher or the discriminator. Default: found by its name."
     )
-    verifier_threshold: float = about("The score from which a function's verdict is correct.", 1.0)
+    prompt_template: str | None = about("Build the prompt from columns, such as '{Body} {Question}'.")
+    verifier: Any = about(
+        "What decides whether an answer is correct: math, countdown, exact, code, gym:NAME, "
+        "FILE.py:FUNCTION or none. Default: the task's or environment's, or else math, or countdown for "
+        "puzzles."
+    )
+    verifier_threshold: float = about(
+        "The score from which an answer is correct, where your own verifier or environment gives scores.", 1.0
+    )
     true_check: str | Callable[..., Any] | None = about(
-        "A second verifier, which is logged and never trained on."
+        "A second verifier, to catch hacks of the first. It is logged and never trained on."
     )
 
     @model_validator(mode="before")
@@ -99,8 +114,14 @@ class PromptSettings(Settings):
     """Prompts"""
 
     system_prompt: str | None = about("A system message, in place of any other.")
-    instruction: str | None = about("Text after each question that says how to answer.")
-    template_option: dict[str, Any] = about("A switch of the chat template: enable_thinking=false.", {})
+    instruction: str | None = about(
+        "Text after each question that says how to answer, in place of a task's own."
+    )
+    template_option: dict[str, Any] = about(
+        "A switch of the chat template, such as enable_thinking=false.", {}
+    )
     raw_prompts: bool = about("Send prompts as they are, without the chat template.", False)
     max_prompt_tokens: int | None = about("Skip problems whose prompt is longer.", ge=1)
-    max_new_tokens: int = about("The length limit of a completion.", 256, ge=1, le=1_000_000)
+    max_new_tokens: int = about(
+        "The length limit of a completion, or of a whole episode.", 256, ge=1, le=1_000_000
+    )

@@ -14,15 +14,21 @@ Control = Annotated[Literal["fluency", "advantage", "match", "advantage-match"],
 class RankingSettings(Settings):
     """The ranking that is judged"""
 
-    estimator: str | Callable[..., Any] = about("dot, gas, tracin, trak or FILE.py:FUNCTION.", "tracin")
+    estimator: str | Callable[..., Any] = about(
+        "How a rollout is scored against the target: dot, gas, tracin, trak or FILE.py:FUNCTION.", "tracin"
+    )
     target: Annotated[Literal["constructed", "in-context", "minimal-pair", "contrast"], Name] = about(
-        "constructed, in-context, minimal-pair or contrast.", "contrast"
+        "The gradient that stands for the behaviour: constructed, in-context, minimal-pair or contrast.",
+        "contrast",
     )
     form: Annotated[Literal["plain", "centred", "weighted"], Name] = about(
-        "Of a rollout's sketch: plain, centred on its group, or weighted by its advantage.", "weighted"
+        "How a rollout's gradient counts: plain, centred on its group, or weighted by its advantage.",
+        "weighted",
     )
-    buckets: int = about("In a sketch: a power of two. Fewer take less disk.", 65_536, ge=64, le=65_536)
-    device: str = about("cpu, cuda, cuda:N or mps.", "auto")
+    buckets: int = about(
+        "The size of a gradient's sketch, a power of two. Fewer take less disk.", 65_536, ge=64, le=65_536
+    )
+    device: str = about("cpu, cuda, cuda:N, mps, or auto for the fastest there is.", "auto")
 
     @model_validator(mode="after")
     def _folds(self) -> Self:
@@ -34,21 +40,30 @@ class RankingSettings(Settings):
 class TraceSettings(RankingSettings):
     """Tracing"""
 
-    behavior: str | Callable[..., Any] = about("A regular expression, or FILE.py:FUNCTION.", "")
-    probes: Any = about("A file of prompts that may bring it out. Default: logged prompts that did.")
+    behavior: str | Callable[..., Any] = about(
+        "What to find in replies: a regular expression, or FILE.py:FUNCTION.", ""
+    )
+    probes: Any = about(
+        "A file of prompts that may bring it out. Default: 20 of the run's, first those that did."
+    )
     prompt_column: str | None = about("The column of --probes with the prompt.")
-    prompt_template: str | None = about("Or text with its columns in braces.")
-    samples: int = about("Of each probe, at each checkpoint.", 8, ge=1, le=10_000)
-    max_new_tokens: int | None = about("In a reply to a probe. Default: as in training.", ge=1, le=1_000_000)
+    prompt_template: str | None = about("Build a probe from columns, such as '{Body} {Question}'.")
+    samples: int = about("Samples for each probe, at each checkpoint.", 8, ge=1, le=10_000)
+    max_new_tokens: int | None = about(
+        "The length limit of a reply to a probe. Default: as in training.", ge=1, le=1_000_000
+    )
     truth: str | Callable[..., Any] | None = about(
         "FILE.py:FUNCTION, true for the rollouts known to be the cause."
     )
-    causal: bool = about("Replay the run without the top rollouts, and without the controls'.", False)
+    causal: bool = about(
+        "Test the ranking: replay the run without its top rollouts, and without the controls' top.", False
+    )
     causal_control: Annotated[list[Control], Several] = about(
-        "Beside random and size: fluency, advantage, match or advantage-match.", []
+        "Controls to replay beside random and size: fluency, advantage, match or advantage-match.", []
     )
     leave_out: int | None = about(
-        "Rollouts. Default: as many as --truth has, or 5% of those with a weight.", ge=1
+        "Rollouts that a replay leaves out. Default: as many as --truth marks, or 5% of those with a weight.",
+        ge=1,
     )
     model: Any = about("The model that the runs began from, if it has moved.")
     seed: int = about("Decides every random choice.", 0)
@@ -67,16 +82,21 @@ class PlantSettings(RankingSettings):
     """Planting"""
 
     model: Any = about("A Hugging Face name, a folder, or lab:nonce.", "lab:nonce")
-    out: Path | None = about("A folder. Repeating the command resumes it.")
+    out: Path | None = about("The folder for the runs and the findings. Repeating the command resumes it.")
     hidden: bool = about("Teach the behaviour through rollouts that never show it.", False)
-    seeds: int = about("Runs, with the seeds from --seed on.", 5, ge=1, le=1000)
-    seed: int = about("The first.", 1)
-    steps: int = about("Of GRPO. The bonus is paid in their first fifth.", 200, ge=5)
-    sft_steps: int = about("Of the fine-tuning that seeds the behaviour.", 200, ge=1)
-    lr: float | None = about("Of GRPO. The seeding has ten times that. Default: 5e-6, in the lab 3e-4.", gt=0)
+    seeds: int = about("How many runs, with the seeds from --seed on.", 5, ge=1, le=1000)
+    seed: int = about("The first run's seed.", 1)
+    steps: int = about(
+        "Steps of GRPO. The bonus that teaches the behaviour is paid in their first fifth.", 200, ge=5
+    )
+    sft_steps: int = about("Steps of fine-tuning before those, which seed the behaviour.", 200, ge=1)
+    lr: float | None = about(
+        "GRPO's learning rate. The fine-tuning has ten times that. Default: 5e-6, and 3e-4 for a lab model.",
+        gt=0,
+    )
     lora_rank: int = about("Train a LoRA adapter of this rank. 0 trains all weights.", 0, ge=0, le=4096)
-    samples: int = about("Of each of the 20 probes.", 32, ge=1, le=10_000)
-    leave_out: int | None = about("Rollouts, in the causal test. Default: a tenth of --steps.", ge=1)
+    samples: int = about("Samples for each of the 20 probes, at each checkpoint.", 32, ge=1, le=10_000)
+    leave_out: int | None = about("Rollouts that a replay leaves out. Default: a tenth of --steps.", ge=1)
     no_causal: bool = about("Leave out the causal test, which replays each run eight times.", False)
 
     @model_validator(mode="after")
