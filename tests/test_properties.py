@@ -120,12 +120,13 @@ def test_the_last_statement_is_the_answer_whatever_came_before():
 def test_packing_scores_every_token_once_after_its_own_context():
     for seed in range(300):
         random = Random(seed)
-        prompts = [tuple(random.choices(range(50), k=random.randint(1, 9))) for _ in range(3)]
+        words = range(random.choice((2, 3, 50)))  # With few, many sequences begin alike.
+        prompts = [tuple(random.choices(words, k=random.randint(1, 9))) for _ in range(3)]
         sizes = [random.randint(1, 12) for _ in range(random.randint(1, 14))]
         continuations = [
             Continuation(
                 random.choice(prompts),
-                tuple(random.choices(range(50), k=size)),
+                tuple(random.choices(words, k=size)),
                 (True, *random.choices((True, False), k=size - 1)),
             )
             for size in sizes
@@ -134,11 +135,21 @@ def test_packing_scores_every_token_once_after_its_own_context():
         batches = [batch for run in micro_batches(continuations, budget) for batch in run]
         assert Counter(each for batch in batches for each in batch) == Counter(continuations)
         for batch in batches:
-            assert len(batch) == 1 or sum(len(each.ids) for each in batch) <= budget
+            replies = {(each.prompt, each.ids[: end + 1]) for each in batch for end in range(len(each.ids))}
+            assert len(batch) == 1 or len(replies) <= budget
             packed = pack(batch, torch.device("cpu"))
-            found = (packed.ids[packed.predicting], packed.positions[packed.predicting], packed.targets)
-            assert list(zip(*(each.tolist() for each in found), strict=True)) == [
-                ((each.prompt + each.ids)[place - 1], place - 1, token)
+            ids, positions = packed.ids.tolist(), packed.positions.tolist()
+            seen = {
+                place: tuple(ids[at] for at in (*segment.prefix, *range(segment.own.start, place + 1)))
+                for block in packed.layout._blocks
+                for segment in block.segments
+                for place in segment.own
+            }
+            assert len(set(seen.values())) == len(ids), "no beginning comes twice"
+            assert [len(seen[place]) - 1 for place in range(len(ids))] == positions
+            found = (packed.predicting[packed.scored].tolist(), packed.targets[packed.scored].tolist())
+            assert [(seen[place], token) for place, token in zip(*found, strict=True)] == [
+                ((each.prompt + each.ids)[:place], token)
                 for each in batch
                 for place, (token, scored) in enumerate(
                     zip(each.ids, each.scored, strict=True), len(each.prompt)

@@ -5,6 +5,7 @@ import random
 import pytest
 import tiny
 import torch
+from peft import LoraConfig, get_peft_model
 
 from offleash.engine import head, matmul
 from offleash.engine.devices import choose_device
@@ -32,6 +33,15 @@ def uneven_terms():
             terms.append(
                 Term(rollout, LogLikelihood(), tuple(generator.gauss() for _ in range(length)), size=length)
             )
+    # Replies and a prompt that begin as others do, and a reply that is only another's beginning.
+    shared = terms[-1].rollout.ids
+    for start, ids in [
+        (prompt, shared[:20] + tiny.words(9, generator)),
+        (prompt, shared[:5]),
+        (prompt[:9], shared),
+    ]:
+        rollout = tiny.rollout(str(len(terms)), start, ids)
+        terms.append(Term(rollout, LogLikelihood(), generator.gauss(), size=len(ids)))
     turns = (
         Turn(tiny.words(3, generator)),
         Turn(tiny.words(4, generator), by_policy=False),
@@ -118,6 +128,36 @@ def test_the_products_that_large_weights_take(architecture, mkl_is_slow, monkeyp
     monkeypatch.setattr(matmul, "mkl_is_slow", lambda: mkl_is_slow)
     assert_samples_match(tiny.policy(architecture), tiny.model(architecture))
     assert_gradients_match(tiny.policy(architecture), tiny.model(architecture))
+
+
+@pytest.mark.skipif(not matmul.lays_out(torch.device("cpu"), torch.float32), reason="needs an x86 processor")
+@pytest.mark.parametrize("architecture", ["llama", "mistral", "qwen2", "qwen3"])
+@pytest.mark.parametrize("adapter", [None, {}, {"use_rslora": True}, {"use_dora": True}, {"lora_bias": True}])
+@pytest.mark.filterwarnings("ignore:.*lora_bias")
+def test_fused_layers_sample_as_the_stock_ones_do(architecture, adapter):
+    def trained():
+        model = tiny.model(architecture)
+        if adapter is not None:
+            model = get_peft_model(model, LoraConfig(r=2, target_modules="all-linear", **adapter))
+        for weight in model.parameters():  # Norms, biases and adapters all start out doing nothing.
+            weight.data += 0.1 * torch.randn_like(weight)
+        return model
+
+    policy, _ = make_policy(trained())
+    assert policy.fuses == (adapter in (None, {}, {"use_rslora": True}))
+    assert_samples_match(policy, trained())
+    torch.testing.assert_close(policy.model.state_dict(), trained().state_dict(), atol=0, rtol=0)
+
+
+def test_a_layer_that_does_more_is_not_fused():
+    def odd_model():
+        model = tiny.model()
+        model.model.layers[-1].mlp.register_forward_hook(lambda module, inputs, states: states * 1.1)
+        return model
+
+    policy, obstacle = make_policy(odd_model())
+    assert obstacle is None and not policy.fuses
+    assert_samples_match(policy, odd_model())
 
 
 @pytest.mark.parametrize("architecture", ["llama", "gpt2", "bloom"])

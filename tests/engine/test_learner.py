@@ -23,7 +23,7 @@ def some_terms(weights=(1.0, -2.0, 0.5, 3.0)):
     ]
 
 
-@pytest.mark.parametrize(("batch_tokens", "expected"), [(100, [9 + 5 + 7]), (8, [9, 7, 5])])
+@pytest.mark.parametrize(("batch_tokens", "expected"), [(100, [10 + 4 + 6]), (8, [9, 7, 5])])
 def test_a_prompt_is_read_once_and_a_term_without_weight_not_at_all(batch_tokens, expected):
     policy, passes = tiny.policy(), []
     policy.model.get_input_embeddings().register_forward_pre_hook(

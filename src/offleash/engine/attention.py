@@ -60,7 +60,7 @@ AttentionInterface.register(IMPLEMENTATION, _attention)
 class Segment:
     """Places in the row: tokens that see all of a prefix, and their own earlier tokens."""
 
-    prefix: range
+    prefix: Sequence[int]
     own: range
 
     @property

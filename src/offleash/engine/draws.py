@@ -107,7 +107,7 @@ def choose(logits: Tensor, uniforms: Tensor, sampling: Sampling) -> Choice:
     # The floor keeps 0·ln 0 and denormal numbers, which are slow, out of what follows.
     logprobs = logits.log_softmax(-1).clamp_(min=-70)
     probabilities = logprobs.exp()
-    entropies = -(probabilities[:, None] @ logprobs[:, :, None]).flatten()
+    entropies = -torch.linalg.vecdot(probabilities, logprobs)
     if sampling.temperature == 0:
         tokens = logits.argmax(-1, keepdim=True)
     else:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -14,6 +14,8 @@ LOGITS_IN_A_SLICE, LOGITS_IN_A_GPU_SLICE = 2**20, 2**26
 NARROWEST_SLICE = 512
 # Up to this many logits are kept for the backward pass. More are computed again.
 LOGITS_KEPT = 2**26
+# In nats, and far below what float32 resolves. Smaller ratios would lead to denormal numbers, which are slow.
+_FLOOR = -28
 
 
 @dataclass(frozen=True)
@@ -40,10 +42,12 @@ class LogitRule:
         scaled = logits * self.scale
         return (self.softcap * (scaled / self.softcap).tanh() if self.softcap else scaled) / temperature
 
-    def slope(self, applied: Tensor, temperature: float) -> Tensor | float:
-        """The derivative of `apply_`, from its result."""
+    def slope(self, applied: Tensor, temperature: float) -> Tensor | float | None:
+        """The derivative of `apply_`, from its result. None stands for 1."""
         factor = self.scale / temperature
-        return factor * (1 - (applied * temperature / self.softcap).square()) if self.softcap else factor
+        if self.softcap:
+            return factor * (1 - (applied * temperature / self.softcap).square())
+        return None if factor == 1 else factor
 
 
 def target_logprobs(
@@ -75,9 +79,10 @@ class _TargetLogprobs(torch.autograd.Function):
         for words, places, inside in _slices(targets, len(weight)):
             logits = _logits(ctx, hidden, weight, bias, words)
             chosen += (logits.gather(1, places) * inside)[:, 0]
-            torch.logaddexp(total, logits.logsumexp(1), out=total)
+            odds = _Odds.of(logits, ctx)
+            torch.logaddexp(total, odds.ratios.sum(1).log_().add_(odds.largest), out=total)
             if keep:
-                ctx.kept[words.start] = logits
+                ctx.kept[words.start] = odds
         ctx.save_for_backward(hidden, weight, bias, targets, total)
         return chosen - total
 
@@ -89,18 +94,33 @@ class _TargetLogprobs(torch.autograd.Function):
             weight.grad = torch.zeros_like(weight, dtype=weight.grad_dtype)
         to_bias = torch.empty_like(bias) if ctx.needs_input_grad[2] else None
         for words, places, inside in _slices(targets, len(weight)):
-            logits = ctx.kept.pop(words.start) if ctx.kept else _logits(ctx, hidden, weight, bias, words)
-            factor = -gradient[:, None] * ctx.rule.slope(logits, ctx.temperature)
-            # The derivative of a log-probability is one-hot minus softmax. Denormal numbers slow a processor a
-            # hundredfold, so probabilities stop at e^-50, which is far below float32's resolution.
-            to_logits = logits.sub_(total[:, None]).clamp_(min=-50).exp_()
-            to_logits = to_logits.scatter_add_(1, places, -inside.float()).mul_(factor).to(weight.dtype)
+            odds = ctx.kept.pop(words.start, None) or _Odds.of(_logits(ctx, hidden, weight, bias, words), ctx)
+            # The derivative of a log-probability is one-hot minus softmax.
+            of_largest = (odds.largest - total).clamp_(min=_FLOOR).exp_()
+            to_logits = odds.ratios.mul_((-gradient * of_largest)[:, None])
+            to_logits = to_logits.scatter_add_(1, places, inside * gradient[:, None])
+            to_logits = (to_logits if odds.slope is None else to_logits.mul_(odds.slope)).to(weight.dtype)
             add_product_(to_hidden, to_logits, weight[words].T)
             if ctx.needs_input_grad[1]:
                 add_product_(weight.grad[words], to_logits.T, hidden.T)
             if to_bias is not None:
                 to_bias[words] = to_logits.sum(0)
         return to_hidden.to(hidden.dtype), None, to_bias, None, None, None
+
+
+class _Odds(NamedTuple):
+    """A slice of logits, as the backward pass needs it."""
+
+    largest: Tensor
+    ratios: Tensor
+    """Each token's probability over that of its row's largest."""
+    slope: Tensor | float | None
+
+    @classmethod
+    def of(cls, logits: Tensor, ctx: Any) -> "_Odds":
+        """It overwrites the logits."""
+        largest, slope = logits.amax(1), ctx.rule.slope(logits, ctx.temperature)
+        return cls(largest, logits.sub_(largest[:, None]).clamp_(min=_FLOOR).exp_(), slope)
 
 
 def _logits(ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, words: slice) -> Tensor:

@@ -19,6 +19,8 @@ _GATED_MLPS = {
     f"{name}MLP" for name in ("Llama", "Qwen2", "Qwen3", "Gemma", "Gemma2", "Gemma3", "Mistral", "Granite")
 }
 
+_PLAIN_NORMS = {f"{name}RMSNorm" for name in ("Llama", "Qwen2", "Qwen3", "Mistral", "Granite")}
+
 _recomputed = partial(checkpoint, use_reentrant=False, preserve_rng_state=False)
 
 
@@ -31,10 +33,39 @@ def _gated_mlp(mlp: Any, inputs: Tensor) -> Tensor:
     return result
 
 
+class _Norm(torch.autograd.Function):
+    """RMSNorm, for which torch has no CPU kernel. Its backward pass is LayerNorm's without the centring."""
+
+    @staticmethod
+    def forward(ctx: Any, inputs: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+        squares = torch.linalg.vector_norm(inputs, dim=-1, keepdim=True).square_()
+        scale = squares.div_(len(weight)).add_(epsilon).rsqrt_()
+        ctx.save_for_backward(inputs, weight, scale)
+        return (inputs * scale).mul_(weight)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        inputs, weight, scale = ctx.saved_tensors
+        gradient, wanted = gradient.contiguous(), [True, ctx.needs_input_grad[1], False]
+        to_inputs, to_weight, _ = torch.ops.aten.native_layer_norm_backward(
+            gradient, inputs, weight.shape, torch.zeros_like(scale), scale, weight, None, wanted
+        )
+        centring = (gradient @ weight)[..., None].mul_(scale).div_(len(weight))
+        return to_inputs.add_(centring), to_weight, None
+
+
+def _plain_norm(norm: Any, stock: Callable[..., Any], inputs: Tensor) -> Any:
+    if inputs.is_cpu and inputs.dtype == torch.float32:
+        return _Norm.apply(inputs, norm.weight, norm.variance_epsilon)  # type: ignore[no-untyped-call]
+    return _recomputed(stock, inputs)
+
+
 def lean_forwards(model: nn.Module) -> Forwards:
     forwards: dict[nn.Module, Callable[..., Any]] = {}
     for module in model.modules():
-        if type(module).__name__.endswith("RMSNorm"):
+        if type(module).__name__ in _PLAIN_NORMS:
+            forwards[module] = partial(_plain_norm, module, module.forward)
+        elif type(module).__name__.endswith("RMSNorm"):
             forwards[module] = partial(_recomputed, module.forward)
         elif type(module).__name__ in _GATED_MLPS:
             forwards[module] = partial(_gated_mlp, module)

@@ -1,5 +1,6 @@
 """Faster float32 matrix products on x86 processors, by way of oneDNN. Elsewhere these are torch's own."""
 
+from collections.abc import Callable
 from functools import cache, partial
 from typing import Any
 
@@ -75,24 +76,17 @@ def for_training(model: nn.Module) -> Forwards:
     def forward(layer: nn.Linear, inputs: Tensor) -> Any:
         return _Linear.apply(inputs, layer.weight, layer.bias)  # type: ignore[no-untyped-call]
 
-    return {layer: partial(forward, layer) for layer in _large_linears(model) if mkl_is_slow()}
+    return {layer: partial(forward, layer) for layer in large_linears(model) if mkl_is_slow()}
 
 
-def for_sampling(model: nn.Module, rows: int) -> Forwards:
-    """With few rows, much of a product's time goes to laying out the weights. This lays them out once."""
-    if rows <= 2:  # Then streaming the weights is all the work there is.
-        return {}
-    return {
-        layer: partial(
-            _onednn,
-            weight=torch.ops.mkldnn._reorder_linear_weight(layer.weight.detach(), rows),
-            bias=layer.bias,
-        )
-        for layer in _large_linears(model)
-    }
+def laid_out(weight: Tensor, bias: Tensor | None, rows: int) -> Callable[[Tensor], Tensor]:
+    """With few rows, much of a product's time goes to laying out the weight. This lays it out once."""
+    if not _suits_onednn(weight):
+        return partial(functional.linear, weight=weight, bias=bias)
+    return partial(_onednn, weight=torch.ops.mkldnn._reorder_linear_weight(weight.detach(), rows), bias=bias)
 
 
-def _large_linears(model: nn.Module) -> list[nn.Linear]:
+def large_linears(model: nn.Module) -> list[nn.Linear]:
     return [
         module for module in model.modules() if type(module) is nn.Linear and _suits_onednn(module.weight)
     ]

@@ -1,12 +1,14 @@
-"""Packing continuations into one row of tokens, with no padding and each prompt once.
+"""Packing continuations into one row of tokens, with no padding, and with whatever they begin with alike only once.
 
-A prompt's last token goes with each of its continuations, so that every one of a continuation's
-positions predicts one of its tokens, and no position of a prompt needs logits.
+That is a group's prompt, a system prompt, and the opening words of replies. A prompt's last token goes with its
+continuations, so that every one of their positions predicts a token, and no position of a prompt needs logits.
 """
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import compress, pairwise, takewhile
+from operator import eq
 from typing import NamedTuple, TypeVar
 
 import torch
@@ -45,8 +47,10 @@ class Packed:
     positions: Tensor
     layout: Layout
     predicting: Tensor
-    """The places in the row whose next token is scored."""
+    """The places in the row that predict a target: once for each different one."""
     targets: Tensor
+    scored: Tensor
+    """For each scored token of each continuation, which of the targets it is."""
 
 
 def micro_batches(continuations: Iterable[Continuation], budget: int) -> Iterator[list[list[Continuation]]]:
@@ -56,17 +60,24 @@ def micro_batches(continuations: Iterable[Continuation], budget: int) -> Iterato
         groups[continuation.prompt].append(continuation)
     fitting = []
     for prompt, group in groups.items():
-        parts = filled(sorted(group, key=_own_tokens, reverse=True), _own_tokens, budget)
-        if len(parts) > 1:
-            yield parts
+        tokens = _distinct_tokens(group)
+        if tokens > budget and len(group) > 1:
+            yield filled(sorted(group, key=_own_tokens, reverse=True), _own_tokens, budget)
         else:
-            fitting.append((len(prompt) - 1 + sum(map(_own_tokens, group)), group))
+            fitting.append((len(prompt) - 1 + tokens, group))
     for batch in filled(fitting, lambda entry: entry[0], budget):
         yield [[member for _, group in batch for member in group]]
 
 
 def _own_tokens(continuation: Continuation) -> int:
     return len(continuation.ids)
+
+
+def _distinct_tokens(group: Sequence[Continuation]) -> int:
+    """Their different beginnings, each of which takes a place or a target."""
+    replies = sorted(each.ids for each in group)
+    alike = (takewhile(bool, map(eq, *pair)) for pair in pairwise(replies))
+    return sum(map(len, replies)) - sum(map(sum, alike))
 
 
 def filled(items: Iterable[_Item], tokens: Callable[[_Item], int], budget: int) -> list[list[_Item]]:
@@ -95,40 +106,52 @@ def pack(
     continuations: Sequence[Continuation], device: torch.device, held: HeldPrompt | None = None
 ) -> Packed:
     """With `held`, the continuations have one prompt, which has been read already."""
-    ids: list[int] = []
-    positions: list[int] = []
-    segments: list[Segment] = []
-    predicting: list[int] = []
-    targets: list[int] = []
-
-    def add(tokens: Sequence[int], prefix: range) -> range:
-        places = range(len(ids), len(ids) + len(tokens))
-        ids.extend(tokens)
-        positions.extend(range(len(prefix), len(prefix) + len(tokens)))
-        segments.append(Segment(prefix, places))
-        return places
-
-    prompts: dict[tuple[int, ...], range] = {}
-    for continuation in continuations:
-        prompt = continuation.prompt
-        if prompt not in prompts:
-            prompts[prompt] = add(prompt[:-1], range(0))
-        places = add((prompt[-1], *continuation.ids[:-1]), prompts[prompt])
-        for place, target, scored in zip(places, continuation.ids, continuation.scored, strict=True):
-            if scored:
-                predicting.append(place)
-                targets.append(target)
+    tree = _Tree()
+    prompts: dict[tuple[int, ...], list[int]] = {}
+    predictions: dict[tuple[int, int], int] = {}
+    scored = []
+    for each in continuations:
+        if each.prompt not in prompts:
+            prompts[each.prompt] = tree.add(each.prompt[:-1], [])
+        places = tree.add((each.prompt[-1], *each.ids[:-1]), prompts[each.prompt])
+        for prediction in compress(zip(places, each.ids, strict=True), each.scored):
+            scored.append(predictions.setdefault(prediction, len(predictions)))
 
     def tensor(values: list[int]) -> Tensor:
         return torch.tensor(values, dtype=torch.long, device=device)
 
-    skipped = len(segments.pop(0).own) if held else 0
-    layout = PackedLayout(segments, device)
+    skipped = len(tree.segments.pop(0).own) if held else 0
+    layout = PackedLayout(tree.segments, device)
     return Packed(
         continuations,
-        tensor(ids[skipped:]),
-        tensor(positions[skipped:]),
+        tensor(tree.ids[skipped:]),
+        tensor(tree.positions[skipped:]),
         held.before(layout) if held else layout,
-        tensor(predicting) - skipped,
-        tensor(targets),
+        tensor([place - skipped for place, _ in predictions]),
+        tensor([target for _, target in predictions]),
+        tensor(scored),
     )
+
+
+class _Tree:
+    """A row of tokens in which sequences that begin alike share that beginning."""
+
+    def __init__(self) -> None:
+        self.ids: list[int] = []
+        self.positions: list[int] = []
+        self.segments: list[Segment] = []
+        self._next: dict[tuple[int, int], int] = {}
+
+    def add(self, tokens: Sequence[int], before: list[int]) -> list[int]:
+        """The places of tokens that follow those at the places `before`."""
+        path, start = list(before), len(self.ids)
+        for token in tokens:
+            place = self._next.setdefault((path[-1] if path else -1, token), len(self.ids))
+            if place == len(self.ids):
+                self.ids.append(token)
+                self.positions.append(len(path))
+            path.append(place)
+        own = range(start, len(self.ids))
+        if own:
+            self.segments.append(Segment(path[: -len(own)], own))
+        return path[len(before) :]

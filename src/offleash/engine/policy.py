@@ -73,8 +73,10 @@ class Policy(nn.Module):
 class FastPolicy(Policy):
     """The fast path: the model's own body with our attention, and its output layer in slices."""
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: Any, fuses: bool = False) -> None:
         super().__init__(model)
+        self.fuses = fuses
+        """Whether its layers have been seen to equal their fused forms."""
         self._rule = LogitRule.of(self.language_model.config.get_text_config())
 
     def forward(self, batch: Packed, temperature: float) -> Tensor:
@@ -83,6 +85,7 @@ class FastPolicy(Policy):
         )
         head = self.language_model.get_output_embeddings()
         logprobs = target_logprobs(hidden, head, batch.targets, self._rule, temperature)
+        logprobs = logprobs.index_select(0, batch.scored)
         if not any(each.watches for each in batch.continuations):
             return logprobs
         sizes = [sum(each.scored) for each in batch.continuations]
@@ -93,9 +96,10 @@ class FastPolicy(Policy):
         ]
         places, tokens, wanted = _watched(watches, self.device)
         # ln p(token) = ln p(target) + logit(token) − logit(target), which needs only a few rows of the head.
-        words = torch.cat([tokens, batch.targets[places]])
+        rows = batch.scored[places]
+        words = torch.cat([tokens, batch.targets[rows]])
         bias = None if head.bias is None else head.bias[words].float()
-        logits = nn.functional.linear(hidden[places].float(), head.weight[words].float(), bias)
+        logits = nn.functional.linear(hidden[rows].float(), head.weight[words].float(), bias)
         of_tokens, of_targets = self._rule.applied(logits, temperature).split([len(tokens), len(places)], 1)
         masses = logprobs[places] + _together(of_tokens, wanted) - of_targets.diagonal()
         parts = logprobs.split(sizes), masses.split([len(each.watches) for each in batch.continuations])

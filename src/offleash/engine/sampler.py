@@ -11,7 +11,8 @@ from offleash.engine import matmul
 from offleash.engine.attention import Layer
 from offleash.engine.cache import DecodeLayout, PrefillLayout, RowState, Shelf
 from offleash.engine.draws import Choice, Draw, LocalSampler, Request, Sampling, choose, extend, uniforms_for
-from offleash.engine.lean import swapped
+from offleash.engine.fused import FusedLayer, fusable_layers
+from offleash.engine.lean import Forwards, swapped
 from offleash.engine.logit_penalty import Penaliser
 from offleash.engine.policy import FastPolicy
 
@@ -35,7 +36,7 @@ class FastSampler(LocalSampler):
         batch = _Batch(self._policy, Shelf(prompts, longest), Shelf(rows, sampling.max_new_tokens))
         waiting = deque(requests)
         in_order: deque[Draw] = deque()
-        with swapped(matmul.for_sampling(self._policy, rows)):
+        with swapped(_quicker_forwards(self._policy, rows)):
             while waiting or in_order:
                 while (
                     waiting
@@ -58,6 +59,19 @@ class FastSampler(LocalSampler):
         affordable = int(self._cache_tokens / (sampling.max_new_tokens + prompts_per_row * longest))
         rows = max(1, min(len(requests), self._most_rows, affordable))
         return rows, min(len(distinct), max(min(rows, 2), int(rows * prompts_per_row))), longest
+
+
+def _quicker_forwards(policy: FastPolicy, rows: int) -> Forwards:
+    """They compute with a copy of the weights. For a row or two, streaming those is all the work there is."""
+    if rows <= 2 or not matmul.lays_out(policy.device, policy.language_model.dtype):
+        return {}
+    fused = fusable_layers(policy) if policy.fuses else []
+    inside = {part for layer in fused for part in layer.modules()}
+    return {layer: FusedLayer(layer, rows) for layer in fused} | {
+        linear: matmul.laid_out(linear.weight, linear.bias, rows)
+        for linear in matmul.large_linears(policy)
+        if linear not in inside
+    }
 
 
 class _Batch:

@@ -9,11 +9,14 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
-from offleash.engine.attention import IMPLEMENTATION, Layer, Layout
+from offleash.engine.attention import IMPLEMENTATION, Layer, Layout, PackedLayout, Segment
+from offleash.engine.fused import FusedLayer, fusable_layers
+from offleash.engine.matmul import lays_out
 from offleash.engine.packing import Continuation, pack
 from offleash.engine.policy import FastPolicy, Policy
 
 _TOLERANCE = 2e-3  # In nats. Rounding alone stays below a tenth of this.
+_LAYER_TOLERANCE = 1e-4  # As a share of what the layer adds.
 
 
 def make_policy(model: Any) -> tuple[Policy, str | None]:
@@ -29,7 +32,7 @@ def make_policy(model: Any) -> tuple[Policy, str | None]:
     with _InFloat32() if rounded else nullcontext():
         obstacle = _known_obstacle(language_model, config) or _disagreement(plain, config)
     if obstacle is None:
-        return FastPolicy(model), None
+        return FastPolicy(model, fuses=_equals_fused(model)), None
     language_model.set_attn_implementation(usual)
     return plain, obstacle
 
@@ -70,6 +73,30 @@ def _disagreement(plain: Policy, config: Any) -> str | None:
     if not torch.allclose(actual, expected, rtol=0, atol=_TOLERANCE):
         return "a trial of it gave other probabilities than the model's own forward pass"
     return None
+
+
+@torch.no_grad()
+def _equals_fused(model: Any) -> bool:
+    """A later `transformers`, or a hook, may have a layer do more than its fused form knows of."""
+    layers = fusable_layers(model)
+    if not layers or not all(lays_out(weight.device, weight.dtype) for weight in model.parameters()):
+        return False
+    generator, tokens = torch.Generator().manual_seed(0), 4
+    layout = PackedLayout([Segment(range(0), range(tokens))], torch.device("cpu"))
+
+    def agrees(layer: Any) -> bool:
+        hidden = torch.randn(1, tokens, layer.hidden_size, generator=generator)
+        cos, sin = torch.rand(2, 1, tokens, layer.self_attn.head_dim, generator=generator)
+        expected, actual = (
+            forward(hidden, position_embeddings=(cos, sin), layout=layout)
+            for forward in (layer, FusedLayer(layer, tokens))
+        )
+        return bool((actual - expected).norm() <= _LAYER_TOLERANCE * (expected - hidden).norm())
+
+    try:
+        return agrees(layers[0]) and agrees(layers[-1])
+    except Exception:  # The stock layers still work.
+        return False
 
 
 class _InFloat32(TorchFunctionMode):
