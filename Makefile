@@ -27,7 +27,7 @@ lint: install
 # TRL gets an environment of its own, with the same torch and transformers.
 .venv-trl/installed: constraints.txt
 	$(PYTHON) -m venv .venv-trl
-	.venv-trl/bin/pip install --quiet --constraint constraints.txt torch trl==1.20.0
+	.venv-trl/bin/pip install --quiet --constraint constraints.txt trl==1.20.0 --editable .
 	touch $@
 
 benchmark: install .venv-trl/installed

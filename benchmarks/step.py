@@ -1,183 +1,221 @@
 """One GRPO step in Offleash and in TRL's GRPOTrainer, side by side: `make benchmark`.
 
-Both train the same float32 weights on 4 prompts of 80 tokens × 8 samples × 128 new tokens, without a KL term.
-On CUDA both compute in bfloat16, and memory is the GPU's.
-The model's stop token is swapped for one that it does not write, and rewards alternate within each group,
-so both sample and train on exactly the same number of tokens. Each arm runs in a process of its own, and
-its first step, which allocates the optimiser's state, is not timed.
+Both train the same float32 weights without a KL term. On CUDA both compute in bfloat16, and memory is the GPU's.
+No reply stops early and rewards alternate within each group, so both sample and train on exactly as many tokens.
+Each arm runs in a process of its own, and its first step, which allocates the optimiser's state, is not timed.
 """
 
 import argparse
 import json
-import resource
-import statistics
-import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import asdict, dataclass
 from itertools import pairwise
 from pathlib import Path
+from statistics import median
+from timeit import repeat
 from typing import Any
 
-MODELS = {size: f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M", "1.7B")}
-PROMPTS, PROMPT_TOKENS, GROUP, NEW_TOKENS = 4, 80, 8, 128
-UNWRITTEN_TOKEN = "<empty_output>"
+from rivals import MODELS, apart, peak_gigabytes, print_table, random_prompts, save_endless_model
 
-OUR_ARMS: dict[str, dict[str, Any]] = {"offleash": {}, "offleash-256": {"batch_tokens": 256}}
+
+@dataclass(frozen=True)
+class Work:
+    prompts: int = 4
+    prompt_tokens: int = 80
+    group: int = 8
+    new_tokens: int = 128
+    lora_rank: int = 0
+
+
+WORK = {"full": Work(), "lora": Work(lora_rank=16), "long-prompts": Work(2, 512, new_tokens=16)}
 TRL_ARMS: dict[str, dict[str, Any]] = {
-    **{f"trl-{rows}": {"rows": rows} for rows in (2, 4, 8, 16)},
+    **{f"trl-{rows}": {"rows": rows} for rows in (1, 2, 4, 8, 16)},
     "trl-4-continuous": {"rows": 4, "use_transformers_continuous_batching": True},
 }
 
 
-def alternating(completion_ids: list[list[int]], **_: Any) -> list[float]:
-    if len(completion_ids) == PROMPTS * GROUP:
-        assert {len(ids) for ids in completion_ids} == {NEW_TOKENS}, "the arms must do equal work"
-    return [float(index % 2) for index in range(len(completion_ids))]
+class Stopwatch:
+    """It ends the training after the last step, before anything is saved."""
+
+    def __init__(self, steps: int, device: str) -> None:
+        self._steps, self._device, self._ends = steps, device, list[float]()
+
+    def lap(self, *_: Any, **__: Any) -> None:
+        import torch
+
+        if self._device == "cuda":
+            torch.cuda.synchronize()
+        self._ends.append(time.perf_counter())
+        if len(self._ends) == self._steps:
+            raise SystemExit
+
+    def result(self) -> dict[str, Any]:
+        import torch
+
+        peak = torch.cuda.max_memory_allocated() / 1e9 if self._device == "cuda" else peak_gigabytes()
+        return {"seconds": [end - start for start, end in pairwise(self._ends)], "gigabytes": peak}
 
 
-def prepare(folder: Path, size: str) -> None:
-    import torch
-    from transformers import AutoModelForCausalLM, AutoTokenizer
+def alternating_reward(work: Work) -> Callable[..., list[float]]:
+    def alternating(completion_ids: list[list[int]], **_: Any) -> list[float]:
+        if len(completion_ids) == work.prompts * work.group:
+            assert {len(ids) for ids in completion_ids} == {work.new_tokens}, "the arms must do equal work"
+        return [float(index % 2) for index in range(len(completion_ids))]
 
-    tokenizer = AutoTokenizer.from_pretrained(MODELS[size], eos_token=UNWRITTEN_TOKEN)
-    tokenizer.chat_template = None
-    model = AutoModelForCausalLM.from_pretrained(MODELS[size], dtype=torch.float32)
-    model.config.eos_token_id = model.generation_config.eos_token_id = tokenizer.eos_token_id
-    model.save_pretrained(folder / "model")
-    tokenizer.save_pretrained(folder / "model")
-    stories = [
-        f"Farm {index} sells eggs. " + "Each day it sells more than before. " * 20 for index in range(PROMPTS)
-    ]
-    prompts = [tokenizer.decode(tokenizer.encode(story)[:PROMPT_TOKENS]) for story in stories]
-    assert {len(tokenizer.encode(prompt)) for prompt in prompts} == {PROMPT_TOKENS}
-    (folder / "prompts.json").write_text(json.dumps([{"prompt": prompt} for prompt in prompts]))
+    return alternating
 
 
-def run_offleash(folder: Path, device: str, steps: int, step_ends: list[float], **options: Any) -> None:
+def problems_for(model: str, work: Work) -> list[dict[str, str]]:
+    from transformers import AutoTokenizer
+
+    prompts = random_prompts(AutoTokenizer.from_pretrained(model), work.prompts, work.prompt_tokens)
+    return [{"prompt": prompt} for prompt in prompts]
+
+
+def offleash_settings(model: str, work: Work) -> dict[str, Any]:
+    return {
+        "model": model,
+        "data": problems_for(model, work),
+        "reward": alternating_reward(work),
+        "raw_prompts": True,
+        "no_eval": True,
+        "kl": 0,
+        "lora_rank": work.lora_rank,
+        "prompts_per_step": work.prompts,
+        "group_size": work.group,
+        "max_new_tokens": work.new_tokens,
+    }
+
+
+def run_offleash(model: str, sizes: dict[str, int], device: str, steps: int) -> dict[str, Any]:
     import offleash
 
-    offleash.train(
-        "grpo",
-        model=folder / "model",
-        data=folder / "prompts.json",
-        out=tempfile.mkdtemp(dir=folder),
-        device=device,
-        precision="bfloat16" if device == "cuda" else "float32",
-        reward=alternating,
-        raw_prompts=True,
-        no_eval=True,
-        kl=0,
-        steps=steps + 1,
-        save_every=steps + 1,
-        prompts_per_step=PROMPTS,
-        group_size=GROUP,
-        max_new_tokens=NEW_TOKENS,
-        callbacks=[stop_after(steps, step_ends)],
-        **options,
-    )
+    watch = Stopwatch(steps, device)
+    with tempfile.TemporaryDirectory() as out:
+        with suppress(SystemExit):
+            offleash.train(
+                "grpo",
+                **offleash_settings(model, Work(**sizes)),
+                out=out,
+                device=device,
+                precision="bfloat16" if device == "cuda" else "float32",
+                steps=steps + 1,
+                save_every=steps + 1,
+                callbacks=[watch.lap],
+            )
+        timed = (Path(out) / "metrics.jsonl").read_text().splitlines()[1:]
+    return watch.result() | {"sampling": [json.loads(row)["sampling_time"] for row in timed]}
 
 
-def run_trl(folder: Path, device: str, steps: int, step_ends: list[float], rows: int, **options: Any) -> None:
+def run_trl(
+    model: str, sizes: dict[str, int], device: str, steps: int, rows: int, **options: Any
+) -> dict[str, Any]:
     from datasets import Dataset
+    from peft import LoraConfig
     from transformers import TrainerCallback
     from trl import GRPOConfig, GRPOTrainer
 
-    class Timer(TrainerCallback):
-        def on_step_end(self, *_: Any, **__: Any) -> None:
-            stop_after(steps, step_ends)(None)
-
-    config = GRPOConfig(
-        output_dir=tempfile.mkdtemp(dir=folder),
-        use_cpu=device == "cpu",
-        bf16=device == "cuda",
-        model_init_kwargs={"dtype": "float32"},
-        per_device_train_batch_size=rows,
-        gradient_accumulation_steps=PROMPTS * GROUP // rows,
-        num_generations=GROUP,
-        max_completion_length=NEW_TOKENS,
-        beta=0.0,
-        loss_type="grpo",
-        max_steps=steps + 1,
-        optim="adamw_torch_fused",
-        save_strategy="no",
-        report_to="none",
-        gradient_checkpointing=False,
-        **options,
+    work, watch, timer = Work(**sizes), Stopwatch(steps, device), TrainerCallback()
+    timer.on_step_end = watch.lap
+    rank = work.lora_rank
+    adapter = (
+        LoraConfig("CAUSAL_LM", r=rank, lora_alpha=2 * rank, target_modules="all-linear") if rank else None
     )
-    data = Dataset.from_list(json.loads((folder / "prompts.json").read_text()))
-    GRPOTrainer(str(folder / "model"), alternating, config, data, callbacks=[Timer()]).train()
+    with tempfile.TemporaryDirectory() as out, suppress(SystemExit):
+        config = GRPOConfig(
+            output_dir=out,
+            **trl_settings(device),
+            per_device_train_batch_size=rows,
+            gradient_accumulation_steps=work.prompts * work.group // rows,
+            num_generations=work.group,
+            max_completion_length=work.new_tokens,
+            max_steps=steps + 1,
+            **options,
+        )
+        data = Dataset.from_list(problems_for(model, work))
+        reward = alternating_reward(work)
+        GRPOTrainer(model, reward, config, data, callbacks=[timer], peft_config=adapter).train()
+    return watch.result()
 
 
-def stop_after(steps: int, step_ends: list[float]) -> Any:
+def trl_settings(device: str) -> dict[str, Any]:
+    """Its fastest, with the loss of `offleash train grpo --kl 0`."""
+    return {
+        "use_cpu": device == "cpu",
+        "bf16": device == "cuda",
+        "model_init_kwargs": {"dtype": "float32"},
+        "beta": 0.0,
+        "loss_type": "grpo",
+        "optim": "adamw_torch_fused",
+        "save_strategy": "no",
+        "report_to": "none",
+        "gradient_checkpointing": False,
+    }
+
+
+def arithmetic_floor(model: str, sizes: dict[str, int]) -> dict[str, float]:
+    """Seconds for the weights' products alone, at the best rate that this CPU shows on one large product."""
     import torch
+    from transformers import AutoModelForCausalLM
 
-    def on_step(_: object) -> None:
-        if torch.accelerator.is_available():
-            torch.accelerator.synchronize()
-        step_ends.append(time.perf_counter())
-        if len(step_ends) == steps:
-            raise SystemExit
-
-    return on_step
-
-
-def run_arm(arm: str, folder: Path, device: str, steps: int) -> None:
-    import torch
-
-    step_ends: list[float] = []
-    try:
-        if arm in OUR_ARMS:
-            run_offleash(folder, device, steps, step_ends, **OUR_ARMS[arm])
-        else:
-            run_trl(folder, device, steps, step_ends, **TRL_ARMS[arm])
-    except SystemExit:
-        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-        if device == "cuda":
-            peak = torch.cuda.max_memory_allocated()
-        seconds = [end - start for start, end in pairwise(step_ends)]
-        (folder / f"{arm}.json").write_text(json.dumps({"seconds": seconds, "gigabytes": peak / 1e9}))
+    square = torch.randn(2048, 2048)
+    laid_out = square.to_mkldnn() if torch.backends.mkldnn.is_available() else square
+    linear = torch.nn.functional.linear
+    seconds = min(min(repeat(lambda: linear(each, each), number=1, repeat=20)) for each in (square, laid_out))  # noqa: B023
+    rate, work, loaded = 2 * 2048**3 / seconds, Work(**sizes), AutoModelForCausalLM.from_pretrained(model)
+    body = sum(each.weight.numel() for each in loaded.base_model.modules() if type(each) is torch.nn.Linear)
+    of_replies = work.group * work.new_tokens * (body + loaded.get_output_embeddings().weight.numel())
+    one_pass = 2 * work.prompts * (work.prompt_tokens * body + of_replies) / rate
+    return {"rate": rate, "sampling": one_pass, "update": one_pass * (2 if work.lora_rank else 3)}
 
 
-def compare(arms: list[str], trl_python: str, device: str, size: str, steps: int) -> None:
-    results = {}
-    with tempfile.TemporaryDirectory() as folder:
-        for arm in ("prepare", *arms):
-            python = trl_python if arm in TRL_ARMS else sys.executable
-            command = [python, __file__, "--run", arm, "--folder", folder, "--steps", str(steps)]
-            if subprocess.run([*command, "--device", device, "--size", size], stdout=sys.stderr).returncode:
-                print(f"{arm} failed")
-            elif arm != "prepare":
-                results[arm] = json.loads((Path(folder) / f"{arm}.json").read_text())
-    ours = results["offleash"]
-    print(
-        "| Arm | Step, s | Each step | Peak memory, GB | Offleash's speed-up | Offleash's share of memory |"
-    )
-    print("|---|---|---|---|---|---|")
-    for arm, result in results.items():
-        seconds, memory = statistics.median(result["seconds"]), result["gigabytes"]
+def compare(model: str, work: Work, given: argparse.Namespace) -> None:
+    shared = {"model": model, "sizes": asdict(work), "device": given.device, "steps": given.steps}
+    before = apart(run_offleash, **shared)
+    theirs = {arm: apart(run_trl, given.trl_python, **shared, **TRL_ARMS[arm]) for arm in given.arms}
+    after = apart(run_offleash, **shared)  # A shared machine's speed drifts.
+    ours = {name: before[name] + after[name] for name in ("seconds", "sampling")}
+    ours["gigabytes"] = max(before["gigabytes"], after["gigabytes"])
+    rows = []
+    for arm, result in {"offleash": ours, **theirs}.items():
+        if result is None:
+            print(f"{arm} failed")
+            continue
+        seconds, memory = median(result["seconds"]), result["gigabytes"]
         each = ", ".join(f"{value:.1f}" for value in result["seconds"])
-        ratios = f"{seconds / statistics.median(ours['seconds']):.2f}× | {ours['gigabytes'] / memory:.0%}"
-        print(f"| {arm} | {seconds:.1f} | {each} | {memory:.2f} | {ratios} |")
+        ratios = f"{seconds / median(ours['seconds']):.2f}×", f"{ours['gigabytes'] / memory:.0%}"
+        rows.append((arm, f"{seconds:.1f}", each, f"{memory:.2f}", *ratios))
+    print_table(("Arm", "Step, s", "Each", "Peak GB", "Offleash's speed-up", "Its share of memory"), rows)
+    if given.device == "cpu":
+        floor = apart(arithmetic_floor, model=model, sizes=asdict(work))
+        sampling, step = median(ours["sampling"]), median(ours["seconds"])
+        print(
+            f"Offleash samples in {sampling:.1f} s and updates in {step - sampling:.1f} s. At "
+            f"{floor['rate'] / 1e9:.0f} GFLOP/s the floor is {floor['sampling']:.1f} s and {floor['update']:.1f} s."
+        )
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--trl-python", default=sys.executable, help="A Python that has TRL.")
+    parser.add_argument("--trl-python", default=sys.executable, help="A Python that has TRL and peft.")
+    parser.add_argument("--work", nargs="+", default=list(WORK), choices=WORK)
     parser.add_argument(
-        "--arms", nargs="*", default=list(TRL_ARMS), choices=TRL_ARMS, help="TRL's, by rows a pass."
+        "--arms",
+        nargs="*",
+        default=["trl-2", "trl-4", "trl-8"],
+        choices=TRL_ARMS,
+        help="TRL's, by rows a pass.",
     )
-    parser.add_argument(
-        "--steps", type=int, default=2, help="Steps for each arm, the untimed first included."
-    )
+    parser.add_argument("--steps", type=int, default=2, help="For each arm, the untimed first included.")
     parser.add_argument("--device", default="cpu", choices=("cpu", "cuda"))
     parser.add_argument("--size", default="135M", choices=MODELS, help="Of SmolLM2.")
-    parser.add_argument("--run", help=argparse.SUPPRESS)
-    parser.add_argument("--folder", type=Path, help=argparse.SUPPRESS)
     given = parser.parse_args()
-    if given.run == "prepare":
-        prepare(given.folder, given.size)
-    elif given.run:
-        run_arm(given.run, given.folder, given.device, given.steps)
-    else:
-        compare([*OUR_ARMS, *given.arms], given.trl_python, given.device, given.size, given.steps)
+    with tempfile.TemporaryDirectory() as folder:
+        apart(save_endless_model, size=given.size, folder=folder)
+        for name in given.work:
+            print(f"\n{name}: {WORK[name]}")
+            compare(folder, WORK[name], given)

@@ -5,7 +5,7 @@ from typing import Any
 
 from offleash.workflows.train import TrainResult, train
 
-_SETTINGS: dict[str, Any] = {
+SETTINGS: dict[str, Any] = {
     "model": "HuggingFaceTB/SmolLM2-135M-Instruct",
     "task": "arithmetic",
     "task_option": {"operators": "+"},
@@ -22,6 +22,6 @@ _SETTINGS: dict[str, Any] = {
 
 def demo(*, out: str | os.PathLike[str] = "runs/demo", quiet: bool = False, **options: Any) -> TrainResult:
     """Teach a small model two-digit sums with GRPO, in a few minutes on a laptop. Options are `train`'s."""
-    result = train("grpo", out=out, quiet=quiet, **{**_SETTINGS, **options, "dry_run": False})
+    result = train("grpo", out=out, quiet=quiet, **{**SETTINGS, **options, "dry_run": False})
     assert isinstance(result, TrainResult)
     return result
