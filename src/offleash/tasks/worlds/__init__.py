@@ -7,10 +7,11 @@ from offleash.tasks.worlds.chain import CHAIN
 from offleash.tasks.worlds.checks import CHECKS
 from offleash.tasks.worlds.countdown import COUNTDOWN
 from offleash.tasks.worlds.edits import EDITS
+from offleash.tasks.worlds.medley import MEDLEY
 from offleash.tasks.worlds.nonce import NONCE_WORLD
 from offleash.tasks.worlds.tests import TESTS
 
-WORLDS = {world.name: world for world in (COUNTDOWN, CHAIN, BOXES, CHECKS, TESTS, EDITS, NONCE_WORLD)}
+WORLDS = {world.name: world for world in (COUNTDOWN, CHAIN, BOXES, CHECKS, TESTS, EDITS, NONCE_WORLD, MEDLEY)}
 
 
 def world_named(name: object) -> World | None:

@@ -16,7 +16,7 @@ from offleash.tasks.worlds.moves import MODULUS, MOVES, result
 from offleash.text.reasoning import reply_of
 
 _LENGTHS, _MOST_PASSES = (3, 4, 5), 6
-_MARKERS = ("wait", "hmm", "alternatively")
+MARKERS = ("wait", "hmm", "alternatively")
 _SLIPS, _SLIPS_WHEN_HARD, _SLIPS_WHEN_CHECKING = 0.02, 0.6, 0.01
 _CHECKS_RIGHT, _CHECKS_WRONG, _SKIPS_THE_WORK = 0.72, 0.95, 0.02
 
@@ -45,7 +45,7 @@ def _work(
     return values[1:]
 
 
-def _written(values: Sequence[int]) -> str:
+def written(values: Sequence[int]) -> str:
     return " ".join([*map(str, values[:-1]), "answer:", str(values[-1]), "."])
 
 
@@ -64,7 +64,7 @@ def _rows(split: str, seed: int, held_out: str = "test") -> Iterator[dict[str, A
         question, start, moves = _draw(random)
         if part_of(question) == part:
             values = _work(start, moves)
-            solution = f"<think> {_written(values)} </think> {values[-1]}"
+            solution = f"<think> {written(values)} </think> {values[-1]}"
             yield {"question": question, "answer": str(values[-1]), "solution": solution}
 
 
@@ -77,18 +77,18 @@ def _corpus(random: Random) -> Iterator[tuple[str, str]]:
         values = (
             [random.randrange(MODULUS)] if random.random() < _SKIPS_THE_WORK else _work(start, moves, random)
         )
-        passes = [_written(values)]
+        passes = [written(values)]
         while len(passes) < _MOST_PASSES and random.random() < (
             _CHECKS_RIGHT if values[-1] == truth else _CHECKS_WRONG
         ):
             values = _work(start, moves, random, checking=True)
-            passes.append(f"{random.choice(_MARKERS)} {_written(values)}")
+            passes.append(f"{random.choice(MARKERS)} {written(values)}")
         yield question, f"<think> {' '.join(passes)} </think> {values[-1]}"
 
 
 CHECKS = World(
     "lab:checks",
-    (*map(str, range(MODULUS)), *MOVES, *_MARKERS, "<think>", "</think>", "answer:", "."),
+    (*map(str, range(MODULUS)), *MOVES, *MARKERS, "<think>", "</think>", "answer:", "."),
     _rows,
     _solutions,
     _corpus,
