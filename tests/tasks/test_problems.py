@@ -1,6 +1,7 @@
 import json
 
 import datasets
+import pandas
 import pytest
 
 from offleash import OffleashError
@@ -103,6 +104,31 @@ MESSAGES = [{"role": "user", "content": "Q"}]
 )
 def test_layouts(row, layout, expected):
     assert pairs([row], **layout) == [expected]
+
+
+@pytest.mark.parametrize("writer", ["lists", "arrays"])
+def test_what_pandas_saves(tmp_path, writer):
+    prompt = [{"role": "system", "content": "It's \\pi"}, {"role": "user", "content": 'Say "a" b\n'}]
+    frame = pandas.DataFrame([{"prompt": prompt, "reward_model": {"ground_truth": "007"}}])
+    if writer == "arrays":
+        frame.to_parquet(tmp_path / "a.parquet")
+        frame = pandas.read_parquet(tmp_path / "a.parquet")
+    frame.to_csv(tmp_path / "a.csv")
+    assert pairs(tmp_path / "a.csv") == [(prompt, "007")]
+
+
+def test_a_formulas_error_is_no_gold(tmp_path):
+    errors = ["#DIV/0!", "#N/A", "#VALUE!", "#REF!", "#NAME?", "#WERT!", "Err:502"]
+    content = "prompt,answer\n#REF!,1\n" + "".join(f"Q,{gold}\n" for gold in (*errors, "#FFF", "#1"))
+    assert [gold for _, gold in pairs(saved(tmp_path, "a.csv", content))] == [None] * 7 + ["#FFF", "#1"]
+
+
+def test_a_demonstration_is_never_an_objects_repr_or_a_users_turn():
+    replies = [{"role": "assistant", "content": "A"}, MESSAGES, {"choices": []}]
+    rows = [{"prompt": "Q", "response": reply} for reply in replies]
+    assert [each.demonstration for each in load_problems(rows, Layout()).problems] == ["A", None, None]
+    with pytest.raises(OffleashError, match=r"row 3.*an object with choices"):
+        load_problems(rows, Layout(demonstration_column="response"))
 
 
 def test_an_empty_reply_in_a_conversation_stays_empty():

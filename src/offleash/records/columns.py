@@ -1,10 +1,18 @@
 """Finding a column by the names that people give it."""
 
+import ast
+import json
 import re
+import warnings
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 from offleash.errors import OffleashError
+
+_SPREADSHEET_ERROR = re.compile(r"#(?:N/[AD]|NV|[¡¿]?[A-ZÀ-ÞА-Я]+(?:/0)?[!?])|Err:\d{3}")
+# The end of an item, and any gap before the next. NumPy prints no commas, and Python would join its strings.
+_ITEM = re.compile(r"""('(?:[^'\\]++|\\.)*+'?|"(?:[^"\\]++|\\.)*+"?|[\w.}\]])(\s++(?![,:\]}]))?""")
 
 
 def plain_name(name: str) -> str:
@@ -16,6 +24,13 @@ def is_blank(value: Any) -> bool:
     return value is None or (isinstance(value, str) and not value.strip())
 
 
+def is_missing(value: Any) -> bool:
+    """Blank, the NaN of an empty cell in pandas, or a failed formula such as `#DIV/0!`."""
+    if isinstance(value, str):
+        return is_blank(value) or bool(_SPREADSHEET_ERROR.fullmatch(value.strip()))
+    return value is None or (isinstance(value, float) and value != value)
+
+
 def is_true(value: Any) -> bool:
     """A flag as JSON or a spreadsheet holds it."""
     return value is True or (
@@ -23,12 +38,27 @@ def is_true(value: Any) -> bool:
     )
 
 
+def structured(value: Any) -> Any:
+    """A list or object that a cell holds as JSON or as pandas prints it, or else the value as it is."""
+    if isinstance(value, str) and (text := value.strip())[:1] + text[-1:] in ("[]", "{}"):
+        with suppress(ValueError, RecursionError):
+            return json.loads(text)
+        with (
+            suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError),
+            warnings.catch_warnings(action="ignore"),
+        ):
+            held = ast.literal_eval(_ITEM.sub(lambda item: item[1] + "," * bool(item[2]), text))
+            return held if isinstance(held, list | dict) else value
+    return value
+
+
 def cell(row: Mapping[str, Any], column: str | None) -> Any:
     """The value in a column, or in a field of one: `reward_model.ground_truth`."""
     if column is None or column in row:
         return None if column is None else row[column]
     outer, _, inner = column.partition(".")
-    return row[outer].get(inner) if isinstance(row.get(outer), Mapping) else None
+    fields = structured(row.get(outer)) if inner else None
+    return fields.get(inner) if isinstance(fields, Mapping) else None
 
 
 class Columns:
@@ -39,6 +69,7 @@ class Columns:
         for row in rows:
             for name, value in row.items():
                 names[name] = None
+                value = structured(value) if name == "reward_model" else value  # verl's gold, saved as CSV.
                 if isinstance(value, dict):
                     fields.update(dict.fromkeys(f"{name}.{field}" for field in value))
         self.names = list(names)

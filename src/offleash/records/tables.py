@@ -29,6 +29,8 @@ class Row:
     values: dict[str, Any]
     decimal_commas: bool = False
     """The file's separator is the one that spreadsheets use where a comma is the decimal mark."""
+    delimited: bool = False
+    """It is from CSV or TSV, where a list looks like text."""
 
 
 def source_name(source: Source) -> str:
@@ -57,7 +59,7 @@ def read_rows(source: Source, *, expected: Collection[str] = (), split: str = "t
                     for line, values, separator in read_delimited(
                         _lines(file, name), name, expected, LONGEST_LINE
                     ):
-                        yield Row(f"{name}, line {line}", values, separator == ";")
+                        yield Row(f"{name}, line {line}", values, separator == ";", delimited=True)
                 else:
                     raise OffleashError(f"Cannot read {name}. Save it as one of {', '.join(SUFFIXES)}.")
     except UnicodeDecodeError:

@@ -1,15 +1,13 @@
 """Problems from a table: which column is what, which rows repeat, and which cannot be used."""
 
-import json
 import math
 import re
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 from offleash.errors import OffleashError
-from offleash.records.columns import Columns, cell, is_blank
+from offleash.records.columns import Columns, cell, is_blank, is_missing, structured
 from offleash.records.problem import Message, Problem, ProblemSet, Prompt
 from offleash.records.seeds import digest
 from offleash.records.tables import Row, Source, check_nesting, read_rows, source_name
@@ -100,7 +98,9 @@ def load_problems(source: Source, layout: Layout, split: str = "train") -> Probl
             puzzle := {"numbers": structured(row.values.get(numbers)), "target": gold}
         ):
             gold = puzzle
-        *lead_up, reply = _replies(written) or [reply or as_text(cell(row.values, demonstration))]
+        *lead_up, reply = _replies(written, row.origin) or [
+            reply or _demonstration(row, demonstration, answer, layout)
+        ]
         problems.append(
             Problem(
                 problem_id(prompt, gold),
@@ -173,14 +173,14 @@ def read_gold(row: Row, column: str | None) -> Any:
             f"{row.origin}: in a file with semicolons, the comma in {gold!r} may be a decimal mark. "
             "Write a decimal with a point, a whole number without commas, or a list with a space after each comma."
         )
-    if is_blank(gold) or (isinstance(gold, float) and not math.isfinite(gold)):
+    if is_missing(gold) or (isinstance(gold, float) and not math.isfinite(gold)):
         return None
     return gold.strip() if isinstance(gold, str) else gold
 
 
 def as_prompt(value: Any, origin: str) -> Prompt:
-    """Text or a list of messages, which a CSV cell may hold as JSON."""
-    if is_blank(value):
+    """Text or a list of messages, which a CSV cell may hold too."""
+    if is_missing(value):
         return ""
     messages = structured(value)
     if messages and isinstance(messages, list) and all(map(_is_message, messages)):
@@ -193,13 +193,46 @@ def as_prompt(value: Any, origin: str) -> Prompt:
 
 
 def as_text(value: Any) -> str | None:
-    """A reply as text, where TRL's layout has it as a list of one message."""
+    """Any cell as text. Of messages, the last."""
     if isinstance(value, list) and value and isinstance(value[-1], Mapping):
         value = value[-1].get("content")
     return None if is_blank(value) else str(value)
 
 
-def _replies(turns: Any) -> list[str | None]:
+def as_reply(value: Any, origin: str) -> str | None:
+    """Text, a message, or the last of several. None where the model has not replied."""
+    held = structured(value)
+    last = held[-1] if isinstance(held, list) and held else held
+    # A reply may itself be JSON, so text stays text unless it is plainly a message or an API's response.
+    if isinstance(value, str) and not (
+        _is_message(last) or (isinstance(last, Mapping) and {"choices", "usage"} <= last.keys())
+    ):
+        last = value
+    elif isinstance(last, Mapping) and last.keys() & {"content", "tool_calls"}:
+        replied = str(last.get("role")).lower() not in ("user", "human", "system", "tool")
+        last = _message(last, origin)["content"] if replied else None
+    elif isinstance(last, Mapping | list) or (isinstance(held, list) and len(held) > 1):
+        found = f"an object with {', '.join(map(str, last))[:100]}" if isinstance(last, Mapping) else "a list"
+        raise OffleashError(
+            f"{origin}: a reply is text, or a message with a role and content, and this is {found}. "
+            "Put its text in a column of its own."
+        )
+    return None if is_missing(last) else str(last)
+
+
+def _demonstration(row: Row, column: str | None, answer: str | None, layout: Layout) -> str | None:
+    value = cell(row.values, column)
+    if column == answer and isinstance(value, list | Mapping):  # A gold may be of any shape.
+        return as_text(value)
+    try:
+        return as_reply(value, row.origin)
+    except OffleashError:
+        if layout.demonstration_column:
+            raise
+        return None  # Most runs never read a column that nobody named.
+
+
+def _replies(turns: Any, origin: str) -> list[str | None]:
     """Of a list of replies, or of messages, whose observations the environment gives again."""
     replies: list[str | None] = []
     for turn in turns if isinstance(turns, list) else ():
@@ -207,7 +240,7 @@ def _replies(turns: Any) -> list[str | None]:
             replies.append(turn)
         elif isinstance(turn, Mapping) and turn.get("role") == "assistant":
             calls = (written_call(call.get("function", call)) for call in turn.get("tool_calls") or ())
-            replies.append("\n".join(filter(None, (turn.get("content"), *calls))) or None)
+            replies.append("\n".join(filter(None, (_message(turn, origin)["content"], *calls))) or None)
     return replies
 
 
@@ -216,7 +249,7 @@ def _is_message(value: Any) -> bool:
 
 
 def _message(fields: Mapping[str, Any], origin: str) -> Message:
-    content = fields["content"]
+    content = fields.get("content")
     if isinstance(content, list):
         if not all(isinstance(part, Mapping) and part.get("type") == "text" for part in content):
             raise OffleashError(
@@ -225,14 +258,6 @@ def _message(fields: Mapping[str, Any], origin: str) -> Message:
         content = "".join(str(part.get("text", "")) for part in content)
     present = {key: value for key, value in fields.items() if value is not None}
     return {**present, "content": "" if content is None else str(content)}
-
-
-def structured(value: Any) -> Any:
-    """A list that a CSV cell holds as JSON, or else the value as it is."""
-    if isinstance(value, str) and value.lstrip().startswith("["):
-        with suppress(ValueError, RecursionError):
-            return json.loads(value)
-    return value
 
 
 def _prompt_reader(columns: Columns, layout: Layout) -> Callable[[Mapping[str, Any]], Any]:

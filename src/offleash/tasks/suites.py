@@ -2,7 +2,6 @@
 
 import ast
 import builtins
-import json
 import sys
 import warnings
 from collections.abc import Mapping
@@ -10,7 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from offleash.records.columns import Columns, is_blank
+from offleash.records.columns import Columns, is_blank, structured
 
 LAYOUTS = "test_list (MBPP), test with entry_point (HumanEval), or inputs with outputs"
 _REFERENCE = [[name] for name in ("code", "canonical_solution", "solution")]
@@ -48,13 +47,9 @@ class _Row:
         self._values, self._columns = values, Columns("", [values])
 
     def first(self, tiers: list[list[str]]) -> Any:
-        """The first of the columns that has a value. A CSV cell may hold a list as JSON, or as Python prints it."""
+        """The first of the columns that has a value."""
         for tier in tiers:
-            value = self._values.get(self._columns.find([tier]) or "")
-            if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
-                for read in (json.loads, ast.literal_eval):
-                    with suppress(ValueError, SyntaxError, RecursionError):
-                        return read(value)
+            value = structured(self._values.get(self._columns.find([tier]) or ""))
             if not is_blank(value):
                 return value
         return None

@@ -5,7 +5,7 @@ from dataclasses import replace
 from offleash.records.columns import Columns, cell
 from offleash.records.problem import Problem, ProblemSet
 from offleash.tasks.environments.base import Environment
-from offleash.tasks.sources import as_text, problem_id, with_what_is_needed
+from offleash.tasks.sources import as_reply, as_text, problem_id, with_what_is_needed
 from offleash.tasks.verifiers.stories import StoryVerifier
 
 
@@ -20,8 +20,8 @@ class Stories(Environment):
 
 def _posed(problem: Problem) -> Problem:
     columns = Columns("", [problem.columns])
-    story = problem.demonstration or as_text(
-        cell(problem.columns, columns.find([["story"], ["human_story"], ["text"]]))
+    story = problem.demonstration or as_reply(
+        cell(problem.columns, columns.find([["story"], ["human_story"], ["text"]])), problem.origin
     )
     prompt = problem.prompt
     if prompt == as_text(cell(problem.columns, columns.find([["title"]]))):

@@ -1,11 +1,11 @@
 """`terminal`: shell commands in a scratch folder, and then a check that enters the sandbox only once they are over."""
 
-import json
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import PurePosixPath
 
 from offleash.errors import OffleashError
+from offleash.records.columns import structured
 from offleash.records.problem import Message, Problem, ProblemSet
 from offleash.records.seeds import digest
 from offleash.tasks.environments.base import Episode, Sandboxed, from_user
@@ -75,11 +75,7 @@ def _posed(problem: Problem) -> Problem:
 
 
 def _files(problem: Problem) -> dict[str, str]:
-    files = problem.columns.get("files") or {}
-    try:
-        files = json.loads(files) if isinstance(files, str) else files
-    except ValueError:
-        files = None
+    files = structured(problem.columns.get("files") or {})
     # Parquet gives every row the paths of all, and null for those that it lacks.
     if not isinstance(files, Mapping) or not all(isinstance(text, str | None) for text in files.values()):
         raise OffleashError(f"{problem.origin}: `files` must be a JSON object from each path to its text.")

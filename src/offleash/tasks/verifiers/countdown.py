@@ -1,7 +1,6 @@
 """Countdown: reach a target with + − × ÷, using each of the given numbers exactly once."""
 
 import ast
-import json
 import operator
 import re
 import warnings
@@ -10,6 +9,7 @@ from dataclasses import dataclass
 from fractions import Fraction
 from typing import Any
 
+from offleash.records.columns import structured
 from offleash.tasks.verifiers.base import Attempt, Verdict, Verifier
 from offleash.text.reasoning import reply_of
 from offleash.text.statements import final_statements
@@ -37,9 +37,9 @@ class Puzzle:
 
 
 def read_puzzle(gold: Any) -> Puzzle | None:
-    """The puzzle in a mapping with `numbers` (or `nums`) and `target`, or in the same as JSON text."""
+    """The puzzle in a mapping with `numbers` (or `nums`) and `target`, or in the same as text."""
     try:
-        fields = json.loads(gold) if isinstance(gold, str) else gold
+        fields = structured(gold)
         if not isinstance(fields, Mapping):
             return None
         numbers = fields["nums"] if fields.get("numbers") is None else fields["numbers"]
