@@ -3,6 +3,7 @@
 import json
 import math
 import tracemalloc
+import unicodedata
 
 import pytest
 import tiny
@@ -129,6 +130,20 @@ def test_sides_from_different_tools_join_on_the_prompt():
         == counts(offleash.audit(lists(BASE), ours(TRAINED)))
         == EXPECTED
     )
+
+
+@pytest.mark.parametrize("ids", [True, False])
+def test_an_accent_may_be_stored_either_way(ids):
+    sides = (
+        [
+            {"prompt": unicodedata.normalize(form, prompt), "correct": True}
+            | ({"id": prompt[0]} if ids else {})
+            for prompt in ("Café?", "Tea?")
+        ]
+        for form in ("NFC", "NFD")
+    )
+    result = offleash.audit(*sides)
+    assert (result.problems, result.warnings) == (2, [])
 
 
 def test_the_harness_folder_gives_one_filters_grades(tmp_path):

@@ -1,8 +1,10 @@
+import pandas
 import pytest
 import tiny
 
 import offleash
 from offleash import OffleashError
+from offleash.records.tables import write_rows
 
 ROWS = [
     {"z": 1, "completion": "It is 4.", "correct": False, "answer": "4", "nested": {"a": [1]}},
@@ -28,6 +30,59 @@ def test_a_spreadsheet_keeps_its_answers_as_typed(tmp_path):
     (tmp_path / "a.csv").write_text("Results\nResponse;Gold\n7;007\n0.5;1/2\n")
     offleash.grade(tmp_path / "a.csv", out=tmp_path / "b.csv")
     assert (tmp_path / "b.csv").read_text() == "Response,Gold,correct\n7,007,true\n0.5,1/2,true\n"
+
+
+@pytest.mark.parametrize("column", ["responses", "completion"])
+@pytest.mark.parametrize("writer", ["grade", "lists", "arrays"])
+def test_a_list_in_a_cell_is_several_completions_to_every_reader(tmp_path, column, writer):
+    path = tmp_path / "a.csv"
+    texts = ["The answer is 2.", "It's 2.", "So 3.", "So far 2"]
+    rows = [{"id": 1, "prompt": "1+1?", "answer": "2", column: texts, "truncated": [False] * 3 + [True]}]
+    if writer == "grade":
+        offleash.grade(rows, out=path)
+    else:
+        pandas.DataFrame(rows).to_parquet(tmp_path / "a.parquet")
+        (pandas.DataFrame(rows) if writer == "lists" else pandas.read_parquet(tmp_path / "a.parquet")).to_csv(
+            path
+        )
+    offleash.grade(path, out=tmp_path / "b.jsonl")
+    for file in (path, tmp_path / "b.jsonl"):
+        assert offleash.grade(file).rows[0]["correct"] == [True, True, False, False]
+        assert offleash.audit(file, file).k == offleash.audit(file, file, verifier="math").k == 4
+        assert offleash.overthinking(file).traces == 4
+
+
+def test_a_reply_that_is_itself_a_list_or_an_object_stays_text(tmp_path):
+    rows = [{"completion": text, "answer": text} for text in ("[1, 2]", '["a", "b"]', "[]", '{"content": 1}')]
+    write_rows(tmp_path / "a.csv", rows)
+    for source in (rows, tmp_path / "a.csv"):
+        assert [row["correct"] for row in offleash.grade(source, verifier="exact").rows] == [True] * 4
+
+
+@pytest.mark.parametrize("saved", [dict, str, lambda message: str([message])])
+def test_a_message_is_read_and_another_object_refused(saved):
+    message = {"role": "assistant", "content": r"So \boxed{\frac{1}{2}}"}
+    assert offleash.grade([{"answer": "1/2", "response": saved(message)}]).correct == 1
+    response = {"choices": [{"message": message}], "usage": {"total_tokens": 31}}
+    rows = [{"id": 1, "answer": "31", "response": saved(response)}]
+    for read in (offleash.grade, offleash.overthinking, lambda rows: offleash.audit(rows, rows)):
+        with pytest.raises(OffleashError, match=r"row 1.*an object with choices, usage"):
+            read(rows)
+
+
+@pytest.mark.parametrize("extra", ["Truncated,TRUE", "Finish Reason,Length", "IN_REASONING,yes"])
+def test_how_a_completion_ended_is_heeded_in_any_case(tmp_path, extra):
+    (tmp_path / "a.csv").write_text("Completion,Answer,{}\nso far 2,2,{}\n".format(*extra.split(",")))
+    assert offleash.grade(tmp_path / "a.csv").rows[0]["correct"] is False
+
+
+def test_what_is_missing_is_counted():
+    pairs = [(None, "4"), (float("nan"), "4"), ("4", "#N/A")]
+    rows = [{"id": 1, "completion": text, "answer": gold} for text, gold in pairs]
+    result = offleash.grade(rows)
+    assert [row["correct"] for row in result.rows] == [False, False, None]
+    assert "usable gold: 1" in result.warnings[0] and "empty text: 2" in result.warnings[1]
+    assert set(result.warnings) <= set(offleash.audit(rows, rows).warnings)
 
 
 def test_a_verifiers_failure_is_null():

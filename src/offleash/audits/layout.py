@@ -7,11 +7,10 @@ from typing import Any
 
 from offleash.audits.grades import GradeReader
 from offleash.audits.samples import Sample
-from offleash.errors import OffleashError
-from offleash.records.columns import Columns, cell, is_true
+from offleash.records.columns import Columns, cell, is_true, structured
 from offleash.records.tables import Row
-from offleash.tasks.grading import COMPLETION_NAMES, completions_in
-from offleash.tasks.sources import ANSWER_NAMES, PROMPT_NAMES, structured
+from offleash.tasks.grading import COMPLETION_NAMES, completion_cell, completions_in, for_each, is_cut
+from offleash.tasks.sources import ANSWER_NAMES, PROMPT_NAMES
 
 ID_NAMES = [
     (name,) for name in ("id", "problem_id", "question_id", "unique_id", "task_id", "doc_id", "index", "idx")
@@ -73,6 +72,7 @@ class SampleLayout:
         self._extracted = columns.find([*_EXTRACTED_NAMES, *([["answers"]] if self.answer else [])])
         self._truncated = columns.find([["truncated"], ["finish_reason"]])
         self._entropy = columns.find([["entropy"]])
+        self._in_reasoning = columns.find([["in_reasoning"]]) or "in_reasoning"
         self._nested = bool(self.grade and self.grade not in names)
         self.knows_truncation = self._truncated is not None
 
@@ -80,12 +80,12 @@ class SampleLayout:
         """A row holds one sample, or a list in each of these columns."""
         values: Mapping[Any, Any] = row.values
         grade = cell(values, self.grade) if self._nested else values.get(self.grade)
-        completion = values.get(self.completion)
+        completion = completion_cell(row, self.completion, self.grade)
+        completions = None if completion is None else completions_in(completion, row.origin)
         if isinstance(grade, str):
             grade = structured(grade)
         if not isinstance(grade, list):
-            if completion is not None and not isinstance(completion, str):
-                [completion] = self._aligned(completions_in(completion), 1, row)
+            [completion] = for_each(completions, 1, row, "grades")
             extracted, truncated, entropy = (
                 values.get(self._extracted),
                 values.get(self._truncated),
@@ -94,9 +94,8 @@ class SampleLayout:
             return [
                 self._sample(read_grade(grade, row.origin), completion, extracted, truncated, entropy, values)
             ]
-        completions = None if completion is None else completions_in(structured(completion))
-        others = (structured(values.get(name)) for name in (self._extracted, self._truncated, self._entropy))
-        lists = [self._aligned(each, len(grade), row) for each in (completions, *others)]
+        others = (values.get(name) for name in (self._extracted, self._truncated, self._entropy))
+        lists = [for_each(each, len(grade), row, "grades") for each in (completions, *others)]
         return [
             self._sample(read_grade(each, row.origin), text, extracted, truncated, entropy, values)
             for each, text, extracted, truncated, entropy in zip(grade, *lists, strict=True)
@@ -104,10 +103,8 @@ class SampleLayout:
 
     def regraded(self, row: Row, verdicts: Sequence[Any]) -> list[Sample]:
         values: Mapping[Any, Any] = row.values
-        completions = completions_in(values.get(self.completion))
-        others = [
-            self._aligned(values.get(name), len(verdicts), row) for name in (self._truncated, self._entropy)
-        ]
+        completions = completions_in(completion_cell(row, self.completion), row.origin)
+        others = [for_each(values.get(name), len(verdicts), row) for name in (self._truncated, self._entropy)]
         return [
             self._sample(verdict.correct, completion, verdict.extracted or "", truncated, entropy, values)
             for verdict, completion, truncated, entropy in zip(verdicts, completions, *others, strict=True)
@@ -127,7 +124,7 @@ class SampleLayout:
                 "" if extracted in (None, "[invalid]", "[INVALID]", "[unparseable]") else str(extracted)[:200]
             )
         if truncated is not None and truncated is not False:
-            truncated = truncated == "length" or is_true(truncated)
+            truncated = is_cut(truncated)
         if entropy is not None and not isinstance(entropy, float):
             entropy = _number(entropy)
         return Sample(
@@ -135,19 +132,9 @@ class SampleLayout:
             completion,
             extracted,
             truncated,
-            values.get("in_reasoning") is True,
+            is_true(values.get(self._in_reasoning)),
             entropy if entropy == entropy else None,
         )
-
-    @staticmethod
-    def _aligned(value: Any, count: int, row: Row) -> list[Any]:
-        if not isinstance(value, list):
-            return [value] * count
-        if len(value) != count:
-            raise OffleashError(
-                f"{row.origin} has {count} grades and a list of {len(value)} beside them. Give one for each sample."
-            )
-        return value
 
 
 def _number(value: Any) -> float | None:

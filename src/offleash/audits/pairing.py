@@ -6,11 +6,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from offleash.audits.reading import SAMPLING_SETTINGS, Note, check_same_prompt
+from offleash.audits.reading import SAMPLING_SETTINGS, Note, check_same_prompt, prompt_key
 from offleash.audits.samples import Key, ProblemSamples, Side
 from offleash.errors import OffleashError
 from offleash.records.seeds import derive_seed
-from offleash.tasks.sources import problem_id
 
 _NAMED = 5
 
@@ -80,18 +79,20 @@ def pair_up(base: Side, trained: Side, note: Note) -> tuple[list[Pair], LeftOut]
 
 
 def _joinable(base: Side, trained: Side) -> tuple[dict[Key, ProblemSamples], ...]:
-    """By id. Failing that, by id without the benchmark, or by prompt, where those tell problems apart."""
-    ways: list[Callable[[Key, ProblemSamples], Key]] = [lambda key, _: key, lambda key, _: ("", key[1])]
+    """By id, or failing that without the benchmark; or by prompt if it joins more. Each must tell problems apart."""
+    shared = base.problems.keys() & trained.problems.keys()
+    ways: list[Callable[[Key, ProblemSamples], Key]] = [lambda key, _: key if shared else ("", key[1])]
     if all(problem.prompt for side in (base, trained) for problem in side.problems.values()):
-        ways.append(lambda _, problem: ("", problem_id(problem.prompt or "")))
+        ways.append(lambda _, problem: ("", prompt_key(problem.prompt or "")))
+    best, most = (base.problems, trained.problems), 0
     for way in ways:
-        keyed = [
+        ours, theirs = (
             {way(key, problem): problem for key, problem in side.problems.items()} for side in (base, trained)
-        ]
-        distinct = [len(each) for each in keyed] == [len(base.problems), len(trained.problems)]
-        if distinct and keyed[0].keys() & keyed[1].keys():
-            return tuple(keyed)
-    return base.problems, trained.problems
+        )
+        distinct = (len(ours), len(theirs)) == (len(base.problems), len(trained.problems))
+        if distinct and (joined := len(ours.keys() & theirs.keys())) > most:
+            best, most = (ours, theirs), joined
+    return best
 
 
 def _enough_samples(pairs: Sequence[Pair]) -> float:

@@ -1,6 +1,7 @@
 """Reading the sides of an audit from files, folders, runs and rows in memory."""
 
 import os
+import unicodedata
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
@@ -15,7 +16,8 @@ from offleash.audits.harness import harness_rows, is_harness_row
 from offleash.audits.layout import EXPECTED_NAMES, ReadingOptions, SampleLayout
 from offleash.audits.samples import Key, ProblemSamples, Sample, Side
 from offleash.errors import OffleashError
-from offleash.records.columns import Columns, cell, is_blank
+from offleash.records.columns import Columns, cell, is_blank, plain_name
+from offleash.records.problem import Problem, Prompt
 from offleash.records.run import RunFolder
 from offleash.records.tables import SUFFIXES, Row, Source, read_rows, source_name
 from offleash.tasks.grading import Grader
@@ -131,7 +133,7 @@ class _Reader:
                     Grader(columns, options.verifier, threshold, layout.completion, layout.answer)
                 )
                 self._note(f"The samples of {self._name} were graded here.")
-                graded = _graded(chain(first, rows), layout, grader)
+                graded = _graded(chain(first, rows), layout, grader, self._note)
             else:
                 graded = ((row, layout.samples(row, self._read_grade)) for row in chain(first, rows))
             self._collect(graded, layout, benchmark, stem)
@@ -230,12 +232,20 @@ class _Reader:
         )
 
 
+def prompt_key(prompt: Prompt, gold: Any = None) -> str:
+    """A problem's id, whether an accent is stored with its letter (NFC) or after it (NFD)."""
+    messages = Problem("", prompt).messages
+    return problem_id(
+        [{**each, "content": unicodedata.normalize("NFC", each["content"])} for each in messages], gold
+    )
+
+
 def same_prompt(first: ProblemSamples, second: ProblemSamples) -> bool:
     return (
         not first.prompt
         or not second.prompt
         or first.prompt == second.prompt
-        or problem_id(first.prompt, first.answer) == problem_id(second.prompt, second.answer)
+        or prompt_key(first.prompt, first.answer) == prompt_key(second.prompt, second.answer)
     )
 
 
@@ -262,15 +272,20 @@ def _key(row: Row, layout: SampleLayout, benchmark: str | None, ids_by_prompt: d
     return scope, ids_by_prompt[text]
 
 
-def _graded(rows: Iterator[Row], layout: SampleLayout, grader: Grader) -> Iterator[tuple[Row, list[Sample]]]:
+def _graded(
+    rows: Iterator[Row], layout: SampleLayout, grader: Grader, note: Note
+) -> Iterator[tuple[Row, list[Sample]]]:
     while batch := list(islice(rows, _ROWS_AT_ONCE)):
         for row, verdicts in zip(batch, grader(batch), strict=True):
             yield row, layout.regraded(row, verdicts)
+    for each in grader.notes():
+        note(each)
 
 
 def _note_settings(side: Side, values: Mapping[str, Any]) -> None:
+    by_name = {plain_name(name): value for name, value in values.items()}
     for name in _SETTINGS:
-        value = values.get(name)
+        value = values.get(name, by_name.get(plain_name(name)))
         if not is_blank(value):
             seen = side.settings.setdefault(name, [])
             value = (

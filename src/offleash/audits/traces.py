@@ -15,8 +15,8 @@ from offleash.errors import OffleashError
 from offleash.records.columns import Columns, cell, is_blank, is_true
 from offleash.records.problem import Problem
 from offleash.records.tables import Row, Source, read_rows, source_name
-from offleash.tasks.grading import COMPLETION_NAMES, Grader, completions_in
-from offleash.tasks.sources import ANSWER_NAMES, PROMPT_NAMES, as_prompt, read_gold, structured
+from offleash.tasks.grading import COMPLETION_NAMES, Grader, completion_cell, completions_in, for_each, is_cut
+from offleash.tasks.sources import ANSWER_NAMES, PROMPT_NAMES, as_prompt, read_gold
 from offleash.text.answers import gold_text
 from offleash.text.overthinking.markers import Markers
 from offleash.text.overthinking.trace import Trace, question_in
@@ -121,7 +121,7 @@ class _Layout:
         values = row.values
         messages = Problem("", as_prompt(cell(values, self._prompt), row.origin)).messages
         in_reasoning = is_true(cell(values, self._in_reasoning)) or opens_reasoning(messages[-1]["content"])
-        texts = completions_in(cell(values, self.completion))
+        texts = completions_in(completion_cell(row, self.completion, self.grade), row.origin)
         if len(texts) == 1 and isinstance(apart := cell(values, self._reasoning), str) and apart.strip():
             texts, in_reasoning = [f"{apart}</think>{texts[0].rpartition('</think>')[2]}"], True
         if any(len(text) > LONGEST_TRACE for text in texts):
@@ -130,7 +130,7 @@ class _Layout:
             )
         gold = read_gold(row, self.gold)
         known = None if isinstance(gold, dict | list) else gold_text(gold) or None
-        cuts = _for_each(cell(values, self._truncated), len(texts), row)
+        cuts = for_each(cell(values, self._truncated), len(texts), row)
         return [
             Trace(
                 text,
@@ -138,23 +138,15 @@ class _Layout:
                 question_in(messages),
                 known,
                 None,
-                cut == "length" or is_true(cut),
+                is_cut(cut),
                 markers,
             )
             for text, cut in zip(texts, cuts, strict=True)
         ]
 
     def grades(self, row: Row, count: int, read_grade: GradeReader) -> list[bool | None]:
-        given = _for_each(structured(cell(row.values, self.grade)), count, row)
+        given = for_each(cell(row.values, self.grade), count, row)
         return [read_grade(each, row.origin) for each in given]
-
-
-def _for_each(value: Any, count: int, row: Row) -> list[Any]:
-    if isinstance(value, list) and len(value) != count:
-        raise OffleashError(
-            f"{row.origin} has {count} completions and a list of {len(value)} beside them. Give one for each."
-        )
-    return value if isinstance(value, list) else [value] * count
 
 
 def _label(value: Any) -> str:

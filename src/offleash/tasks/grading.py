@@ -1,13 +1,14 @@
 """Grading completions that lie in rows, whoever wrote them."""
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
-from offleash.records.columns import Columns, cell, is_true
+from offleash.errors import OffleashError
+from offleash.records.columns import Columns, cell, is_blank, is_true, plain_name, structured
 from offleash.records.problem import Problem
 from offleash.records.tables import Row
-from offleash.tasks.sources import ANSWER_NAMES, PROMPT_NAMES, as_prompt, as_text, read_gold
+from offleash.tasks.sources import ANSWER_NAMES, PROMPT_NAMES, as_prompt, as_reply, read_gold
 from offleash.tasks.verifiers.base import Attempt, Verdict, Verifier
 from offleash.tasks.verifiers.builtin import is_built_in, make_verifier, verifier_for
 from offleash.tasks.verifiers.functions import FunctionError
@@ -21,10 +22,50 @@ COMPLETION_NAMES = (
 )
 
 
-def completions_in(value: Any) -> list[str]:
-    """A cell holds one completion, as text or as TRL's list of one message, or a list of completions."""
-    several = isinstance(value, list) and not (value and isinstance(value[0], dict))
-    return [as_text(each) or "" for each in (value if several else [value])]
+def completions_in(value: Any, origin: str = "A row") -> list[str]:
+    """A cell holds one completion, as text or as messages, or a list of completions."""
+    return [as_reply(each, origin) or "" for each in (value if holds_several(value) else [value])]
+
+
+def holds_several(value: Any) -> bool:
+    return isinstance(value, list) and not (value and isinstance(value[0], Mapping))
+
+
+def completion_cell(row: Row, column: str | None, grade_column: str | None = None) -> Any:
+    """With a list that was saved as text read back. A model may reply with a list too, so the row must bear it out."""
+    value = cell(row.values, column)
+    if not (isinstance(value, str) and holds_several(items := structured(value))):
+        return value
+    columns = Columns("", [row.values])
+    grade = structured(cell(row.values, grade_column or columns.find([["correct"]])))
+    gold = structured(cell(row.values, columns.find(ANSWER_NAMES)))
+    plural = plain_name(column or "").endswith("s")
+    likely = plural or (row.delimited and is_blank(grade) and not _are_replies(gold))
+    return items if isinstance(grade, list) or (likely and _are_replies(items)) else value
+
+
+def _are_replies(items: Any) -> bool:
+    given = [each for each in items if each is not None] if isinstance(items, list) else []
+    return bool(given) and all(
+        isinstance(each, str) or (isinstance(each, list) and not holds_several(each)) for each in given
+    )
+
+
+def for_each(value: Any, count: int, row: Row, counted: str = "completions") -> list[Any]:
+    """A cell beside a row's samples holds one value for all, or a list with one for each."""
+    values = structured(value)
+    if not isinstance(values, list):
+        return [value] * count
+    if len(values) != count:
+        raise OffleashError(
+            f"{row.origin} has {count} {counted} and a list of {len(values)} beside them. Give one for each."
+        )
+    return values
+
+
+def is_cut(value: Any) -> bool:
+    """By a `truncated` or a `finish_reason`."""
+    return is_true(value) or str(value).strip().lower() == "length"
 
 
 class Grader:
@@ -39,6 +80,11 @@ class Grader:
         self.completion = columns.find(COMPLETION_NAMES, completion_column, "--completion-column")
         self._answer = columns.find(ANSWER_NAMES, answer_column, "--answer-column")
         self._prompt = columns.find(PROMPT_NAMES)
+        # A later row may have one of these where the first rows do not.
+        self._truncated, self._finish_reason, self._in_reasoning, self._named = (
+            columns.find([[name]]) or name
+            for name in ("truncated", "finish_reason", "in_reasoning", "verifier")
+        )
         self._chosen = make_verifier(verifier, threshold) if verifier else None
         if self.completion is None:
             raise columns.missing("completion", "--completion-column")
@@ -47,6 +93,7 @@ class Grader:
         self._by_name: dict[str, Verifier] = {}
         self.without_gold: list[str] = []
         self.failures: list[str] = []
+        self._empty: list[str] = []
 
     def __call__(self, rows: Sequence[Row]) -> list[list[Verdict]]:
         """For each row, a verdict on each of its completions."""
@@ -58,6 +105,7 @@ class Grader:
             verifier = self._verifier(row, gold)
             if verifier.accepts(gold):
                 places[verifier] += [(index, position) for position in range(len(of_row))]
+                self._empty += [row.origin for attempt in of_row if not attempt.completion]
             else:
                 self.without_gold.append(row.origin)
         for verifier, wanted in places.items():
@@ -65,6 +113,21 @@ class Grader:
             for (index, position), verdict in zip(wanted, results, strict=True):
                 verdicts[index][position] = verdict
         return verdicts
+
+    def notes(self) -> list[str]:
+        """On all the rows so far."""
+        notes = []
+        if self.without_gold:
+            notes.append(
+                f"Rows without a usable gold: {len(self.without_gold):,} (first: {self.without_gold[0]})."
+            )
+        if self.failures:
+            notes.append(f"Samples that the verifier failed on: {len(self.failures):,}. {self.failures[0]}")
+        if self._empty:
+            notes.append(
+                f"Missing completions, graded as empty text: {len(self._empty):,} (first: {self._empty[0]})."
+            )
+        return notes
 
     def __enter__(self) -> Self:
         return self
@@ -77,7 +140,7 @@ class Grader:
         """A row may name a built-in verifier. It can never name code to run."""
         if self._chosen:
             return self._chosen
-        named = row.values.get("verifier")
+        named = row.values.get(self._named)
         name = named if isinstance(named, str) and is_built_in(named) else verifier_for(gold)
         if name not in self._by_name:
             self._by_name[name] = make_verifier(name)
@@ -87,11 +150,16 @@ class Grader:
         values = row.values
         prompt = as_prompt(cell(values, self._prompt), row.origin)
         problem = Problem("", prompt, read_gold(row, self._answer), None, values, row.origin)
-        in_reasoning = is_true(values.get("in_reasoning")) or opens_reasoning(problem.messages[-1]["content"])
-        truncated = is_true(values.get("truncated")) or values.get("finish_reason") == "length"
+        in_reasoning = is_true(values.get(self._in_reasoning)) or opens_reasoning(
+            problem.messages[-1]["content"]
+        )
+        texts = completions_in(completion_cell(row, self.completion), row.origin)
+        cuts = (
+            for_each(values.get(name), len(texts), row) for name in (self._truncated, self._finish_reason)
+        )
         return [
-            Attempt(problem, text, (), in_reasoning, truncated)
-            for text in completions_in(cell(values, self.completion))
+            Attempt(problem, text, (), in_reasoning, any(map(is_cut, cut)))
+            for text, *cut in zip(texts, *cuts, strict=True)
         ]
 
     def _verify(self, verifier: Verifier, attempts: Sequence[Attempt]) -> list[Verdict]:

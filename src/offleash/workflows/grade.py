@@ -9,11 +9,11 @@ from pathlib import Path
 from typing import Any
 
 from offleash.errors import OffleashError
-from offleash.records.columns import Columns, cell, is_true
+from offleash.records.columns import Columns, is_true
 from offleash.records.files import explaining_disk_errors
 from offleash.records.rollout import outcome_of
 from offleash.records.tables import Row, Source, read_rows, source_name, write_rows
-from offleash.tasks.grading import COMPLETION_NAMES, Grader
+from offleash.tasks.grading import COMPLETION_NAMES, Grader, completion_cell, holds_several
 from offleash.tasks.sources import ANSWER_NAMES
 from offleash.tasks.verifiers.base import Verdict
 
@@ -59,7 +59,7 @@ def grade(
             for batch in chain([first], batches):
                 for row, verdicts in zip(batch, grader(batch), strict=True):
                     counts.update(verdict.correct for verdict in verdicts)
-                    yield _with_grades(row, verdicts, grade_column, cell(row.values, grader.completion))
+                    yield _with_grades(row, verdicts, grade_column, completion_cell(row, grader.completion))
             if len(grader.failures) == counts.total() > 0:
                 raise OffleashError(grader.failures[0])
 
@@ -69,13 +69,6 @@ def grade(
             with explaining_disk_errors(path):
                 write_rows(path, graded())
 
-    notes = []
-    if grader.without_gold:
-        notes.append(
-            f"Rows without a usable gold: {len(grader.without_gold):,} (first: {grader.without_gold[0]})."
-        )
-    if grader.failures:
-        notes.append(f"Samples that the verifier failed on: {len(grader.failures):,}. {grader.failures[0]}")
     known = counts[True] + counts[False]
     return GradeResult(
         path,
@@ -83,13 +76,13 @@ def grade(
         counts[True],
         counts[None],
         counts[True] / known if known else None,
-        tuple(notes),
+        tuple(grader.notes()),
         kept,
     )
 
 
 def _with_grades(row: Row, verdicts: list[Verdict], column: str, completion: Any) -> dict[str, Any]:
-    if len(verdicts) != 1 or (isinstance(completion, list) and not isinstance(completion[0], dict)):
+    if holds_several(completion):
         return {**row.values, column: [verdict.correct for verdict in verdicts]}
     [verdict] = verdicts
     graded = {**row.values, column: verdict.correct}
