@@ -27,6 +27,7 @@ from offleash.rewards.judge import Judge
 from offleash.settings import TrainSettings
 from offleash.tasks.verifiers.functions import FunctionVerifier, UserFunction
 from offleash.tasks.verifiers.maths import MathVerifier
+from offleash.workflows.discriminators import _from_file
 
 PROBLEM = Problem("p", "Q", "42", "<think>Private.</think>human 42")
 
@@ -229,6 +230,13 @@ def test_it_resumes_exactly_and_lasts_from_stage_to_stage(varl, tmp_path, recipe
     state = load_file(max(varl["out"].glob("checkpoints/*/reward-discriminator.safetensors")))
     sampled = sum("accuracy" in row for row in tiny.rows(varl["out"] / "metrics.jsonl"))
     assert json.loads(state["json"].numpy().tobytes())["steps"] == sampled == 4
+
+
+def test_a_users_turn_is_no_demonstration():
+    asked, notes = {"role": "user", "content": "Q"}, []
+    rows = [{"messages": [asked]}, {"messages": [asked, {"role": "assistant", "content": "A"}]}]
+    assert [each.demonstration for each in _from_file(rows, notes.append)] == ["A"]
+    assert "do not end in a reply" in notes[0] and "row 1" in notes[0]
 
 
 def test_demonstrations_may_have_a_file_of_their_own_and_then_no_question_is_shown(

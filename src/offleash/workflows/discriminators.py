@@ -17,7 +17,8 @@ from offleash.rewards.discriminator.features import make_features
 from offleash.rewards.discriminator.reward import Discriminator, Materials
 from offleash.settings import DiscriminatorSettings, TrainSettings, as_json, flag
 from offleash.tasks.assistants import Assistant
-from offleash.tasks.sources import PROMPT_NAMES, as_prompt, as_text
+from offleash.tasks.grading import completion_cell, completions_in
+from offleash.tasks.sources import PROMPT_NAMES, as_prompt
 from offleash.tasks.worlds import world_named
 from offleash.text.reasoning import reply_of
 from offleash.training.course import Course
@@ -66,7 +67,7 @@ def equipped(
     shown = (
         [each for each in course.problems if each.demonstration]
         if paired
-        else _from_file(settings.demonstrations)
+        else _from_file(settings.demonstrations, progress.note)
     )
     if not shown:
         raise OffleashError(
@@ -122,7 +123,7 @@ def _classifier(
     return load
 
 
-def _from_file(file: Any) -> list[Problem]:
+def _from_file(file: Any, note: Callable[[str], None]) -> list[Problem]:
     """A row needs only a reply."""
     rows = list(read_rows(file, expected=[name for tier in _REPLY_NAMES for name in tier]))
     if not rows:
@@ -137,7 +138,7 @@ def _from_file(file: Any) -> list[Problem]:
         )
     shown = [
         Problem(
-            f"row {index}",
+            f"row {index}" + f", reply {place}" * bool(place),
             as_prompt(cell(row.values, prompt), row.origin),
             None,
             text,
@@ -145,8 +146,17 @@ def _from_file(file: Any) -> list[Problem]:
             row.origin,
         )
         for index, row in enumerate(rows)
-        if (text := as_text(cell(row.values, reply)))
+        for place, text in enumerate(completions_in(completion_cell(row, reply), row.origin))
+        if text
     ]
     if not shown:
-        raise OffleashError(f"The column {reply} of {columns.source} is empty. Fill it with human replies.")
+        raise OffleashError(
+            f"The column {reply} of {columns.source} is empty, or its conversations do not end in a reply. "
+            "Fill it with human replies."
+        )
+    used = {each.origin for each in shown}
+    if skipped := [row.origin for row in rows if row.origin not in used]:
+        note(
+            f"Skipped demonstrations that are empty or do not end in a reply: {len(skipped):,} (first: {skipped[0]})."
+        )
     return shown
