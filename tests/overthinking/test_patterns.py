@@ -149,6 +149,8 @@ def test_markers_are_whole_words_in_any_case_and_spacing():
         '"wait";3,2\n"hold on";1\n',
         '["wait", "hold on"]',
         "- wait\n- hold on\n",
+        '1. wait\n2) "hold on"\n',
+        "* **wait**\n• hold on\n",
     ],
 )
 def test_a_marker_file_is_read_as_people_type_it(tmp_path, content):

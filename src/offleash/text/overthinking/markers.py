@@ -23,6 +23,8 @@ _EVERYDAY = (
 # Scripts without spaces have no word boundaries to respect.
 _LETTER = r"[^\W\u2e80-\ud7ff]"
 _SEPARATOR = re.compile(r"[,;\t]")
+_AROUND = " []\"'“”‘’*`"
+_BULLET = re.compile(r"^(?:[•◦▪‣·●○]|[-+–—]\s|\(?\d+[.)](?!\d))")
 
 
 class Markers:
@@ -72,7 +74,7 @@ def read_markers(source: str | os.PathLike[str] | Iterable[str] | None) -> Marke
                 f"Cannot read {name}: {error.strerror}. Give --markers a text file."
             ) from None
     cells = (cell for line in source for cell in _SEPARATOR.split(str(line).partition("#")[0]))
-    stripped = (cell.strip().strip("[]\"'“”‘’").removeprefix("- ") for cell in cells)
+    stripped = (_BULLET.sub("", cell.strip().strip(_AROUND)).strip(_AROUND) for cell in cells)
     words = dict.fromkeys(plain(word) for word in stripped if any(map(str.isalpha, word)))
     if not 0 < len(words) <= MOST_MARKERS:
         raise OffleashError(
