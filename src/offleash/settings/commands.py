@@ -170,11 +170,16 @@ class TrainSettings(
     )
     kl: float | None = about("Weight of the KL to the starting model. Default: 0.04 for grpo, else 0.", ge=0)
     clip_low: float | None = about(
-        "How far the probability ratio may fall below 1 before it is clipped. Default: the recipe's.",
+        "How far the probability ratio may fall below 1 before it is clipped. Ignored by cispo, sft, opd, "
+        "opsd, jolt and jolt-plus. Default: the recipe's.",
         gt=0,
         le=1,
     )
-    clip_high: float | None = about("How far it may rise above 1. Default: the recipe's.", gt=0)
+    clip_high: float | None = about(
+        "How far the probability ratio may rise above 1. Ignored by sft, opd, opsd, jolt and jolt-plus. "
+        "Default: the recipe's.",
+        gt=0,
+    )
     save_every: int | None = about("Steps between checkpoints. Default: every five minutes.", ge=1)
     keep_checkpoints: int = about("How many of the newest checkpoints to keep. 0 keeps all.", 2, ge=0)
     log_to: Annotated[list[Literal["tensorboard", "wandb"]], Several] = about(
