@@ -94,6 +94,13 @@ def test_a_plain_function_is_described_checked_and_called():
     assert tool({"town": "Oslo"}).startswith("Error: city: Missing required argument; town: Unexpected")
 
 
+def test_a_result_that_json_cannot_hold_is_still_text():
+    def grid():
+        return {(0, 1): "x"}
+
+    assert Tool(grid)({}) == "{(0, 1): 'x'}"
+
+
 def test_a_list_may_come_as_text():
     def total(numbers: list[int]):
         return sum(numbers)

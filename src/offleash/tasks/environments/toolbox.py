@@ -73,7 +73,10 @@ class Tool:
             )
         except Exception as error:
             return f"Error: {type(error).__name__}: {error}"
-        return result if isinstance(result, str) else json.dumps(result, ensure_ascii=False, default=str)
+        try:
+            return result if isinstance(result, str) else json.dumps(result, ensure_ascii=False, default=str)
+        except (TypeError, ValueError):  # JSON has no tuples as keys, and no cycles.
+            return str(result)
 
     def _typed(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
         """Some formats give every value as text, a list too."""
