@@ -133,6 +133,13 @@ def test_a_wrong_folder_is_named(tmp_path, files, message):
         read(write(tmp_path, files))
 
 
+def test_the_files_folder_is_no_link_either(tmp_path):
+    write(tmp_path, {"task.md": "x", "check.sh": "true", "private/a": "x"})
+    (tmp_path / "files").symlink_to(tmp_path / "private")
+    with pytest.raises(OffleashError, match="files is a link"):
+        read(tmp_path)
+
+
 def test_no_task_reaches_outside_its_folder(tmp_path):
     write(tmp_path, {"task.md": "x", "check.sh": "true", "files/a": "x"})
     (tmp_path / "files/b").symlink_to(tmp_path / "check.sh")

@@ -1,5 +1,6 @@
 """A user's terminal tasks, each a folder with `task.md`, a check, and perhaps `files/` and `solution.sh`."""
 
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -57,12 +58,12 @@ def _files(folder: Path) -> dict[str, str]:
     """Byte for byte."""
     files: dict[str, str] = {}
     size = 0
-    for file in folder.rglob("*"):
+    for file in chain([folder], folder.rglob("*")):
         if file.is_symlink():
             raise OffleashError(
                 f"{file} is a link, which could lead the model to your own files. Copy its target."
             )
-        if file.is_file():
+        if file.is_file() and file != folder:
             size += file.stat().st_size
             if size > MOST_BYTES or len(files) == MOST_FILES:
                 raise too_large(str(folder))
