@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from offleash.audits.attribution.findings import Trace
     from offleash.audits.comparison import Audit
     from offleash.audits.concision import Concision
+    from offleash.reports.figures import Figures
     from offleash.workflows.courses import DryRun
     from offleash.workflows.evaluate import EvalResult
     from offleash.workflows.export import ExportResult
@@ -58,8 +59,7 @@ def overthought(result: "OverthinkingResult") -> None:
 
     counted = f"the tokens of {result.tokenizer}" if result.tokenizer else result.unit
     say(f"Counted in {counted}." + " --tokenizer counts in tokens." * (result.unit == "words"))
-    for figures in overthinking_tables.tables(result, result.unit, result.by):
-        console().print(table(figures.header, figures.rows))
+    _tables(*overthinking_tables.tables(result, result.unit, result.by))
     say(overthinking_tables.KEY, "dim")
     say(overthinking_tables.headline(result, result.unit), "bold")
     for label, path in (("Markers", result.markers_file), ("Report", result.report)):
@@ -79,8 +79,7 @@ def planted(result: "PlantResult") -> None:
     from offleash.reports.trace_text import print_checklist
 
     print_checklist(result.trace, console())
-    for figures in planted_tables.tables(result.trace, result.siblings):
-        console().print(table(figures.header, figures.rows))
+    _tables(*planted_tables.tables(result.trace, result.siblings))
     say(planted_tables.KEY, "dim")
     say(f"\n{result.headline}\n", "bold")
     say(f"Table: {result.table}")
@@ -96,9 +95,7 @@ def studied(result: "StudyResult") -> None:
     from offleash.reports import study_tables
 
     say(study_tables.method(result))
-    for make in (study_tables.results, study_tables.differences, study_tables.spending):
-        figures = make(result)
-        console().print(table(figures.header, figures.rows))
+    _tables(study_tables.results(result), study_tables.differences(result), study_tables.spending(result))
     say(study_tables.KEY, "dim")
     say(f"\n{result.primary.headline}\n", "bold")
     say(f"Table: {result.table}")
@@ -108,6 +105,11 @@ def studied(result: "StudyResult") -> None:
 def warn(result: Any) -> None:
     for warning in getattr(result, "warnings", ()):
         say(warning, "yellow", stderr=True)
+
+
+def _tables(*tables: "Figures") -> None:
+    for figures in tables:
+        console().print(table(figures.header, figures.rows))
 
 
 def _verdict(audit: "Audit | None") -> None:
