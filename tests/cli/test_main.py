@@ -6,6 +6,7 @@ import pytest
 import tiny
 
 import offleash
+from offleash.cli.main import build_parser
 
 
 @pytest.fixture
@@ -130,3 +131,7 @@ def test_help(cli, command, capsys):
     shown = capsys.readouterr().out
     assert "--json" in shown
     assert not re.search(r"Default:\s+\.|-\n", shown)
+
+
+def test_behaviour_has_both_spellings():
+    assert build_parser().parse_args(["trace", "run", "--behaviour", "x"]).behavior == "x"

@@ -62,7 +62,8 @@ def add_settings(parser: argparse.ArgumentParser, kind: type[Settings], out: str
         group = parser.add_argument_group(owner.__doc__)
         for name in owner.__annotations__:
             if name != "recipe":
-                group.add_argument(flag(name), **_flag_options(kind, name, out))
+                spellings = [flag(name), *["--behaviour"] * (name == "behavior")]
+                group.add_argument(*spellings, **_flag_options(kind, name, out))
 
 
 def help_of(kind: type[Settings], name: str) -> str:
