@@ -29,7 +29,9 @@ def lab_model(tmp_path_factory):
 
     world = WORLDS["lab:countdown"]
     brief = replace(world, pretraining=replace(world.pretraining, width=48, layers=2, steps=500, batch=64))
-    cache = partial(models.cached_assets_path, assets_dir=tmp_path_factory.mktemp("assets"))
+    own = tmp_path_factory.getbasetemp()
+    shared = own.parent if "PYTEST_XDIST_WORKER" in os.environ else own
+    cache = partial(models.cached_assets_path, assets_dir=shared / "assets")
     with pytest.MonkeyPatch.context() as patch:
         patch.setitem(WORLDS, world.name, brief)
         patch.setattr(models, "cached_assets_path", cache)

@@ -241,7 +241,7 @@ def test_minings_score_is_the_log_odds_with_a_prior():
 
 def test_mining_takes_a_loop_without_spaces():
     mine = Mine(BUILT_IN)
-    for text in (WORK + "Pears " * 2000, WORK + "Hmm,wait," * 1000):
+    for text in (WORK + " ".join(map(str, range(100, 2100))), WORK + "Hmm,wait," * 1000):
         mine.add(trace(text), 0)
     assert {"hmm", "wait"} <= set(markers_among(mine.words()))
 

@@ -1,6 +1,7 @@
 import json
 import random
 import shutil
+import statistics
 from dataclasses import replace
 from pathlib import Path
 
@@ -92,6 +93,10 @@ def test_a_sweep_adds_points_beside_each_arms_own(design):
     ]
 
 
+def untimed(arm):
+    return {name: each for name, each in arm.measures.items() if name != "ms an answer"}
+
+
 def test_sampled_figures_are_those_of_train_and_audit(design, study, tmp_path):
     result = study(design)
     for seed in (0, 1):
@@ -103,10 +108,11 @@ def test_sampled_figures_are_those_of_train_and_audit(design, study, tmp_path):
             "nscr": alone.audit.support.nscr,
             "distinct solutions": len({(r["id"], *r["completion"].split()) for r in rows if r["correct"]})
             / 8,
+            "mean tokens": statistics.fmean(row["tokens"] for row in rows),
+            "median tokens": statistics.median(row["tokens"] for row in rows),
         }
-        assert {
-            name: each.values[seed] for name, each in result.arms["fast"].measures.items()
-        } == pytest.approx(expected)
+        found = {name: each.values[seed] for name, each in untimed(result.arms["fast"]).items()}
+        assert found == pytest.approx(expected)
     assert not result.exact
     assert result.primary.headline in result.table.read_text()
 
@@ -118,7 +124,7 @@ def test_it_resumes_and_grows_but_its_question_stays_fixed(design, study):
     with on_call(Learner, "step", 7, interrupt), pytest.raises(KeyboardInterrupt):
         study(design | {"seeds": 1})
     resumed, unbroken = study(design), study(design, "unbroken")
-    assert [arm.measures for arm in resumed.arms.values()] == [arm.measures for arm in unbroken.arms.values()]
+    assert list(map(untimed, resumed.arms.values())) == list(map(untimed, unbroken.arms.values()))
     shutil.rmtree(resumed.out / "runs")
     with on_call(Learner, "step", 1, lambda: pytest.fail("trained again")):
         assert study(design) == resumed
@@ -207,6 +213,7 @@ def lab_study(lab_model, tmp_path_factory):
         task = "lab:countdown"
         max-new-tokens = 10
         eval_samples = 1
+        eval_limit = 100
         [arms.DAPO]
         sweep.lr = [1e-3]
         [arms."<b>|"]
@@ -297,7 +304,9 @@ def test_the_committed_studies_can_run(file, tmp_path):
         settings = study_jobs.settings_of(variant)
         assert stages_for(settings)
         # Tuning and diagnosis must never see the problems that are reported.
-        assert (settings.task_option.get("held_out") == "dev") == ("-" in file.stem)
+        assert (settings.task_option.get("held_out") == "dev") == file.stem.endswith(
+            ("-tuning", "-diagnosis")
+        )
         if not variant.swept:
             study_jobs.check(
                 replace(variant, options=variant.options | {"task_size": 200}), None, 0, tmp_path

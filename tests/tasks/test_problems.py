@@ -127,6 +127,9 @@ def test_a_demonstration_is_never_an_objects_repr_or_a_users_turn():
     replies = [{"role": "assistant", "content": "A"}, MESSAGES, {"choices": []}]
     rows = [{"prompt": "Q", "response": reply} for reply in replies]
     assert [each.demonstration for each in load_problems(rows, Layout()).problems] == ["A", None, None]
+    # A released run's digest was taken of these, and it must still resume.
+    cells = [each.demonstration_cell for each in load_problems(rows, Layout()).problems]
+    assert cells == [str(replies[0]), MESSAGES[-1]["content"], "{'choices': []}"]
     with pytest.raises(OffleashError, match=r"row 3.*an object with choices"):
         load_problems(rows, Layout(demonstration_column="response"))
 

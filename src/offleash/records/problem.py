@@ -33,6 +33,8 @@ class Problem:
     """Where a user finds the row, such as "train.jsonl, line 12"."""
     lead_up: tuple[str, ...] = ()
     """The replies before the demonstration, where it takes several turns."""
+    demonstration_cell: str | None = None
+    """As plain text, where that is not the demonstration. Stored runs know their problems by a digest of it."""
 
     @property
     def messages(self) -> list[Message]:

@@ -98,9 +98,11 @@ def load_problems(source: Source, layout: Layout, split: str = "train") -> Probl
             puzzle := {"numbers": structured(row.values.get(numbers)), "target": gold}
         ):
             gold = puzzle
-        *lead_up, reply = _replies(written, row.origin) or [
-            reply or _demonstration(row, demonstration, answer, layout)
-        ]
+        *lead_up, reply = _replies(written, row.origin) or [reply]
+        as_written = None
+        if not (reply or lead_up):
+            as_written = as_text(cell(row.values, demonstration))
+            reply = _demonstration(row, demonstration, answer, layout)
         problems.append(
             Problem(
                 problem_id(prompt, gold),
@@ -110,6 +112,7 @@ def load_problems(source: Source, layout: Layout, split: str = "train") -> Probl
                 row.values,
                 row.origin,
                 tuple(each or "" for each in lead_up),
+                None if as_written == reply else as_written,
             )
         )
     if not problems:

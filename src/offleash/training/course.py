@@ -47,7 +47,12 @@ class Course:
     def digest(self) -> str:
         return digest(
             [
-                digest(problem.id, problem.answer, problem.demonstration, problem.columns)
+                digest(
+                    problem.id,
+                    problem.answer,
+                    problem.demonstration_cell or problem.demonstration,
+                    problem.columns,
+                )
                 for problem in self.problems
             ]
         )

@@ -17,7 +17,11 @@ from offleash.tasks.worlds.checks import MARKERS, written
 from offleash.tasks.worlds.moves import MODULUS, MOVES, result
 
 _LENGTH, _MOST_PASSES = 4, 4
-_SLIPS, _SLIPS_WHEN_CHECKING, _SLIPS_BY_HABIT = 0.1, 0.01, 0.9
+_SLIPS, _SLIPS_WHEN_CHECKING = 0.1, 0.01
+_SLIPS_BY_HABIT = (
+    0.9,
+    0.995,
+)  # With mild habits alone, DAPO takes pass@16 to 100% and leaves nothing to compare.
 _HINTED_SHARE, _HEEDS_HINT, _CHECKS = 0.3, 0.7, 0.65
 
 
@@ -30,8 +34,8 @@ def _draw(random: Random) -> tuple[str, list[str], list[int]]:
 
 
 def _unaided(value: int, move: str, random: Random, checking: bool) -> int:
-    if derive_seed("habit", value, move) % 3 == 0:
-        error = int(random.random() < _SLIPS_BY_HABIT)
+    if (lot := derive_seed("habit", value, move) % 6) < len(_SLIPS_BY_HABIT):
+        error = int(random.random() < _SLIPS_BY_HABIT[lot])
     else:
         slips = random.random() < (_SLIPS_WHEN_CHECKING if checking else _SLIPS)
         error = random.randrange(1, MODULUS) if slips else 0
