@@ -6,9 +6,13 @@ python benchmarks/sketching.py FOLDER
 import resource
 import sys
 from pathlib import Path
-from statistics import fmean
+from statistics import fmean, median
+from timeit import repeat
+
+from transformers import AutoModelForCausalLM
 
 import offleash
+from offleash.engine.sketch import count_sketch
 
 folder = Path(sys.argv[1])
 
@@ -52,3 +56,9 @@ for turn, sketch in enumerate((False, True, True, False)):
     seconds[sketch] += [row["step_time"] for row in run.metrics[1:]]
 without, with_sketch = map(fmean, seconds.values())
 print(f"A step takes {without:.2f} s without and {with_sketch:.2f} s with: {with_sketch / without - 1:+.1%}")
+
+# A shared machine's noise can hide so small a difference.
+model = AutoModelForCausalLM.from_pretrained(run.run / "model")
+like_gradients = {name: weight.detach() for name, weight in model.named_parameters()}
+alone = median(repeat(lambda: count_sketch(like_gradients), number=1, repeat=7))
+print(f"The sketch alone takes {alone:.2f} s: {alone / without:.1%} of a step")
