@@ -123,7 +123,9 @@ def run_trl(
     timer.on_step_end = watch.lap
     rank = work.lora_rank
     adapter = (
-        LoraConfig("CAUSAL_LM", r=rank, lora_alpha=2 * rank, target_modules="all-linear") if rank else None
+        LoraConfig(task_type="CAUSAL_LM", r=rank, lora_alpha=2 * rank, target_modules="all-linear")
+        if rank
+        else None
     )
     with tempfile.TemporaryDirectory() as out, suppress(SystemExit):
         config = GRPOConfig(
