@@ -41,7 +41,8 @@ class _Norm(torch.autograd.Function):
         squares = torch.linalg.vector_norm(inputs, dim=-1, keepdim=True).square_()
         scale = squares.div_(len(weight)).add_(epsilon).rsqrt_()
         ctx.save_for_backward(inputs, weight, scale)
-        return (inputs * scale).mul_(weight)
+        normed: Tensor = inputs * scale
+        return normed.mul_(weight)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
