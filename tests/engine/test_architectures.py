@@ -134,7 +134,7 @@ def test_the_products_that_large_weights_take(architecture, mkl_is_slow, monkeyp
 @pytest.mark.parametrize("architecture", ["llama", "mistral", "qwen2", "qwen3"])
 @pytest.mark.parametrize("adapter", [None, {}, {"use_rslora": True}, {"use_dora": True}, {"lora_bias": True}])
 @pytest.mark.filterwarnings("ignore:.*lora_bias")
-def test_fused_layers_sample_as_the_stock_ones_do(architecture, adapter):
+def test_fused_layers_do_as_the_stock_ones_do(architecture, adapter):
     def trained():
         model = tiny.model(architecture)
         if adapter is not None:
@@ -146,22 +146,29 @@ def test_fused_layers_sample_as_the_stock_ones_do(architecture, adapter):
     policy, _ = make_policy(trained())
     assert policy.fuses == (adapter in (None, {}, {"use_rslora": True}))
     assert_samples_match(policy, trained())
+    assert_gradients_match(policy, trained())
     torch.testing.assert_close(policy.model.state_dict(), trained().state_dict(), atol=0, rtol=0)
 
 
-def test_a_layer_that_does_more_is_not_fused():
+@pytest.mark.parametrize("part", ["0.mlp", "1.mlp.down_proj", "1.self_attn.k_proj", "2.mlp"])
+def test_a_layer_that_does_more_is_not_fused(part, monkeypatch):
+    monkeypatch.setattr(matmul, "SMALLEST_WEIGHT", 0)
+
     def odd_model():
-        model = tiny.model()
-        model.model.layers[-1].mlp.register_forward_hook(lambda module, inputs, states: states * 1.1)
+        model = tiny.model(num_hidden_layers=3)
+        model.model.layers.get_submodule(part).register_forward_hook(lambda _, __, states: states * 1.1)
         return model
 
     policy, obstacle = make_policy(odd_model())
     assert obstacle is None and not policy.fuses
     assert_samples_match(policy, odd_model())
+    assert_gradients_match(policy, odd_model())
 
 
 @pytest.mark.parametrize("architecture", ["llama", "gpt2", "bloom"])
-def test_activation_checkpointing_recomputes_and_keeps_dropout_off(architecture):
+@pytest.mark.parametrize("large", [0, 10**9])
+def test_activation_checkpointing_recomputes_and_keeps_dropout_off(architecture, large, monkeypatch):
+    monkeypatch.setattr(matmul, "SMALLEST_WEIGHT", large)
     dropout = {"hidden_dropout": 0.5, "attention_dropout": 0.5}
     policy, calls = tiny.policy(architecture, **dropout), []
     checkpoint_activations(policy.model)

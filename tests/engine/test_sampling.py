@@ -95,8 +95,11 @@ def test_each_prompt_is_read_once_and_no_finished_row_is_run(cache_bytes):
         lambda _, inputs: passes.append(inputs[0].numel())
     )
     draws = list(sampler.sample(requests, Sampling(20)))
-    shared = sum(len(prompt) - 1 for prompt in {request.prompt for request in requests})
-    assert sum(passes) == shared + sum(len(draw.ids) for draw in draws)
+    prompts = {request.prompt for request in requests}
+    beginnings = {prompt[:length] for prompt in prompts for length in range(1, len(prompt))}
+    read, apart = sum(passes) - sum(len(draw.ids) for draw in draws), sum(map(len, prompts)) - len(prompts)
+    # Prompts that are read together share what they begin with.
+    assert read == len(beginnings) < apart if cache_bytes == 1e9 else len(beginnings) <= read <= apart
 
 
 def test_the_batch_is_refilled_within_its_budget():

@@ -16,6 +16,8 @@ from offleash.engine.logit_penalty import LogitPenalty
 from offleash.records.rollout import Stop
 from offleash.records.seeds import digest
 
+_LOGITS_IN_A_CPUS_CACHE = 2**18
+
 
 @dataclass(frozen=True)
 class Sampling:
@@ -102,6 +104,12 @@ def uniforms_for(draws: Sequence[Draw], tokens: int, device: torch.device) -> Te
 
 def choose(logits: Tensor, uniforms: Tensor, sampling: Sampling) -> Choice:
     """It reads no value back from the device."""
+    rows = max(torch.get_num_threads(), _LOGITS_IN_A_CPUS_CACHE // logits.shape[1])
+    if logits.is_cpu and len(logits) > rows:
+        parts = (
+            choose(*part, sampling) for part in zip(logits.split(rows), uniforms.split(rows), strict=True)
+        )
+        return Choice(*map(torch.cat, zip(*parts, strict=True)))
     if sampling.temperature not in (0, 1):
         logits = logits / sampling.temperature
     # The floor keeps 0·ln 0 and denormal numbers, which are slow, out of what follows.

@@ -4,16 +4,18 @@ With a few rows, starting an operation costs about as much as doing it. So queri
 product, gate and up from another, and an adapter is added into the sampler's copy of the weights.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
-from offleash.engine.attention import Layer, Layout
+from offleash.engine.attention import Layout
 from offleash.engine.matmul import laid_out
+from offleash.engine.rotary import layer_of, rotated
+from offleash.engine.swapping import LLAMAS_KIN
 
-_KIN = {f"{name}DecoderLayer" for name in ("Llama", "Mistral", "Qwen2", "Qwen3")}
+_KIN = {f"{name}DecoderLayer" for name in LLAMAS_KIN}
 
 
 def fusable_layers(model: nn.Module) -> list[nn.Module]:
@@ -31,10 +33,12 @@ class FusedLayer:
     @torch.no_grad()
     def __init__(self, layer: Any, rows: int) -> None:
         attention, mlp = layer.self_attn, layer.mlp
-        self._stock, self._width = layer, attention.head_dim
+        self._activation, self._how, self._width = mlp.act_fn, layer_of(attention), attention.head_dim
         self._heads = [attention.config.num_attention_heads, attention.config.num_key_value_heads]
-        window = getattr(attention, "sliding_window", getattr(attention.config, "sliding_window", None))
-        self._how = Layer(attention.layer_idx, attention.scaling, window, None)
+        self._norms = [_norm_like(norm) for norm in (layer.input_layernorm, layer.post_attention_layernorm)]
+        self._head_norms = [
+            _norm_like(getattr(attention, name)) for name in ("q_norm", "k_norm") if hasattr(attention, name)
+        ]
         self._query_key_value, self._output, self._gate_up, self._down = (
             laid_out(*_joined(projections), rows)
             for projections in (
@@ -48,29 +52,24 @@ class FusedLayer:
     def __call__(
         self, hidden: Tensor, *, position_embeddings: tuple[Tensor, Tensor], layout: Layout, **_: Any
     ) -> Tensor:
-        stock, hidden = self._stock, hidden[0]
-        heads = self._query_key_value(_normed(hidden, stock.input_layernorm)).view(
-            len(hidden), -1, self._width
-        )
-        query, key, value = heads.split([*self._heads, self._heads[1]], 1)
-        if hasattr(stock.self_attn, "q_norm"):
-            query.copy_(_normed(query, stock.self_attn.q_norm))
-            key.copy_(_normed(key, stock.self_attn.k_norm))
-        _rotate_(heads[:, : sum(self._heads)], *position_embeddings)
+        hidden = hidden[0]
+        heads = self._query_key_value(self._norms[0](hidden)).view(len(hidden), -1, self._width)
+        placed, value = heads.split([sum(self._heads), self._heads[1]], 1)
+        for norm, part in zip(self._head_norms, placed.split(self._heads, 1), strict=False):
+            part.copy_(norm(part))
+        query, key = rotated(placed, *position_embeddings).split(self._heads, 1)
         hidden = self._output(layout.attend(self._how, query, key, value).flatten(1)).add_(hidden)
-        gate, up = self._gate_up(_normed(hidden, stock.post_attention_layernorm)).chunk(2, 1)
-        return self._down(stock.mlp.act_fn(gate).mul_(up)).add_(hidden)[None]
+        gate, up = self._gate_up(self._norms[1](hidden)).chunk(2, 1)
+        return self._down(self._activation(gate).mul_(up)).add_(hidden)[None]
 
 
-def _normed(states: Tensor, norm: Any) -> Tensor:
-    return functional.rms_norm(states, states.shape[-1:], norm.weight, norm.variance_epsilon)
-
-
-def _rotate_(heads: Tensor, cos: Tensor, sin: Tensor) -> None:
-    """[tokens, heads, width], by [1, tokens, width]."""
-    first, second = heads.chunk(2, -1)
-    turned = torch.cat([-second, first], -1)
-    heads.mul_(cos.transpose(0, 1)).addcmul_(turned, sin.transpose(0, 1))
+def _norm_like(norm: Any) -> Callable[[Tensor], Tensor]:
+    """x / √(mean(x²) + ε) is √width · x / hypot(‖x‖, √(width · ε))."""
+    root = len(norm.weight) ** 0.5
+    weight, least = norm.weight * root, torch.tensor(root * norm.variance_epsilon**0.5)
+    return lambda states: (states * weight).div_(
+        torch.linalg.vector_norm(states, dim=-1, keepdim=True).hypot_(least)
+    )
 
 
 def _is_plain(projection: Any) -> bool:

@@ -4,7 +4,7 @@ A norm's inner steps and a gated MLP's product are recomputed instead of kept, w
 activations for a few per cent of the time.
 """
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -13,13 +13,11 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-Forwards = Mapping[nn.Module, Callable[..., Any]]
+from offleash.engine import matmul
+from offleash.engine.swapping import LLAMAS_KIN, Forwards, is_hooked
 
-_GATED_MLPS = {
-    f"{name}MLP" for name in ("Llama", "Qwen2", "Qwen3", "Gemma", "Gemma2", "Gemma3", "Mistral", "Granite")
-}
-
-_PLAIN_NORMS = {f"{name}RMSNorm" for name in ("Llama", "Qwen2", "Qwen3", "Mistral", "Granite")}
+_GATED_MLPS = {f"{name}MLP" for name in (*LLAMAS_KIN, "Granite", "Gemma", "Gemma2", "Gemma3")}
+_PLAIN_NORMS = {f"{name}RMSNorm" for name in (*LLAMAS_KIN, "Granite")}
 
 _recomputed = partial(checkpoint, use_reentrant=False, preserve_rng_state=False)
 
@@ -31,6 +29,29 @@ def _gated_mlp(mlp: Any, inputs: Tensor) -> Tensor:
     # torch stops recomputing once its own linear layer has its input again, before the product.
     result: Tensor = _recomputed(finish, mlp.gate_proj(inputs), mlp.up_proj(inputs))
     return result
+
+
+class _GatedDown(torch.autograd.Function):
+    """The same for our own linear layer, whose product torch would do again."""
+
+    @staticmethod
+    def forward(ctx: Any, gate: Tensor, up: Tensor, weight: Tensor, mlp: Any) -> Tensor:
+        ctx.mlp = mlp
+        ctx.save_for_backward(gate, up)
+        return matmul.product(mlp.act_fn(gate) * up, weight, mlp.down_proj.bias)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        gate, up = (each.detach().requires_grad_() for each in ctx.saved_tensors)
+        with torch.enable_grad():
+            gated = ctx.mlp.act_fn(gate) * up
+        to_gated = matmul.back_through(ctx.mlp.down_proj, gated.detach(), gradient)
+        return *torch.autograd.grad(gated, (gate, up), to_gated), None, None
+
+
+def _own_gated_mlp(mlp: Any, inputs: Tensor) -> Any:
+    gate, up = mlp.gate_proj(inputs), mlp.up_proj(inputs)
+    return _GatedDown.apply(gate, up, mlp.down_proj.weight, mlp)  # type: ignore[no-untyped-call]
 
 
 class _Norm(torch.autograd.Function):
@@ -62,27 +83,16 @@ def _plain_norm(norm: Any, stock: Callable[..., Any], inputs: Tensor) -> Any:
 
 
 def lean_forwards(model: nn.Module) -> Forwards:
-    forwards: dict[nn.Module, Callable[..., Any]] = {}
+    forwards = dict(matmul.for_training(model))
     for module in model.modules():
         if type(module).__name__ in _PLAIN_NORMS:
             forwards[module] = partial(_plain_norm, module, module.forward)
         elif type(module).__name__.endswith("RMSNorm"):
             forwards[module] = partial(_recomputed, module.forward)
         elif type(module).__name__ in _GATED_MLPS:
-            forwards[module] = partial(_gated_mlp, module)
+            own = module.down_proj in forwards and not any(map(is_hooked, module.children()))
+            forwards[module] = partial(_own_gated_mlp if own else _gated_mlp, module)
     return forwards
-
-
-@contextmanager
-def swapped(forwards: Forwards) -> Iterator[None]:
-    """For a while only, so that the model is copied and saved as the stock one that it is."""
-    try:
-        for module, forward in forwards.items():
-            vars(module)["forward"] = forward
-        yield
-    finally:
-        for module in forwards:
-            vars(module).pop("forward", None)
 
 
 @contextmanager

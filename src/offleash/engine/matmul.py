@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from offleash.engine.lean import Forwards
+from offleash.engine.swapping import Forwards
 
 # Below this many weights, oneDNN's cost per call outweighs its gain.
 SMALLEST_WEIGHT = 65_536
@@ -55,28 +55,37 @@ def add_product_(total: Tensor, left: Tensor, right: Tensor) -> None:
         total.addmm_(left, right.T)
 
 
+def back_through(layer: nn.Linear, inputs: Tensor | None, gradient: Tensor) -> Tensor:
+    """The inputs' gradient. The weight's goes straight into its `.grad`, which saves writing and reading a copy."""
+    rows, weight, bias = gradient.flatten(0, -2).contiguous(), layer.weight, layer.bias
+    if inputs is not None and weight.requires_grad:
+        if weight.grad is None:
+            weight.grad = product(rows.T, inputs.flatten(0, -2).T)
+        else:
+            add_product_(weight.grad, rows.T, inputs.flatten(0, -2).T)
+    if bias is not None and bias.requires_grad:
+        bias.grad = rows.sum(0) if bias.grad is None else bias.grad.add_(rows.sum(0))
+    return product(rows, weight.T).unflatten(0, gradient.shape[:-1])
+
+
 class _Linear(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        ctx.save_for_backward(inputs if ctx.needs_input_grad[1] else None, weight)
-        return product(inputs, weight, bias)
+    def forward(ctx: Any, inputs: Tensor, weight: Tensor, layer: nn.Linear) -> Tensor:
+        ctx.layer = layer
+        ctx.save_for_backward(inputs if weight.requires_grad else None)
+        return product(inputs, weight, layer.bias)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        inputs, weight = ctx.saved_tensors
-        rows = gradient.flatten(0, -2).contiguous()
-        return (
-            product(rows, weight.T).unflatten(0, gradient.shape[:-1]) if ctx.needs_input_grad[0] else None,
-            product(rows.T, inputs.flatten(0, -2).T) if ctx.needs_input_grad[1] else None,
-            rows.sum(0) if ctx.needs_input_grad[2] else None,
-        )
+        return back_through(ctx.layer, ctx.saved_tensors[0], gradient), None, None
 
 
 def for_training(model: nn.Module) -> Forwards:
     def forward(layer: nn.Linear, inputs: Tensor) -> Any:
-        return _Linear.apply(inputs, layer.weight, layer.bias)  # type: ignore[no-untyped-call]
+        return _Linear.apply(inputs, layer.weight, layer)  # type: ignore[no-untyped-call]
 
-    return {layer: partial(forward, layer) for layer in large_linears(model) if mkl_is_slow()}
+    gaining = (layer for layer in large_linears(model) if mkl_is_slow() or layer.weight.requires_grad)
+    return {layer: partial(forward, layer) for layer in gaining}
 
 
 def laid_out(weight: Tensor, bias: Tensor | None, rows: int) -> Callable[[Tensor], Tensor]:

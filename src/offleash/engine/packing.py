@@ -106,7 +106,7 @@ def pack(
     continuations: Sequence[Continuation], device: torch.device, held: HeldPrompt | None = None
 ) -> Packed:
     """With `held`, the continuations have one prompt, which has been read already."""
-    tree = _Tree()
+    tree = Tree()
     prompts: dict[tuple[int, ...], list[int]] = {}
     predictions: dict[tuple[int, int], int] = {}
     scored = []
@@ -133,7 +133,7 @@ def pack(
     )
 
 
-class _Tree:
+class Tree:
     """A row of tokens in which sequences that begin alike share that beginning."""
 
     def __init__(self) -> None:

@@ -2,16 +2,19 @@
 
 from collections.abc import Generator, Iterable, Mapping, Sequence
 from contextlib import ExitStack
+from functools import partial
 from typing import TypeVar
 
 import torch
 from torch import Tensor
 
-from offleash.engine import matmul
-from offleash.engine.lean import lean_forwards, sparse_embedding_gradient, swapped
+from offleash.engine import rotary
+from offleash.engine.fused import fusable_layers
+from offleash.engine.lean import lean_forwards, sparse_embedding_gradient
 from offleash.engine.packing import Continuation, filled, micro_batches, pack
 from offleash.engine.placement import Placement
 from offleash.engine.policy import FastPolicy
+from offleash.engine.swapping import Forwards, swapped
 
 Logprobs = Mapping[Continuation, Tensor]
 _Batch = TypeVar("_Batch")
@@ -29,7 +32,7 @@ def scoring_passes(
         # FSDP allows one backward pass for each forward pass, so a split group reads its prompt again.
         runs = [[batch] for batch in _in_step(placement, [each for run in runs for each in run], [_FILLER])]
     with ExitStack() as stack:
-        stack.enter_context(swapped({**matmul.for_training(policy), **lean_forwards(policy)}))
+        stack.enter_context(swapped(_forwards(placement)))
         if runs and torch.is_grad_enabled() and not placement.split:
             stack.enter_context(sparse_embedding_gradient(policy.language_model.get_input_embeddings()))
         for run in runs:
@@ -49,9 +52,16 @@ def state_passes(
     batches = filled(sequences, len, _affordable(placement, budget))
     if placement.split:
         batches = _in_step(placement, batches, [_FILLER.ids])
-    with swapped(matmul.for_training(policy)):
+    with swapped(_forwards(placement)):
         states = [policy.mean_states(batch, layers).cpu() for batch in batches]
     return torch.cat([torch.zeros(0, len(layers), policy.width), *states])[: len(sequences)]
+
+
+def _forwards(placement: Placement) -> Forwards:
+    policy = placement.policy
+    known = fusable_layers(policy) if isinstance(policy, FastPolicy) and policy.fuses else []
+    attentions = [layer.get_submodule("self_attn") for layer in known]
+    return {**lean_forwards(policy), **{each: partial(rotary.attend, each) for each in attentions}}
 
 
 def _affordable(placement: Placement, budget: int) -> int:

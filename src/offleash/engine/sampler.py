@@ -12,9 +12,10 @@ from offleash.engine.attention import Layer
 from offleash.engine.cache import DecodeLayout, PrefillLayout, RowState, Shelf
 from offleash.engine.draws import Choice, Draw, LocalSampler, Request, Sampling, choose, extend, uniforms_for
 from offleash.engine.fused import FusedLayer, fusable_layers
-from offleash.engine.lean import Forwards, swapped
 from offleash.engine.logit_penalty import Penaliser
+from offleash.engine.packing import filled
 from offleash.engine.policy import FastPolicy
+from offleash.engine.swapping import Forwards, swapped
 
 _PREFILL_TOKENS = 2048
 # Tokens between two looks at the results. A GPU idles while the host looks; a CPU would only waste rows.
@@ -26,8 +27,8 @@ class FastSampler(LocalSampler):
     def __init__(self, policy: FastPolicy, stop_ids: Collection[int], cache_bytes: float) -> None:
         self._policy, self._stop_ids = policy, stop_ids
         self._cache_tokens = int(cache_bytes // _bytes_per_token(policy))
-        # On a CPU, more rows than this run no faster and only spill out of its caches.
-        self._most_rows = 128 if policy.device.type == "cpu" else 1024
+        # On a CPU, more rows than this run no faster.
+        self._most_rows = 256 if policy.device.type == "cpu" else 1024
 
     def work(self, requests: Sequence[Request], sampling: Sampling) -> Generator[list[Draw], None, None]:
         if not requests:
@@ -95,6 +96,8 @@ class _Batch:
         self, sampling: Sampling, stop_ids: Collection[int], next_prompt: tuple[int, ...] | None
     ) -> None:
         """Give every draw a burst of tokens, and drop what has finished."""
+        if next_prompt is None:
+            self._own_shelf.most_entries = len(self.draws)
         self._read_prompts()
         extend(self.draws, self._burst(sampling), sampling, stop_ids)
         if any(draw.stop for draw in self.draws):
@@ -130,17 +133,12 @@ class _Batch:
         return choices
 
     def _read_prompts(self) -> None:
-        while self._unread:
-            ids: list[int] = []
-            lengths = {}
-            while self._unread and len(ids) < _PREFILL_TOKENS:
-                prompt = self._unread.pop()
-                ids += prompt[:-1]
-                lengths[self.prompts[prompt]] = len(prompt) - 1
-            if ids:
-                device = self._policy.device
-                layout = PrefillLayout(self._prompt_shelf, lengths, device)
-                self._policy.hidden_states(torch.tensor(ids, device=device), layout.positions, layout)
+        longer = [prompt for prompt in self._unread if len(prompt) > 1]
+        for together in filled(longer, len, _PREFILL_TOKENS):
+            by_entry = {self.prompts[prompt]: prompt[:-1] for prompt in together}
+            layout = PrefillLayout(self._prompt_shelf, by_entry, self._policy.device)
+            self._policy.hidden_states(layout.ids, layout.positions, layout)
+        self._unread.clear()
 
 
 def _compact(

@@ -14,6 +14,7 @@ from offleash.engine.fused import FusedLayer, fusable_layers
 from offleash.engine.matmul import lays_out
 from offleash.engine.packing import Continuation, pack
 from offleash.engine.policy import FastPolicy, Policy
+from offleash.engine.swapping import is_hooked
 
 _TOLERANCE = 2e-3  # In nats. Rounding alone stays below a tenth of this.
 _LAYER_TOLERANCE = 1e-4  # As a share of what the layer adds.
@@ -94,7 +95,8 @@ def _equals_fused(model: Any) -> bool:
         return bool((actual - expected).norm() <= _LAYER_TOLERANCE * (expected - hidden).norm())
 
     try:
-        return agrees(layers[0]) and agrees(layers[-1])
+        hooked = [layer for layer in layers if any(map(is_hooked, layer.modules()))]
+        return all(map(agrees, {layers[0], layers[-1], *hooked}))
     except Exception:  # The stock layers still work.
         return False
 
