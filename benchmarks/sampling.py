@@ -49,6 +49,7 @@ def with_offleash(model: str, counts: list[int]) -> list[float]:
     import torch
 
     from offleash.engine.draws import Request, Sampling
+    from offleash.engine.heap import keeping_freed_memory
     from offleash.engine.models import find_model, load_model
     from offleash.engine.sampler import FastSampler
     from offleash.engine.selfcheck import make_policy
@@ -60,7 +61,8 @@ def with_offleash(model: str, counts: list[int]) -> list[float]:
         requests = [Request(tuple(prompt), seed, length) for seed, (prompt, length) in enumerate(job)]
         return [len(draw.ids) for draw in sampler.sample(requests, Sampling(LONGEST))]
 
-    return timed(model, counts, sample)
+    with keeping_freed_memory():  # As `train` and `eval` do.
+        return timed(model, counts, sample)
 
 
 def with_transformers(model: str, counts: list[int], rows: int) -> list[float]:

@@ -82,17 +82,18 @@ class DecodeLayout:
         self._own_tokens = torch.tensor([row.own_tokens for row in rows], device=device)
         self.positions = self._prompt_tokens + self._own_tokens
         self._rows = torch.arange(len(rows), device=device)
-        self._masks: dict[int | None, tuple[Tensor, Tensor]] = {}
+        self._masks: dict[int | None, Tensor] = {}
 
         # A table of prompts × seats, in which each row has a seat at its prompt.
         taken: Counter[int] = Counter()
         seats = []
         for row in rows:
-            seats.append((row.prompt_entry, taken[row.prompt_entry]))
+            seats.append(taken[row.prompt_entry])
             taken[row.prompt_entry] += 1
-        self._table = prompt_count, width = max(taken) + 1, max(taken.values())
-        self._seats = torch.tensor([entry * width + seat for entry, seat in seats], device=device)
-        self._sitters = self._rows.new_zeros(prompt_count * width).index_put_((self._seats,), self._rows)
+        self._entries = torch.tensor([row.prompt_entry for row in rows], device=device)
+        self._seats = torch.tensor(seats, device=device)
+        self._table = torch.zeros(max(taken) + 1, max(taken.values()), dtype=torch.long, device=device)
+        self._table[self._entries, self._seats] = self._rows
 
     def advance(self) -> None:
         """On to every row's next token."""
@@ -102,51 +103,42 @@ class DecodeLayout:
 
     def attend(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         self._own.write(layer, self._rows, self._own_tokens, key, value, self._own_width)
-        own_mask, prompt_mask = self._masks_for(layer.window, query.dtype)
-        by_key_head = query.unflatten(1, (key.shape[1], -1))
-        own_states = self._own.read(layer, len(query), self._own_width)
-        of_own, own_mass = _attended(layer, by_key_head, *own_states, own_mask)
-        if not self._prompt_width:
-            return of_own.flatten(1, 2)
-        prompt_states = self._prompts.read(layer, self._table[0], self._prompt_width)
-        of_prompt, prompt_mass = map(
-            self._unseated, _attended(layer, self._seated(query), *prompt_states, prompt_mask)
+        own_keys, own_values = self._own.read(layer, len(query), self._own_width)
+        query = (query * layer.scale).unflatten(
+            1, (key.shape[1], -1)
+        )  # [rows, key heads, queries each, width]
+        scores = query @ own_keys.mT
+        if self._prompt_width:
+            prompt_keys, prompt_values = self._prompts.read(layer, len(self._table), self._prompt_width)
+            scores = torch.cat([scores, self._by_prompt(query, prompt_keys.mT)], dim=-1)
+        weights = layer.capped(scores).add_(self._mask(layer.window, scores.dtype)).softmax(-1)
+        result = weights[..., : self._own_width] @ own_values
+        if self._prompt_width:
+            result += self._by_prompt(weights[..., self._own_width :], prompt_values)
+        return result.flatten(1, 2)
+
+    def _by_prompt(self, of_rows: Tensor, of_prompts: Tensor) -> Tensor:
+        """Each row's matrix times its own prompt's."""
+        seated = (
+            of_rows.index_select(0, self._table.flatten()).unflatten(0, self._table.shape).transpose(1, 2)
         )
-        own_share = (own_mass - prompt_mass.view(own_mass.shape)).sigmoid_().to(query.dtype)
-        of_prompt.view(of_own.shape).lerp_(of_own, own_share[..., None])
-        return of_prompt
+        products = (seated.flatten(2, 3) @ of_prompts).unflatten(2, seated.shape[2:4])
+        of_each_row: Tensor = products[self._entries, :, self._seats]
+        return of_each_row
 
-    def _seated(self, of_rows: Tensor) -> Tensor:
-        """[rows, heads, …] to [prompts, heads, seats, …]"""
-        return of_rows.index_select(0, self._sitters).unflatten(0, self._table).transpose(1, 2)
-
-    def _unseated(self, of_seats: Tensor) -> Tensor:
-        return of_seats.transpose(1, 2).flatten(0, 1).index_select(0, self._seats)
-
-    def _masks_for(self, window: int | None, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-        def mask(width: int, tokens: Tensor, asking: Tensor) -> Tensor:
-            places = torch.arange(width, device=tokens.device)
-            hidden = places >= tokens[:, None]
-            if window:
-                hidden |= asking[:, None] - places >= window
-            # It is finite, so that a prompt that is all hidden has no mass, and not an undefined one.
-            return torch.zeros_like(hidden, dtype=dtype).masked_fill_(hidden, -1e30)[:, None]
-
+    def _mask(self, window: int | None, dtype: torch.dtype) -> Tensor:
         if window not in self._masks:
-            self._masks[window] = (
-                mask(self._own_width, self._own_tokens + 1, self._own_tokens)[:, None],
-                self._seated(mask(self._prompt_width, self._prompt_tokens, self.positions)),
+            own = torch.arange(self._own_width, device=self._rows.device)
+            prompt = torch.arange(self._prompt_width, device=self._rows.device)
+            hidden = torch.cat(
+                [own > self._own_tokens[:, None], prompt >= self._prompt_tokens[:, None]], dim=1
             )
+            if window:
+                hidden |= (
+                    torch.cat([self._own_tokens[:, None] - own, self.positions[:, None] - prompt], dim=1)
+                    >= window
+                )
+            self._masks[window] = torch.zeros_like(hidden, dtype=dtype).masked_fill_(hidden, -torch.inf)[
+                :, None, None
+            ]
         return self._masks[window]
-
-
-def _attended(layer: Layer, query: Tensor, key: Tensor, value: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
-    """Attention over [batch, heads, tokens, width], and the logarithm of each softmax's denominator."""
-    if query.is_cpu and layer.softcap is None and query.shape[-1] == value.shape[-1]:
-        kernel = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
-        result, mass = kernel(query, key, value, attn_mask=mask, scale=layer.scale)
-        return result, mass
-    by_key_head = (query * layer.scale).reshape(*key.shape[:2], -1, query.shape[-1])
-    scores = layer.capped(by_key_head @ key.mT).view(*query.shape[:-1], -1).add_(mask)
-    result = scores.softmax(-1).view(*by_key_head.shape[:-1], -1) @ value
-    return result.view(*query.shape[:-1], -1), scores.float().logsumexp(-1)

@@ -12,6 +12,7 @@ from offleash.engine.crew import Crew, in_crew
 from offleash.engine.crew_sampler import CrewSampler
 from offleash.engine.devices import choose_device, usual_precision
 from offleash.engine.draws import LocalSampler, Sampler
+from offleash.engine.heap import keeping_freed_memory
 from offleash.engine.learner import Learner
 from offleash.engine.models import (
     ModelSource,
@@ -177,7 +178,8 @@ def _local_sampler(policy: Policy, stop_ids: Collection[int], room: float) -> Lo
 def run_once(program: Callable[[Crew], _Result]) -> _Result:
     """On the first of torchrun's processes, or on this one alone."""
     try:
-        return in_crew(program)
+        with keeping_freed_memory():
+            return in_crew(program)
     except torch.OutOfMemoryError as error:
         raise OffleashError(
             "The device ran out of memory. Lower --cache-gb or --batch-tokens, or train with "
