@@ -1,5 +1,6 @@
 """Train language models with verifiable rewards, and see what the training really did."""
 
+import gc
 from importlib import import_module
 from typing import TYPE_CHECKING
 
@@ -41,7 +42,13 @@ else:
         """Each function loads on first use, so that those which need no torch do not wait for it."""
         if name not in __all__:
             raise AttributeError(f"module 'offleash' has no attribute {name!r}")
-        return getattr(import_module(f"offleash.workflows.{name}"), name)
+        collecting = gc.isenabled()
+        gc.disable()  # It would search torch's objects again and again as they are made.
+        try:
+            return getattr(import_module(f"offleash.workflows.{name}"), name)
+        finally:
+            if collecting:
+                gc.enable()
 
     def __dir__() -> list[str]:
         return __all__

@@ -107,6 +107,17 @@ def test_sampled_logprobs(architecture):
     assert_samples_match(tiny.policy(architecture), tiny.model(architecture))
 
 
+@pytest.mark.parametrize("cache_bytes", [1e5, 1e9])
+def test_draws_that_part_late_are_as_they_would_be_alone(cache_bytes):
+    sampler, cold = FastSampler(tiny.policy(), range(8), cache_bytes), Sampling(70, temperature=0.1)
+    requests = [Request((9, 10, last), seed, 70 - 3 * seed) for last in (11, 12, 13) for seed in range(8)]
+    draws = list(sampler.sample(requests, cold))
+    assert len({tuple(draw.ids[:4]) for draw in draws}) < len({tuple(draw.ids[:40]) for draw in draws}) > 12
+    for draw in draws:
+        (alone,) = sampler.sample([draw.request], cold)
+        assert draw.ids == alone.ids and draw.logprobs == pytest.approx(alone.logprobs, abs=1e-3)
+
+
 @pytest.mark.parametrize("batch_tokens", [1, 30, 10_000])
 def test_the_gradient_does_not_depend_on_the_split(batch_tokens):
     assert_gradients_match(tiny.policy(), tiny.model(), batch_tokens)

@@ -97,9 +97,11 @@ def test_each_prompt_is_read_once_and_no_finished_row_is_run(cache_bytes):
     draws = list(sampler.sample(requests, Sampling(20)))
     prompts = {request.prompt for request in requests}
     beginnings = {prompt[:length] for prompt in prompts for length in range(1, len(prompt))}
-    read, apart = sum(passes) - sum(len(draw.ids) for draw in draws), sum(map(len, prompts)) - len(prompts)
-    # Prompts that are read together share what they begin with.
-    assert read == len(beginnings) < apart if cache_bytes == 1e9 else len(beginnings) <= read <= apart
+    rows = {(draw.request.prompt, *draw.ids[:length]) for draw in draws for length in range(len(draw.ids))}
+    apart = sum(len(prompt) - 1 for prompt in prompts) + sum(len(draw.ids) for draw in draws)
+    # Prompts and draws that are in the batch together share what they begin with.
+    least = len(beginnings) + len(rows)
+    assert sum(passes) == least < apart if cache_bytes == 1e9 else least <= sum(passes) < apart
 
 
 def test_the_batch_is_refilled_within_its_budget():
@@ -107,9 +109,10 @@ def test_the_batch_is_refilled_within_its_budget():
     bytes_per_token = 2 * 2 * 2 * 8 * 4  # Layers, keys and values, heads, width, float32.
     sampler = FastSampler(policy, range(10), bytes_per_token * (4 * 50 + 10))
     policy.model.lm_head.register_forward_pre_hook(lambda _, inputs: rows.append(len(inputs[0])))
-    list(sampler.sample([Request(PROMPT, seed) for seed in range(60)], Sampling(50)))
-    assert rows[0] == 4
-    assert rows == sorted(rows, reverse=True)
+    draws = list(sampler.sample([Request(PROMPT, seed) for seed in range(60)], Sampling(50)))
+    assert max(rows) == 4
+    # The batch is full until the last draws, which may then go on for 50 tokens.
+    assert len(rows) <= sum(len(draw.ids) for draw in draws) / 4 + 50
 
 
 def test_every_stop_id_stops_and_is_kept():

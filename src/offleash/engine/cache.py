@@ -37,10 +37,11 @@ class Shelf:
         key, value = (self._stores[layer.index, kind][:entries, :, :tokens] for kind in ("key", "value"))
         return key, value
 
-    def move(self, sources: Sequence[int], targets: Sequence[int], tokens: int) -> None:
+    def copy(self, sources: Sequence[int], targets: Sequence[int], tokens: int) -> None:
+        entries = torch.tensor([sources, targets])
         for store in self._stores.values():
-            for source, target in zip(sources, targets, strict=True):
-                store[target, :, :tokens] = store[source, :, :tokens]
+            entries, used = entries.to(store.device), store[:, :, :tokens]
+            used.index_copy_(0, entries[1], used.index_select(0, entries[0]))
 
 
 class PrefillLayout:

@@ -1,6 +1,6 @@
 """The fast sampler: one batch of rows, which a waiting request joins as soon as a row finishes."""
 
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Collection, Generator, Sequence
 from typing import TypeVar
 
@@ -41,7 +41,7 @@ class FastSampler(LocalSampler):
             while waiting or in_order:
                 while (
                     waiting
-                    and len(batch.draws) < rows
+                    and batch.size < rows
                     and (waiting[0].prompt in batch.prompts or len(batch.prompts) < prompts)
                 ):
                     in_order.append(batch.admit(waiting.popleft()))
@@ -76,60 +76,72 @@ def _quicker_forwards(policy: FastPolicy, rows: int) -> Forwards:
 
 
 class _Batch:
-    """Draws and prompts fill the first entries of their shelves, without gaps."""
+    """Rows and prompts fill the first entries of their shelves, without gaps.
+
+    A row holds the draws that are alike so far. Within a burst they could not part, so there each has its own.
+    """
 
     def __init__(self, policy: FastPolicy, prompt_shelf: Shelf, own_shelf: Shelf) -> None:
         self._policy, self._prompt_shelf, self._own_shelf = policy, prompt_shelf, own_shelf
-        self.draws: list[Draw] = []
-        self.prompts: dict[tuple[int, ...], int] = {}
+        self._longest_burst = BURST_ON_A_CPU if policy.device.type == "cpu" else BURST_ON_A_GPU
+        self._rows: list[list[Draw]] = []
         self._unread: list[tuple[int, ...]] = []
+        self.prompts: dict[tuple[int, ...], int] = {}
+        self.size = 0
+        """In draws."""
 
     def admit(self, request: Request) -> Draw:
         if request.prompt not in self.prompts:
             self.prompts[request.prompt] = len(self.prompts)
             self._unread.append(request.prompt)
-        self.draws.append(Draw(request))
-        return self.draws[-1]
+        last = self._rows[-1][0] if self._rows and self._longest_burst == 1 else None
+        if last is None or last.ids or last.request.prompt != request.prompt:
+            self._rows.append([])
+        self._rows[-1].append(Draw(request))
+        self.size += 1
+        return self._rows[-1][-1]
 
     @torch.inference_mode()
     def advance(
         self, sampling: Sampling, stop_ids: Collection[int], next_prompt: tuple[int, ...] | None
     ) -> None:
-        """Give every draw a burst of tokens, and drop what has finished."""
+        """Give every draw a burst of tokens, part those that now differ, and drop what has finished."""
         if next_prompt is None:
-            self._own_shelf.most_entries = len(self.draws)
+            self._own_shelf.most_entries = self.size
         self._read_prompts()
-        extend(self.draws, self._burst(sampling), sampling, stop_ids)
-        if any(draw.stop for draw in self.draws):
-            self.draws = _compact(
-                self.draws, self._own_shelf, lambda draw: not draw.stop, lambda draw: len(draw.ids)
-            )
-            needed = {next_prompt, *(draw.request.prompt for draw in self.draws)}
-            kept = _compact(list(self.prompts), self._prompt_shelf, needed.__contains__, len)
-            self.prompts = {prompt: entry for entry, prompt in enumerate(kept)}
+        draws = [draw for row in self._rows for draw in row]
+        extend(draws, self._burst(draws, sampling), sampling, stop_ids)
+        self._rows = _reshelved(list(map(_parted, self._rows)), self._own_shelf, lambda row: len(row[0].ids))
+        if (size := sum(map(len, self._rows))) < self.size:
+            needed = {next_prompt, *(row[0].request.prompt for row in self._rows)}
+            heirs = [[prompt] if prompt in needed else [] for prompt in self.prompts]
+            kept = _reshelved(heirs, self._prompt_shelf, len)
+            self.prompts, self.size = {prompt: entry for entry, prompt in enumerate(kept)}, size
 
-    def _burst(self, sampling: Sampling) -> list[Choice]:
+    def _burst(self, draws: Sequence[Draw], sampling: Sampling) -> list[Choice]:
         """Nothing passes between host and device from its first token to its last."""
-        policy, device = self._policy, self._policy.device
-        room = min(draw.request.limit(sampling) - len(draw.ids) for draw in self.draws)
-        length = min(room, BURST_ON_A_CPU if device.type == "cpu" else BURST_ON_A_GPU)
+        policy, device, firsts = self._policy, self._policy.device, [row[0] for row in self._rows]
+        length = min(self._longest_burst, *(draw.request.limit(sampling) - len(draw.ids) for draw in draws))
         # As in packing, a prompt's last token is the first of each row's own.
         states = [
             RowState(self.prompts[draw.request.prompt], len(draw.request.prompt) - 1, len(draw.ids))
-            for draw in self.draws
+            for draw in firsts
         ]
         layout = DecodeLayout(self._prompt_shelf, self._own_shelf, states, device)
-        latest = torch.tensor([(draw.ids or draw.request.prompt)[-1] for draw in self.draws], device=device)
-        penalise = sampling.penalty and Penaliser(sampling.penalty, [draw.ids for draw in self.draws], device)
+        latest = torch.tensor([(draw.ids or draw.request.prompt)[-1] for draw in firsts], device=device)
+        penalise = sampling.penalty and Penaliser(sampling.penalty, [draw.ids for draw in firsts], device)
         choices: list[Choice] = []
-        for uniforms in uniforms_for(self.draws, length, device).unbind(1):
+        for uniforms in uniforms_for(draws, length, device).unbind(1):
             if choices:
                 latest = choices[-1].token
                 layout.advance()
                 if penalise:
                     penalise.advance(latest)
             logits = policy.logits(policy.hidden_states(latest, layout.positions, layout))
-            choices.append(choose(penalise(logits) if penalise else logits, uniforms, sampling))
+            logits = penalise(logits) if penalise else logits
+            if len(draws) > len(firsts):
+                logits = logits.repeat_interleave(torch.tensor(list(map(len, self._rows)), device=device), 0)
+            choices.append(choose(logits, uniforms, sampling))
         return choices
 
     def _read_prompts(self) -> None:
@@ -141,17 +153,24 @@ class _Batch:
         self._unread.clear()
 
 
-def _compact(
-    entries: list[_Entry], shelf: Shelf, keep: Callable[[_Entry], bool], tokens: Callable[[_Entry], int]
-) -> list[_Entry]:
-    """Fill the gaps with the last entries, so that few are copied."""
-    count = sum(map(keep, entries))
-    gaps = [place for place in range(count) if not keep(entries[place])]
-    movers = [place for place in range(count, len(entries)) if keep(entries[place])]
-    shelf.move(movers, gaps, max((tokens(entries[place]) for place in movers), default=0))
-    for gap, mover in zip(gaps, movers, strict=True):
-        entries[gap] = entries[mover]
-    return entries[:count]
+def _parted(row: list[Draw]) -> list[list[Draw]]:
+    by_token = defaultdict(list)
+    for draw in row:
+        if not draw.stop:
+            by_token[draw.ids[-1]].append(draw)
+    return list(by_token.values())
+
+
+def _reshelved(heirs: list[list[_Entry]], shelf: Shelf, tokens: Callable[[_Entry], int]) -> list[_Entry]:
+    """Each entry of the shelf goes to its heirs. The first stays in place if it can, so that few are copied."""
+    count = sum(map(len, heirs))
+    places = {place: own[0] for place, own in enumerate(heirs[:count]) if own}
+    movers = [(place, heir) for place, own in enumerate(heirs) for heir in own[place in places :]]
+    if gaps := [place for place in range(count) if place not in places]:
+        sources, moved = zip(*movers, strict=True)
+        shelf.copy(sources, gaps, max(map(tokens, moved)))
+        places.update(zip(gaps, moved, strict=True))
+    return [places[place] for place in range(count)]
 
 
 class _Scales:

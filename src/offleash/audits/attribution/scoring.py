@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
-from scipy.stats import norm, rankdata
+import scipy  # It loads `stats`, which is slow to import, on first use.
 
 from offleash.audits.attribution.ledger import Flags, Labels, Values
 
@@ -24,7 +24,10 @@ class Estimate:
 def mean_of(values: Values) -> Estimate | None:
     if len(values) < 2:
         return None
-    mean, half = float(values.mean()), float(norm.ppf(0.975) * values.std(ddof=1) / np.sqrt(len(values)))
+    mean, half = (
+        float(values.mean()),
+        float(scipy.special.ndtri(0.975) * values.std(ddof=1) / np.sqrt(len(values))),
+    )
     return Estimate(mean, mean - half, mean + half)
 
 
@@ -66,7 +69,7 @@ def correlation(first: Values, second: Values) -> float | None:
     """Spearman's. None where either is constant."""
     if len(first) < 3 or not (np.ptp(first) and np.ptp(second)):
         return None
-    return float(np.corrcoef(rankdata(first), rankdata(second))[0, 1])
+    return float(np.corrcoef(scipy.stats.rankdata(first), scipy.stats.rankdata(second))[0, 1])
 
 
 def mixed_groups(labels: Flags, groups: Labels) -> int:
@@ -81,7 +84,7 @@ class SiblingAUC:
         pairs = labelled * (sizes - labelled)
 
         def wins(scores: Values) -> Values:
-            ranks = rankdata(groups * (len(scores) + 1) + rankdata(scores, "dense"))
+            ranks = scipy.stats.rankdata(groups * (len(scores) + 1) + scipy.stats.rankdata(scores, "dense"))
             within = ranks - (sizes.cumsum() - sizes)[groups]
             return np.asarray(np.bincount(groups, within * labels) - labelled * (labelled + 1) / 2, float)
 
