@@ -277,7 +277,10 @@ def test_lora_needs_no_development_mode_and_a_key_is_never_written(options, serv
     server.key, options["server"] = "open-sesame", server.url
     with pytest.raises(OffleashError, match=r"wants a key\. Put it in VLLM_API_KEY"):
         offleash.train("grpo", **options, lora_rank=2)
-    monkeypatch.setenv("VLLM_API_KEY", server.key)
+    monkeypatch.setenv("VLLM_API_KEY", f"“{server.key}”")
+    with pytest.raises(OffleashError, match="VLLM_API_KEY holds a character"):
+        offleash.train("grpo", **options, lora_rank=2)
+    monkeypatch.setenv("VLLM_API_KEY", f"{server.key}\n")
     run = offleash.train("grpo", **options, lora_rank=2).run
     assert not any(b"open-sesame" in file.read_bytes() for file in run.rglob("*") if file.is_file())
 

@@ -1,7 +1,6 @@
 """What every kind of server shares: talking to it over HTTP, and trying again."""
 
 import asyncio
-import os
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Collection
 from dataclasses import dataclass
@@ -10,6 +9,7 @@ from typing import Any, TypeVar
 
 import httpx
 
+from offleash.connections import client_options, key_in
 from offleash.engine.draws import Draw, Request, Sampling
 from offleash.errors import OffleashError
 
@@ -36,12 +36,7 @@ class Trouble(Exception):
 
 def way_to(url: str) -> dict[str, Any]:
     """Arguments of an httpx client."""
-    key = os.environ.get("VLLM_API_KEY")
-    return {
-        "base_url": url,
-        "headers": {"Authorization": f"Bearer {key}"} if key else {},
-        "trust_env": httpx.URL(url).host not in ("localhost", "127.0.0.1", "::1"),  # No proxy for those.
-    }
+    return {"base_url": url, **client_options(url, key_in("VLLM_API_KEY"))}
 
 
 class Server(ABC):

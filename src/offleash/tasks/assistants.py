@@ -1,6 +1,5 @@
 """Another model that a run asks for a judgement or a summary: what it can be asked, and one behind an endpoint."""
 
-import os
 import re
 import time
 from collections.abc import Callable, Sequence
@@ -10,6 +9,7 @@ from typing import NamedTuple, Protocol
 
 import httpx
 
+from offleash.connections import client_options, key_in
 from offleash.errors import OffleashError
 from offleash.text.reasoning import reply_of
 
@@ -48,14 +48,8 @@ class Endpoint:
         self, url: str, model: str | None, timeout: float, retries: int, note: Callable[[str], None]
     ) -> None:
         self._url, self._model, self._timeout, self._retries, self._note = url, model, timeout, retries, note
-        self._key, self._closed = os.environ.get(KEY, "").strip(), Event()
-        if not (self._key.isascii() and self._key.isprintable()):
-            raise OffleashError(f"{KEY} holds a character that a key cannot have. Copy it again.")
-        self._http = httpx.Client(
-            headers={"Authorization": f"Bearer {self._key}"} if self._key else {},
-            timeout=timeout,
-            trust_env=httpx.URL(url).host not in ("localhost", "127.0.0.1", "::1"),  # No proxy for those.
-        )
+        self._key, self._closed = key_in(KEY), Event()
+        self._http = httpx.Client(timeout=timeout, **client_options(url, self._key))
 
     def check(self) -> None:
         """A wrong address, key or name is better found before the model loads."""

@@ -3,6 +3,7 @@
 import asyncio
 import importlib.util
 import inspect
+import math
 import re
 import sys
 import traceback
@@ -93,3 +94,15 @@ def _loop() -> asyncio.AbstractEventLoop:
     loop = asyncio.new_event_loop()
     Thread(target=loop.run_forever, daemon=True).start()
     return loop
+
+
+def read_score(given: Any) -> tuple[float | None, Mapping[str, Any]]:
+    """Of a finite number, None, NaN or a dictionary with `score`: the score and the fields. Else a ValueError."""
+    fields = given if isinstance(given, Mapping) else {"score": given}
+    try:
+        score = math.nan if fields["score"] is None else float(fields["score"])
+    except (KeyError, TypeError, OverflowError) as error:
+        raise ValueError from error
+    if math.isinf(score):
+        raise ValueError
+    return None if math.isnan(score) else score, fields

@@ -48,6 +48,10 @@ _FREE = (
 )
 # These may move, since their content is compared instead.
 _PLACES = ("model", "revision", "data", "eval_data", "teacher", "demonstrations")
+_READ_OTHERWISE = (
+    "if they hold failed formulas such as #DIV/0! or lists printed by pandas, "
+    "the Offleash that it began with took those for text, and only that one can finish it"
+)
 
 
 def planned_steps(run: RunFolder) -> int | None:
@@ -121,6 +125,8 @@ def check_folder(run: RunFolder, config: Mapping[str, Any], progress: Progress) 
             for name in names
             if earlier["data"].get(name) != config["data"].get(name)
         ]
+        if faults and "processes" not in run.config():
+            faults.append(_READ_OTHERWISE)
     if earlier.get("demonstrations") != config["demonstrations"]:
         faults.append("the --demonstrations have changed")
     if faults:

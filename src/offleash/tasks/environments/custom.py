@@ -1,8 +1,7 @@
 """A user's own environment: a class with `step`, and perhaps `reset`, `score` and `close`."""
 
 import copy
-import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -10,7 +9,7 @@ from offleash.errors import OffleashError
 from offleash.records.problem import Message, Problem, ProblemSet
 from offleash.records.seeds import digest
 from offleash.tasks.environments.base import Environment, Episode, from_user
-from offleash.tasks.user_code import awaited, call_with, describe, name_of, source_of
+from offleash.tasks.user_code import awaited, call_with, describe, name_of, read_score, source_of
 from offleash.tasks.verifiers.base import Verdict
 
 
@@ -64,17 +63,15 @@ class _Episode(Episode):
         if not hasattr(self._instance, "score"):
             return None
         given = self._guarded("score", self._instance.score)
-        fields = given if isinstance(given, Mapping) else {"score": given}
         try:
-            score = math.nan if fields["score"] is None else float(fields["score"])
-        except (KeyError, TypeError, ValueError):
-            score = math.inf
-        if math.isinf(score):
-            raise self._fault("score", f"returned {repr(given)[:80]}. It must give a finite number or None")
+            score, fields = read_score(given)
+        except ValueError:
+            fault = f"returned {repr(given)[:80]}. It must give a finite number or None"
+            raise self._fault("score", fault) from None
         feedback = fields.get("feedback") and str(fields["feedback"])
         return (
             Verdict(None)
-            if math.isnan(score)
+            if score is None
             else Verdict(score >= self._threshold, self._latest, score, feedback)
         )
 

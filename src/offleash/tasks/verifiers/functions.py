@@ -3,16 +3,15 @@
 import asyncio
 import copy
 import inspect
-import math
 import re
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
 
 from offleash.errors import OffleashError
 from offleash.records.problem import Problem
-from offleash.tasks.user_code import awaited, call_with, describe, load, name_of, source_of
+from offleash.tasks.user_code import awaited, call_with, describe, load, name_of, read_score, source_of
 from offleash.tasks.verifiers.base import Attempt, Verdict, Verifier
 from offleash.text.answers import gold_text, math_answer, text_answer
 from offleash.text.reasoning import reply_of
@@ -81,18 +80,14 @@ class UserFunction:
         }
 
     def _score(self, result: Any) -> Score:
-        fields = result if isinstance(result, Mapping) else {"score": result}
         try:
-            value = math.nan if fields["score"] is None else float(fields["score"])
-            correct = None if fields.get("acc") is None else float(fields["acc"]) >= 1
-        except (KeyError, TypeError, ValueError):
-            value = math.inf
-        if math.isinf(value):
+            value, fields = read_score(result)
+            return Score(value, None if fields.get("acc") is None else float(fields["acc"]) >= 1)
+        except (TypeError, ValueError):
             raise FunctionError(
                 f"The function {self.name} gave the score {repr(result)[:80]}. "
                 "A score is a finite number, None, or a dictionary with `score`."
-            )
-        return Score(None if math.isnan(value) else value, correct)
+            ) from None
 
 
 class FunctionVerifier(Verifier):
