@@ -5,11 +5,13 @@ import os
 import random
 import sys
 from pathlib import Path
+from unittest import mock
 
 import tiny
 import torch
 
 import offleash
+from offleash.engine import matmul
 from offleash.engine.crew import Crew, in_crew
 from offleash.engine.learner import Learner, continuation_of
 from offleash.engine.placement import Replicas
@@ -86,7 +88,8 @@ def alone(case):
 
 
 def main(folder):
-    results = in_crew(lambda crew: {name: updates(crew, *case) for name, case in UPDATES.items()})
+    with mock.patch.object(matmul, "SMALLEST_WEIGHT", 0):  # As a real model's products go.
+        results = in_crew(lambda crew: {name: updates(crew, *case) for name, case in UPDATES.items()})
     outcomes = {}
     for name, (function, arguments, options) in json.loads((folder / "calls.json").read_text()).items():
         try:

@@ -176,6 +176,44 @@ def test_a_layer_that_does_more_is_not_fused(part, monkeypatch):
     assert_gradients_match(policy, odd_model())
 
 
+def only_biases(model):
+    for name, weight in model.named_parameters():
+        weight.requires_grad_(name.endswith("bias"))
+
+
+def doubled_gradient(model):
+    down = model.model.layers[1].mlp.down_proj
+    down.register_full_backward_hook(lambda _, to_inputs, __: (2 * to_inputs[0],))
+
+
+def own_forward(model):
+    up = model.model.layers[0].mlp.up_proj
+    up.forward = lambda states: 2 * states @ up.weight.T
+
+
+def in_place(model):
+    model.model.layers[0].self_attn.k_proj.register_forward_hook(lambda _, __, states: states.mul_(1.1))
+
+
+@pytest.mark.parametrize(
+    ("change", "config"),
+    [
+        (only_biases, {"attention_bias": True, "mlp_bias": True}),
+        (in_place, {"attention_bias": True}),
+        (doubled_gradient, {}),
+        (own_forward, {}),
+        (id, {"hidden_act": "prelu"}),
+    ],
+)
+def test_unusual_layers_keep_their_gradients(change, config, monkeypatch):
+    monkeypatch.setattr(matmul, "SMALLEST_WEIGHT", 0)
+    monkeypatch.setattr(matmul, "mkl_is_slow", lambda: change is only_biases)
+    ours, ordinary = models = [tiny.model(**config) for _ in range(2)]
+    for model in models:
+        change(model)
+    assert_gradients_match(make_policy(ours)[0], ordinary)
+
+
 @pytest.mark.parametrize("architecture", ["llama", "gpt2", "bloom"])
 @pytest.mark.parametrize("large", [0, 10**9])
 def test_activation_checkpointing_recomputes_and_keeps_dropout_off(architecture, large, monkeypatch):

@@ -104,6 +104,16 @@ def test_each_prompt_is_read_once_and_no_finished_row_is_run(cache_bytes):
     assert sum(passes) == least < apart if cache_bytes == 1e9 else least <= sum(passes) < apart
 
 
+def test_a_long_system_prompt_is_read_once():
+    policy, passes = tiny.policy(), []
+    sampler = FastSampler(policy, (), 1e9)
+    policy.model.get_input_embeddings().register_forward_pre_hook(
+        lambda _, ids: passes.append(ids[0].numel())
+    )
+    list(sampler.sample([Request((9,) * 1500 + (10 + n, 8), n) for n in range(5)], Sampling(1)))
+    assert passes == [1500 + 5, 5]
+
+
 def test_the_batch_is_refilled_within_its_budget():
     policy, rows = tiny.policy(), []
     bytes_per_token = 2 * 2 * 2 * 8 * 4  # Layers, keys and values, heads, width, float32.

@@ -35,23 +35,23 @@ class _GatedDown(torch.autograd.Function):
     """The same for our own linear layer, whose product torch would do again."""
 
     @staticmethod
-    def forward(ctx: Any, gate: Tensor, up: Tensor, weight: Tensor, mlp: Any) -> Tensor:
-        ctx.mlp = mlp
+    def forward(ctx: Any, gate: Tensor, up: Tensor, weight: Tensor, activation: nn.Module) -> Tensor:
+        ctx.weight, ctx.activation = weight, activation
         ctx.save_for_backward(gate, up)
-        return matmul.product(mlp.act_fn(gate) * up, weight, mlp.down_proj.bias)
+        return matmul.product(activation(gate) * up, weight)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         gate, up = (each.detach().requires_grad_() for each in ctx.saved_tensors)
         with torch.enable_grad():
-            gated = ctx.mlp.act_fn(gate) * up
-        to_gated = matmul.back_through(ctx.mlp.down_proj, gated.detach(), gradient)
-        return *torch.autograd.grad(gated, (gate, up), to_gated), None, None
+            gated = ctx.activation(gate) * up
+        gated.backward(matmul.back_through(ctx.weight, gated.detach(), gradient))
+        return gate.grad, up.grad, None, None
 
 
 def _own_gated_mlp(mlp: Any, inputs: Tensor) -> Any:
     gate, up = mlp.gate_proj(inputs), mlp.up_proj(inputs)
-    return _GatedDown.apply(gate, up, mlp.down_proj.weight, mlp)  # type: ignore[no-untyped-call]
+    return _GatedDown.apply(gate, up, mlp.down_proj.weight, mlp.act_fn)  # type: ignore[no-untyped-call]
 
 
 class _Norm(torch.autograd.Function):
@@ -90,7 +90,8 @@ def lean_forwards(model: nn.Module) -> Forwards:
         elif type(module).__name__.endswith("RMSNorm"):
             forwards[module] = partial(_recomputed, module.forward)
         elif type(module).__name__ in _GATED_MLPS:
-            own = module.down_proj in forwards and not any(map(is_hooked, module.children()))
+            down = module.get_submodule("down_proj")
+            own = down in forwards and down.bias is None and not is_hooked(down)
             forwards[module] = partial(_own_gated_mlp if own else _gated_mlp, module)
     return forwards
 

@@ -55,34 +55,33 @@ def add_product_(total: Tensor, left: Tensor, right: Tensor) -> None:
         total.addmm_(left, right.T)
 
 
-def back_through(layer: nn.Linear, inputs: Tensor | None, gradient: Tensor) -> Tensor:
+def back_through(weight: Tensor, inputs: Tensor | None, gradient: Tensor) -> Tensor:
     """The inputs' gradient. The weight's goes straight into its `.grad`, which saves writing and reading a copy."""
-    rows, weight, bias = gradient.flatten(0, -2).contiguous(), layer.weight, layer.bias
+    rows = gradient.flatten(0, -2).contiguous()
     if inputs is not None and weight.requires_grad:
         if weight.grad is None:
             weight.grad = product(rows.T, inputs.flatten(0, -2).T)
         else:
             add_product_(weight.grad, rows.T, inputs.flatten(0, -2).T)
-    if bias is not None and bias.requires_grad:
-        bias.grad = rows.sum(0) if bias.grad is None else bias.grad.add_(rows.sum(0))
     return product(rows, weight.T).unflatten(0, gradient.shape[:-1])
 
 
-class _Linear(torch.autograd.Function):
+class _Product(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, inputs: Tensor, weight: Tensor, layer: nn.Linear) -> Tensor:
-        ctx.layer = layer
+    def forward(ctx: Any, inputs: Tensor, weight: Tensor) -> Tensor:
+        ctx.weight = weight  # Activation checkpointing would give a saved one back as a copy.
         ctx.save_for_backward(inputs if weight.requires_grad else None)
-        return product(inputs, weight, layer.bias)
+        return product(inputs, weight)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        return back_through(ctx.layer, ctx.saved_tensors[0], gradient), None, None
+        return back_through(ctx.weight, ctx.saved_tensors[0], gradient), None
 
 
 def for_training(model: nn.Module) -> Forwards:
     def forward(layer: nn.Linear, inputs: Tensor) -> Any:
-        return _Linear.apply(inputs, layer.weight, layer)  # type: ignore[no-untyped-call]
+        outputs = _Product.apply(inputs, layer.weight)  # type: ignore[no-untyped-call]
+        return outputs if layer.bias is None else outputs + layer.bias
 
     gaining = (layer for layer in large_linears(model) if mkl_is_slow() or layer.weight.requires_grad)
     return {layer: partial(forward, layer) for layer in gaining}

@@ -60,7 +60,7 @@ def micro_batches(continuations: Iterable[Continuation], budget: int) -> Iterato
         groups[continuation.prompt].append(continuation)
     fitting = []
     for prompt, group in groups.items():
-        tokens = _distinct_tokens(group)
+        tokens = sum(new_tokens(each.ids for each in group).values())
         if tokens > budget and len(group) > 1:
             yield filled(sorted(group, key=_own_tokens, reverse=True), _own_tokens, budget)
         else:
@@ -73,11 +73,12 @@ def _own_tokens(continuation: Continuation) -> int:
     return len(continuation.ids)
 
 
-def _distinct_tokens(group: Sequence[Continuation]) -> int:
-    """Their different beginnings, each of which takes a place or a target."""
-    replies = sorted(each.ids for each in group)
-    alike = (takewhile(bool, map(eq, *pair)) for pair in pairwise(replies))
-    return sum(map(len, replies)) - sum(map(sum, alike))
+def new_tokens(sequences: Iterable[tuple[int, ...]]) -> dict[tuple[int, ...], int]:
+    """In sorted order: how many of its tokens each one has after what it shares with those before it."""
+    return {
+        ids: len(ids) - sum(takewhile(bool, map(eq, before, ids)))
+        for before, ids in pairwise([(), *sorted(set(sequences))])
+    }
 
 
 def filled(items: Iterable[_Item], tokens: Callable[[_Item], int], budget: int) -> list[list[_Item]]:

@@ -13,7 +13,7 @@ from offleash.engine.cache import DecodeLayout, PrefillLayout, RowState, Shelf
 from offleash.engine.draws import Choice, Draw, LocalSampler, Request, Sampling, choose, extend, uniforms_for
 from offleash.engine.fused import FusedLayer, fusable_layers
 from offleash.engine.logit_penalty import Penaliser
-from offleash.engine.packing import filled
+from offleash.engine.packing import filled, new_tokens
 from offleash.engine.policy import FastPolicy
 from offleash.engine.swapping import Forwards, swapped
 
@@ -106,7 +106,7 @@ class _Batch:
         self, sampling: Sampling, stop_ids: Collection[int], next_prompt: tuple[int, ...] | None
     ) -> None:
         """Give every draw a burst of tokens, part those that now differ, and drop what has finished."""
-        if next_prompt is None:
+        if next_prompt is None:  # No more will join, so the shelf need grow for these only.
             self._own_shelf.most_entries = self.size
         self._read_prompts()
         draws = [draw for row in self._rows for draw in row]
@@ -145,8 +145,8 @@ class _Batch:
         return choices
 
     def _read_prompts(self) -> None:
-        longer = [prompt for prompt in self._unread if len(prompt) > 1]
-        for together in filled(longer, len, _PREFILL_TOKENS):
+        costs = new_tokens(prompt for prompt in self._unread if len(prompt) > 1)
+        for together in filled(costs, costs.__getitem__, _PREFILL_TOKENS):
             by_entry = {self.prompts[prompt]: prompt[:-1] for prompt in together}
             layout = PrefillLayout(self._prompt_shelf, by_entry, self._policy.device)
             self._policy.hidden_states(layout.ids, layout.positions, layout)
@@ -165,7 +165,9 @@ def _reshelved(heirs: list[list[_Entry]], shelf: Shelf, tokens: Callable[[_Entry
     """Each entry of the shelf goes to its heirs. The first stays in place if it can, so that few are copied."""
     count = sum(map(len, heirs))
     places = {place: own[0] for place, own in enumerate(heirs[:count]) if own}
-    movers = [(place, heir) for place, own in enumerate(heirs) for heir in own[place in places :]]
+    movers = [
+        (place, heir) for place, own in enumerate(heirs) for heir in own if heir is not places.get(place)
+    ]
     if gaps := [place for place in range(count) if place not in places]:
         sources, moved = zip(*movers, strict=True)
         shelf.copy(sources, gaps, max(map(tokens, moved)))

@@ -96,7 +96,7 @@ def _equals_fused(model: Any) -> bool:
 
     try:
         hooked = [layer for layer in layers if any(map(is_hooked, layer.modules()))]
-        return all(map(agrees, {layers[0], layers[-1], *hooked}))
+        return all(map(agrees, dict.fromkeys([layers[0], layers[-1], *hooked])))
     except Exception:  # The stock layers still work.
         return False
 

@@ -13,16 +13,18 @@ LLAMAS_KIN = ("Llama", "Mistral", "Qwen2", "Qwen3")
 
 @contextmanager
 def swapped(forwards: Forwards) -> Iterator[None]:
-    """Afterwards the model is copied and saved as the stock one that it is."""
+    """Afterwards the model is copied and saved as it was. A module that was given its own `forward` keeps it."""
+    stock = [module for module in forwards if "forward" not in vars(module)]
     try:
-        for module, forward in forwards.items():
-            vars(module)["forward"] = forward
+        for module in stock:
+            vars(module)["forward"] = forwards[module]
         yield
     finally:
-        for module in forwards:
+        for module in stock:
             vars(module).pop("forward", None)
 
 
 def is_hooked(module: nn.Module) -> bool:
     """Whether calling it may do more than its class says."""
-    return bool(module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module))
+    kinds = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks", "forward")
+    return any(vars(module).get(kind) for kind in kinds)
