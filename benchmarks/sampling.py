@@ -116,7 +116,7 @@ def with_vllm(model: str, counts: list[int], eager: bool) -> list[float]:
     return timed(model, counts, sample)
 
 
-def with_llama_cpp(model: str, counts: list[int], slots: int) -> list[float]:
+def with_llama_cpp(model: str, counts: list[int], slots: int, more: str = "") -> list[float]:
     """Its weights are float32. Its cache keeps its usual float16."""
     import httpx
 
@@ -129,6 +129,7 @@ def with_llama_cpp(model: str, counts: list[int], slots: int) -> list[float]:
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     flags = f"--host 127.0.0.1 --port {port} --offline -t {os.cpu_count()} -np {slots} -c {256 * slots}"
+    flags += f" --kv-unified --cache-ram 0 {more}"
     with (
         subprocess.Popen(["llama-server", "-m", file, *flags.split()], stderr=subprocess.DEVNULL) as server,
         httpx.Client(base_url=f"http://127.0.0.1:{port}", trust_env=False, timeout=None) as client,
@@ -168,23 +169,17 @@ if __name__ == "__main__":
     given = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         apart(save_endless_model, size="135M", folder=folder)
-        found = {"offleash": apart(with_offleash, model=folder, counts=given.rollouts)}
+        ours, rows = [apart(with_offleash, model=folder, counts=given.rollouts)], []
         for arm in given.arms:
             function, options = ARMS[arm]
             python = given.vllm_python if function is with_vllm else sys.executable
-            found[arm] = apart(function, python, model=folder, counts=given.rollouts, **options)
-    print_table(
-        ["Arm", *(f"{count} rollouts: tokens a second (Offleash's speed-up)" for count in given.rollouts)],
-        [
-            [
-                arm,
-                *(
-                    f"{rate:.0f} ({ours / rate:.2f}×)"
-                    for rate, ours in zip(rates, found["offleash"], strict=True)
-                ),
+            theirs = apart(function, python, model=folder, counts=given.rollouts, **options)
+            # A shared machine's speed drifts, so each arm has Offleash before it and after it.
+            ours.append(apart(with_offleash, model=folder, counts=given.rollouts))
+            cells = [
+                f"{rate:.0f} against {before:.0f} and {after:.0f}: {(before + after) / 2 / rate:.2f}×"
+                for rate, before, after in zip(theirs or (), *ours[-2:], strict=False)
             ]
-            if rates
-            else [arm, *["failed"] * len(given.rollouts)]
-            for arm, rates in found.items()
-        ],
-    )
+            rows.append([arm, *(cells or ["failed"] * len(given.rollouts))])
+            print(*rows[-1], file=sys.stderr)
+    print_table(["Arm", *(f"{count} rollouts, tokens a second" for count in given.rollouts)], rows)
