@@ -15,8 +15,9 @@ install: .venv/installed
 demo: install
 	$(BIN)/offleash demo
 
+# Tests wait for servers and other processes, so two cores have work for three.
 test: install
-	$(BIN)/pytest --numprocesses 2 --dist loadfile
+	$(BIN)/pytest --numprocesses 3 --dist loadfile
 
 lint: install
 	$(BIN)/ruff check .
@@ -25,7 +26,7 @@ lint: install
 	$(BIN)/lint-imports
 
 # TRL gets an environment of its own, with the same torch and transformers.
-.venv-trl/installed: constraints.txt
+.venv-trl/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv-trl
 	.venv-trl/bin/pip install --quiet --constraint constraints.txt trl==1.20.0 --editable .
 	touch $@

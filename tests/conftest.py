@@ -1,3 +1,4 @@
+import gc
 import os
 import subprocess
 import sys
@@ -12,6 +13,8 @@ import pytest
 os.environ.update(
     HF_HUB_OFFLINE="1", WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", OMP_NUM_THREADS="1"
 )
+
+gc.set_threshold(100_000)  # Each full collection searches all of torch's objects.
 
 
 @pytest.fixture(scope="session")

@@ -1,13 +1,19 @@
 """Stopping a run at a chosen call, and comparing it with an unbroken one."""
 
+import multiprocessing
+import os
 import signal
 from contextlib import contextmanager
+from importlib import import_module
 
 import pytest
 import tiny
 
 import offleash
 
+# Its children start with torch imported, and without this process's threads.
+FORKS = multiprocessing.get_context("forkserver")
+FORKS.set_forkserver_preload(["offleash.workflows.train", "transformers.models.llama.modeling_llama", "tiny"])
 TIMINGS = ("step_time", "sampling_time", "tokens_per_second")
 
 
@@ -48,3 +54,26 @@ def train_and_wait(recipe, options):
     """For a process that is to be killed, however late."""
     offleash.train(recipe, **options)
     signal.pause()
+
+
+def kill_during(recipe, options, place, number):
+    """Train in another process, which is killed just after that call of `module:function`."""
+    child = FORKS.Process(target=_train_and_die, args=(recipe, options, place, number, dict(os.environ)))
+    child.start()
+    child.join()
+    assert child.exitcode == -signal.SIGKILL
+
+
+def _train_and_die(recipe, options, place, number, variables):
+    os.environ.update(variables)
+    module, name = place.split(":")
+    original, calls = getattr(import_module(module), name), []
+
+    def then_die(*arguments):
+        calls.append(original(*arguments))
+        if len(calls) == number:
+            os.kill(os.getpid(), signal.SIGKILL)
+        return calls[-1]
+
+    setattr(import_module(module), name, then_die)
+    offleash.train(recipe, **options)

@@ -18,6 +18,7 @@ from peft import PeftModel
 from transformers import AutoModelForCausalLM
 
 _LOADING = threading.Lock()  # transformers changes global state while it loads.
+_COMPUTING = threading.Lock()  # Threads that take turns at every operation are slower than one.
 # What a model's generation config might hold. vLLM uses these where a request says nothing.
 INHERITED = {"temperature": 0.3, "top_k": 2, "top_p": 0.5, "repetition_penalty": 1.3, "min_p": 0.2}
 
@@ -115,7 +116,7 @@ class StandIn(ThreadingHTTPServer):
         self.asleep = asleep
         return 200, {"status": "sleeping", "level": 1} if asleep else {"status": "awake", "tags": None}
 
-    @torch.no_grad()
+    @torch.inference_mode()
     def complete(self, body):
         assert not self.asleep, "the real one would never reply"
         name, asked = body["model"], {**INHERITED, **body}
@@ -127,9 +128,11 @@ class StandIn(ThreadingHTTPServer):
             )
         assert (asked["top_p"], asked["repetition_penalty"], asked["min_p"]) == (1, 1, 0), "not written"
         model = self.model if name == self.root else self.adapters[name][1]
-        generator, ids, logprobs = torch.Generator().manual_seed(body["seed"]), [], []
+        generator, ids, logprobs, cache = torch.Generator().manual_seed(body["seed"]), [], [], None
         while len(ids) < body["max_tokens"] and not set(ids[-1:]) & set(body["stop_token_ids"]):
-            raw = model(input_ids=torch.tensor([body["prompt"] + ids]), use_cache=False).logits[0, -1]
+            with _COMPUTING:
+                step = model(input_ids=torch.tensor([ids[-1:] or body["prompt"]]), past_key_values=cache)
+            raw, cache = step.logits[0, -1], step.past_key_values
             logits = raw.clone()
             for token, bias in body.get("logit_bias", {}).items():
                 logits[int(token)] += bias

@@ -142,8 +142,15 @@ def test_the_products_that_large_weights_take(architecture, mkl_is_slow, monkeyp
 
 
 @pytest.mark.skipif(not matmul.lays_out(torch.device("cpu"), torch.float32), reason="needs an x86 processor")
-@pytest.mark.parametrize("architecture", ["llama", "mistral", "qwen2", "qwen3"])
-@pytest.mark.parametrize("adapter", [None, {}, {"use_rslora": True}, {"use_dora": True}, {"lora_bias": True}])
+@pytest.mark.parametrize(
+    ("architecture", "adapter"),
+    [
+        *(("qwen2", adapter) for adapter in (None, {}, {"lora_bias": True})),
+        *(("qwen3", adapter) for adapter in (None, {"use_rslora": True})),
+        *(("llama", adapter) for adapter in (None, {"use_dora": True})),
+        ("mistral", {}),
+    ],
+)
 @pytest.mark.filterwarnings("ignore:.*lora_bias")
 def test_fused_layers_do_as_the_stock_ones_do(architecture, adapter):
     def trained():

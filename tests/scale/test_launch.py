@@ -2,8 +2,6 @@
 
 import json
 import os
-import subprocess
-import sys
 import time
 from pathlib import Path
 from types import SimpleNamespace
@@ -12,7 +10,7 @@ import psutil
 import pytest
 import tiny
 import torch
-from resuming import checkpoint_steps
+from resuming import checkpoint_steps, kill_during
 
 import offleash
 from offleash import OffleashError
@@ -81,12 +79,7 @@ def test_eval_starts_and_stops_one_too(options, tmp_path):
 
 
 def test_it_does_not_outlive_a_run_that_is_killed(options):
-    options |= {"verifier": f"{tiny.__file__}:has_digit"}
-    program = """
-import json, os, signal, sys, offleash
-offleash.train("grpo", **json.loads(sys.argv[1]), callbacks=[lambda _: os.kill(os.getpid(), signal.SIGKILL)])
-"""
-    assert subprocess.run([sys.executable, "-c", program, json.dumps(options, default=str)]).returncode == -9
+    kill_during("grpo", options, "offleash.training.loop:append_rows", 2)
     assert_all_end(read_log(options["out"] / "vllm.log")[0]["pids"])
 
 

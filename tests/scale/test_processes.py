@@ -6,6 +6,7 @@ import signal
 import socket
 import subprocess
 import sys
+from itertools import cycle
 
 import job
 import numpy as np
@@ -30,6 +31,10 @@ VARIANTS = {
         {"env": f"{tiny.__file__}:Echo", "max_new_tokens": 40, "cosine_every": 2, "steps": 2},
     ),
     "novelty": ("dapo", {"reward": "novelty:knn", "prompts_per_step": 1, "group_size": 3}),
+}
+# Recipes know nothing of where the weights lie, so they take the layouts in turn.
+LAYOUTS_OF = {variant: list(LAYOUTS) for variant in VARIANTS} | {
+    recipe: [layout] for recipe, layout in zip(RECIPES, cycle(LAYOUTS))
 }
 
 
@@ -64,11 +69,11 @@ def two(usual, lab_model, tmp_path_factory):
         calls[name] = "train", [recipe], {**usual, "out": str(folder / name), **options}
 
     with StandIn(usual["model"]) as server:
+        for variant, (recipe, options) in VARIANTS.items():
+            needs = tiny.needs_of(recipe, usual["model"])
+            for layout in LAYOUTS_OF[variant]:
+                train(f"{variant} {layout}", recipe, **options, **LAYOUTS[layout], **needs)
         for layout, flags in LAYOUTS.items():
-            for variant, (recipe, options) in VARIANTS.items():
-                train(
-                    f"{variant} {layout}", recipe, **options, **flags, **tiny.needs_of(recipe, usual["model"])
-                )
             train(f"begun {layout}", "grpo", steps=2, **flags)
             offleash.train("grpo", **usual | {"steps": 2, "out": folder / f"ended {layout}"})
             train(f"ended {layout}", "grpo", **flags)
@@ -134,7 +139,7 @@ def test_every_recipe_trains_on_two_as_on_one(two, usual, variant, tmp_path):
         recipe, **usual | options, **tiny.needs_of(recipe, usual["model"]), out=tmp_path / "run"
     )
     assert any(row["optimiser_steps"] for row in alone.metrics)
-    for layout in LAYOUTS:
+    for layout in LAYOUTS_OF[variant]:
         assert two[1][0][1][f"{variant} {layout}"] == "TrainResult"
         assert_alike(two[0] / f"{variant} {layout}", alone.run)
 

@@ -61,7 +61,8 @@ def test_every_turn_is_sampled_after_the_exact_ids_before_it_and_only_those_are_
 def test_every_recipe_trains_on_episodes(options, recipe):
     rows = [{"prompt": f"{n}+1", "answer": "1", "demonstration": ["a", "b", "7"]} for n in range(20)]
     result = offleash.train(
-        recipe, **options | {"data": rows, "steps": 4} | tiny.needs_of(recipe, options["model"])
+        recipe,
+        **options | {"data": rows, "steps": 4, "eval_samples": 1} | tiny.needs_of(recipe, options["model"]),
     )
     trained = [row for row in tiny.rows(result.run / "rollouts.jsonl") if row["terms"]]
     assert any(row["optimiser_steps"] for row in result.metrics) and any(

@@ -1,9 +1,6 @@
 """ExpDis's stages, against the paper's algorithm."""
 
-import json
 import signal
-import subprocess
-import sys
 from collections import defaultdict
 from itertools import groupby
 from pathlib import Path
@@ -11,7 +8,7 @@ from pathlib import Path
 import pytest
 import tiny
 import torch
-from resuming import assert_resumes, checkpoint_steps, contents, on_call
+from resuming import assert_resumes, checkpoint_steps, contents, kill_during, on_call
 from safetensors.torch import load_file
 
 import offleash
@@ -200,24 +197,11 @@ def test_a_signal_while_a_new_stage_samples_leaves_the_last_ones_checkpoint(opti
 
 
 def test_kill_9_in_every_kind_of_stage(options):
-    options |= {"verifier": f"{tiny.__file__}:has_digit", "save_every": 1}
-    program = """
-import json, os, signal, sys, offleash, offleash.workflows.train
-from offleash.training import loop
-append = loop.append_rows
-for step in (2, 3, 6, 8, 11):
-    def append_then_die(path, rows):
-        rows = list(rows)
-        append(path, rows)
-        if rows and rows[0]["step"] == step:
-            os.kill(os.getpid(), signal.SIGKILL)
-    loop.append_rows = append_then_die
-    if not os.fork():
-        offleash.train("expdis", **json.loads(sys.argv[1]))
-        os._exit(0)
-    assert os.waitstatus_to_exitcode(os.wait()[1]) == -signal.SIGKILL
-"""
-    subprocess.run([sys.executable, "-c", program, json.dumps(options, default=str)], check=True)
+    options |= {"save_every": 1}
+    for step in (2, 3, 6, 8, 11):
+        # Each step logs its rollouts, and then its metrics.
+        call = 2 * (step - max(checkpoint_steps(options), default=0)) - 1
+        kill_during("expdis", options, "offleash.training.loop:append_rows", call)
     assert checkpoint_steps(options)[-1] == 10
     assert_resumes(options, "expdis")
 

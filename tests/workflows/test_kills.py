@@ -1,19 +1,15 @@
 """Every recipe is killed at random moments, twice over, and still ends as an unbroken run does."""
 
-import multiprocessing
 import time
 from random import Random
 
 import pytest
 import tiny
-from resuming import contents, train_and_wait
+from resuming import FORKS, contents, train_and_wait
 
 import offleash
 from offleash.recipes import RECIPES
 
-# Its children start with torch imported, and without this process's threads.
-FORKS = multiprocessing.get_context("forkserver")
-FORKS.set_forkserver_preload(["offleash.workflows.train", "transformers.models.llama.modeling_llama", "tiny"])
 ROWS = [{"prompt": f"{n}+1", "answer": str(n + 1), "completion": f"{n + 1}."} for n in range(20)]
 
 

@@ -4,12 +4,10 @@ import json
 import os
 import resource
 import signal
-import subprocess
-import sys
 
 import pytest
 import tiny
-from resuming import assert_resumes, checkpoint_steps, contents, on_call
+from resuming import assert_resumes, checkpoint_steps, contents, kill_during, on_call
 from safetensors.torch import load, save_file
 
 import offleash
@@ -69,22 +67,8 @@ def test_a_reward_that_raises_midway_loses_no_step(options):
 
 
 def test_kill_9_in_the_middle_of_a_checkpoint(options):
-    options |= {"verifier": f"{tiny.__file__}:has_digit", "save_every": 3}
-    program = """
-import json, os, signal, sys, offleash
-from offleash.training import checkpoints
-save = checkpoints.save_learner
-def save_then_die(learner, folder):
-    save(learner, folder)
-    if "6" in folder.name:
-        os.kill(os.getpid(), signal.SIGKILL)
-checkpoints.save_learner = save_then_die
-offleash.train("dapo", **json.loads(sys.argv[1]))
-"""
-    assert (
-        subprocess.run([sys.executable, "-c", program, json.dumps(options, default=str)]).returncode
-        == -signal.SIGKILL
-    )
+    options |= {"save_every": 3}
+    kill_during("dapo", options, "offleash.training.checkpoints:save_learner", 2)
     assert len(tiny.rows(options["out"] / "metrics.jsonl")) == 6
     assert_resumes(options)
     assert checkpoint_steps(options) == [6, 8]
