@@ -116,11 +116,12 @@ def with_vllm(model: str, counts: list[int], eager: bool) -> list[float]:
     return timed(model, counts, sample)
 
 
-def with_llama_cpp(model: str, counts: list[int], slots: int, more: str = "") -> list[float]:
+def with_llama_cpp(model: str, counts: list[int], slots: int) -> list[float]:
     """Its weights are float32. Its cache keeps its usual float16."""
     import httpx
 
     import offleash
+    from offleash.servers.llama_cpp import NO_PARSER
 
     half, file = Path(model, "f16.gguf"), Path(model, "f32.gguf")
     if not file.exists():
@@ -129,7 +130,7 @@ def with_llama_cpp(model: str, counts: list[int], slots: int, more: str = "") ->
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     flags = f"--host 127.0.0.1 --port {port} --offline -t {os.cpu_count()} -np {slots} -c {256 * slots}"
-    flags += f" --kv-unified --cache-ram 0 {more}"
+    flags += " --kv-unified --cache-ram 0 --flash-attn on"
     with (
         subprocess.Popen(["llama-server", "-m", file, *flags.split()], stderr=subprocess.DEVNULL) as server,
         httpx.Client(base_url=f"http://127.0.0.1:{port}", trust_env=False, timeout=None) as client,
@@ -137,7 +138,8 @@ def with_llama_cpp(model: str, counts: list[int], slots: int, more: str = "") ->
 
         def complete(prompt: list[int], length: int) -> Any:
             how = {"n_predict": length, "ignore_eos": True, "samplers": ["temperature"], "temperature": 1}
-            return client.post("/completion", json={"prompt": prompt, **how}).json()["tokens_predicted"]
+            reply = client.post("/completion", json={"prompt": prompt, "chat_parser": NO_PARSER, **how})
+            return reply.json()["tokens_predicted"]
 
         def sample(job: Job) -> list[int]:
             with ThreadPoolExecutor(slots) as pool:

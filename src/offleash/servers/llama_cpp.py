@@ -13,7 +13,7 @@ from offleash.servers.client import Server, Trouble, way_to
 
 _SEEDS = 2**32 - 1  # The next number asks for a random one.
 # Its usual parser of the reply fails the request if the text holds half a character. This one reads nothing.
-_NO_PARSER = json.dumps({"parsers": [{"type": "epsilon"}], "rules": {}, "root": 0})
+NO_PARSER = json.dumps({"parsers": [{"type": "epsilon"}], "rules": {}, "root": 0})
 
 
 def is_llama_cpp(url: str) -> bool:
@@ -99,6 +99,6 @@ def _fields(request: Request, sampling: Sampling) -> dict[str, Any]:
         "stop": [],
         "ignore_eos": False,
         "return_tokens": True,
-        "chat_parser": _NO_PARSER,
+        "chat_parser": NO_PARSER,
         "response_fields": ["tokens", "stop_type"],
     }
