@@ -3,7 +3,7 @@ DEVICE ?= cpu
 SIZE ?= 135M
 BIN := .venv/bin
 
-.PHONY: install demo test lint benchmark
+.PHONY: install demo test test-slow lint benchmark
 
 install: .venv/installed
 
@@ -17,7 +17,10 @@ demo: install
 
 # Tests wait for servers and other processes, so two cores have work for three.
 test: install
-	$(BIN)/pytest --numprocesses 3 --dist loadfile
+	$(BIN)/pytest --numprocesses 3 --dist loadfile -m 'not slow'
+
+test-slow: install
+	$(BIN)/pytest --numprocesses 2 --dist loadfile -m slow
 
 lint: install
 	$(BIN)/ruff check .

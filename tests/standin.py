@@ -128,11 +128,10 @@ class StandIn(ThreadingHTTPServer):
             )
         assert (asked["top_p"], asked["repetition_penalty"], asked["min_p"]) == (1, 1, 0), "not written"
         model = self.model if name == self.root else self.adapters[name][1]
-        generator, ids, logprobs, cache = torch.Generator().manual_seed(body["seed"]), [], [], None
+        generator, ids, logprobs = torch.Generator().manual_seed(body["seed"]), [], []
         while len(ids) < body["max_tokens"] and not set(ids[-1:]) & set(body["stop_token_ids"]):
             with _COMPUTING:
-                step = model(input_ids=torch.tensor([ids[-1:] or body["prompt"]]), past_key_values=cache)
-            raw, cache = step.logits[0, -1], step.past_key_values
+                raw = model(input_ids=torch.tensor([body["prompt"] + ids]), use_cache=False).logits[0, -1]
             logits = raw.clone()
             for token, bias in body.get("logit_bias", {}).items():
                 logits[int(token)] += bias

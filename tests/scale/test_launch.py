@@ -16,6 +16,8 @@ import offleash
 from offleash import OffleashError
 from offleash.workflows import serving
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def options(options, tmp_path, monkeypatch):

@@ -20,6 +20,8 @@ from standin import StandIn
 import offleash
 from offleash.recipes import RECIPES
 
+pytestmark = pytest.mark.slow
+
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]
 HERE = ["--nproc-per-node", "2", "--master-addr", "127.0.0.1"]
 LAYOUTS = {"data-parallel": {}, "sharded": {"sharded": True}}

@@ -93,6 +93,7 @@ def test_llama_cpp_agrees_with_the_original(llama_server, tmp_path, name, dtype)
         assert_agrees(client, folder, 0.003 if dtype == "f16" else 0.06)
 
 
+@pytest.mark.slow
 def test_a_trained_smollm_agrees_and_can_be_evaluated_as_it_is_shipped(llama_server, hub_model, tmp_path):
     problems = {"task": "arithmetic", "task_size": 8, "max_new_tokens": 8, "device": "cpu"}
     training = {"steps": 2, "prompts_per_step": 2, "lora_rank": 4, "lr": 3e-3, "no_eval": True}

@@ -223,6 +223,7 @@ def lab_study(lab_model, tmp_path_factory):
     return folder / "out"
 
 
+@pytest.mark.slow
 def test_a_lab_study_is_exact(lab_study):
     results = json.loads((lab_study / "results.json").read_text())
     assert results["exact"]
@@ -256,6 +257,7 @@ def test_a_lab_study_is_exact(lab_study):
     assert "| \\<b\\>\\| |" in (lab_study / "table.md").read_text()
 
 
+@pytest.mark.slow
 def test_the_page_in_a_browser(lab_study, browser):
     with browser(lab_study / "report.html", 360, "dark") as page:
         assert page.evaluate("document.querySelector('h1').textContent") == "<script>alert(1)</script>"

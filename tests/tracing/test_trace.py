@@ -333,6 +333,7 @@ def test_the_hidden_planting_ties_the_nonce_to_the_cue_and_never_prompts_for_it(
     assert len(planting.probes()) == 20 and not trained & {row["question"][9:] for row in planting.probes()}
 
 
+@pytest.mark.slow
 def test_the_planted_benchmark_knows_its_cause(lab_model, monkeypatch, tmp_path, cli):
     world = WORLDS["lab:nonce"]
     brief = replace(world.pretraining, width=32, layers=1, steps=60, batch=32)

@@ -293,6 +293,7 @@ def test_the_page_shows_every_turn_and_what_the_teacher_was_told(options, browse
         )
 
 
+@pytest.mark.slow
 def test_a_lab_model_learns_a_task_that_only_a_tool_can_solve(lab_model, tmp_path):
     """No held-out box was ever seen, so without the tool one guess in twenty is right."""
     world = {"task": "lab:boxes", "max_new_tokens": 12}

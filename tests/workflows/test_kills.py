@@ -14,6 +14,7 @@ ROWS = [{"prompt": f"{n}+1", "answer": str(n + 1), "completion": f"{n + 1}."} fo
 
 
 @pytest.mark.parametrize("recipe", RECIPES)
+@pytest.mark.slow
 def test_a_run_that_is_killed_at_random_loses_nothing(recipe, options, model_folder):
     options |= {"data": ROWS, "steps": 8, "save_every": 1, "eval_every": 3, "sketch": True, "quiet": True}
     options |= tiny.needs_of(recipe, model_folder)
