@@ -63,7 +63,7 @@ def back_through(weight: Tensor, inputs: Tensor | None, gradient: Tensor) -> Ten
             weight.grad = product(rows.T, inputs.flatten(0, -2).T)
         else:
             add_product_(weight.grad, rows.T, inputs.flatten(0, -2).T)
-    return product(rows, weight.T).unflatten(0, gradient.shape[:-1])
+    return torch.unflatten(product(rows, weight.T), 0, gradient.shape[:-1])
 
 
 class _Product(torch.autograd.Function):
