@@ -55,13 +55,12 @@ class PrefillLayout:
         self.ids, self.positions, self._places, self._entries = (
             torch.tensor(values, device=device) for values in (tree.ids, tree.positions, places, entries)
         )
+        self._shelved_at = self.positions[self._places]
         self._packed = PackedLayout(tree.segments, device)
 
     def attend(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        positions, keys, values = (
-            each.index_select(0, self._places) for each in (self.positions, key, value)
-        )
-        self._shelf.write(layer, self._entries, positions, keys, values, self._longest)
+        keys, values = (each.index_select(0, self._places) for each in (key, value))
+        self._shelf.write(layer, self._entries, self._shelved_at, keys, values, self._longest)
         return self._packed.attend(layer, query, key, value)
 
 
