@@ -294,7 +294,7 @@ def test_eval_samples_the_model_that_it_names_and_no_other(options, server, tmp_
         return [row["completion"] for row in tiny.rows(result.out)]
 
     before = completions(options["model"], "before")
-    assert len(set(before)) == 8
+    assert len({body["seed"] for body in server.bodies(SAMPLING)}) == len(before) == 8
     adapter = offleash.train("grpo", **options | {"out": tmp_path / "lora", "lr": 0.1}, lora_rank=2).run
     whole = offleash.train("grpo", **options | {"lr": 0.1}).run
     assert completions(options["model"], "after") == before
@@ -310,6 +310,17 @@ def test_eval_samples_the_model_that_it_names_and_no_other(options, server, tmp_
         completions(whole, "whole")
     with pytest.raises(OffleashError, match="another --model or sampler"):
         completions(adapter, "before")
+
+
+def test_evals_seeds_follow_the_weights_and_not_where_or_when_they_were_saved(options, serve, tmp_path):
+    def seeds(name, **model):
+        server = serve(folder := tiny.save(tmp_path / name, **model))
+        asked = {"data": options["data"], "samples": 2, "limit": 2, "max_new_tokens": 1}
+        offleash.evaluate(**asked, model=folder, server=server.url, out=folder.with_suffix(".jsonl"))
+        return {body["seed"] for body in server.bodies(SAMPLING)}
+
+    first = seeds("first")
+    assert len(first) == 4 and seeds("copy") == first and not seeds("other", seed=1) & first
 
 
 def test_a_run_from_before_these_settings_goes_on_with_a_server(options, capsys):

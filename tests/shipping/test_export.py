@@ -1,4 +1,5 @@
 import json
+import os
 
 import gguf
 import llama
@@ -152,6 +153,9 @@ def test_eval_on_llama_cpp_draws_from_the_model_and_not_by_the_servers_settings(
         assert sum(row["completion"] == text for row in rows) / 400 == pytest.approx(expected, abs=0.08)
         assert (rows[0]["served_file"], rows[0]["entropy"]) == ("model.gguf", None)
         assert sampled("b.jsonl", samples=9) == rows[:9]
+        os.utime(file, (0, 0))
+        again = sampled("again.jsonl", samples=40)
+        assert [row["completion"] for row in again] == [row["completion"] for row in rows[:40]]
         long = sampled("c.jsonl", samples=30, max_new_tokens=200, temperature=1.5)
         assert {row["truncated"] for row in long} == {True, False}
         assert all(row["truncated"] == (row["tokens"] == 200) or row["tokens"] == 200 for row in long)

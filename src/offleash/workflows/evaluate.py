@@ -102,16 +102,16 @@ def _evaluate(crew: Crew, settings: EvalSettings, tokenizer: Any, quiet: bool) -
             if settings.vllm:  # It takes minutes to start.
                 _check_continues(out, {**stamp, "weights": serving.served_fingerprint(source)}, course, None)
             learner, log = None, out.with_suffix(".vllm.log")
-            sampler, served = serving.evaluation_sampler(
-                settings, source, course, device, log, progress, stack
-            )
-            stamp |= served
+            served = serving.evaluation_sampler(settings, source, course, device, log, progress, stack)
+            sampler, contents = served.sampler, served.contents
+            stamp |= served.stamp
         else:
             engine = start_engine(crew, source, course.prompter.stop_ids, settings, progress)
-            learner, sampler, stamp["weights"] = engine.learner, engine.sampler, engine.weights
+            learner, sampler, contents = engine.learner, engine.sampler, engine.weights
+            stamp["weights"] = engine.weights
         _check_continues(out, stamp, course, None)
         # Two models draw independently even at one seed, as an audit of them assumes.
-        seed = derive_seed(settings.seed, stamp["weights"])
+        seed = derive_seed(settings.seed, contents)
         result = fill_samples(
             out, course, learner, sampler, progress, seed=seed, stamp={"model": source.name, **stamp}
         )

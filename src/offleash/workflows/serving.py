@@ -5,10 +5,12 @@ import shutil
 import sys
 from collections.abc import Sequence
 from contextlib import ExitStack
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from offleash.engine.devices import release_cached_memory
@@ -35,6 +37,15 @@ from offleash.workflows.footprint import training_memory
 # For the trainer's CUDA context, its allocator's gaps, and scoring while the server is awake.
 _SPARE_SHARE_OF_A_GPU = 0.12
 _SHARED_IDS = 0.7
+
+
+@dataclass(frozen=True)
+class Served:
+    sampler: ServerSampler
+    stamp: dict[str, str]
+    """What the samples say of their weights. It changes whenever a file is written."""
+    contents: str
+    """Stands for the weights in the seeds. It is the same for a copy of the files."""
 
 
 def check_serving(settings: TrainSettings | EvalSettings, source: ModelSource) -> None:
@@ -142,18 +153,17 @@ def evaluation_sampler(
     log: Path,
     progress: Progress,
     stack: ExitStack,
-) -> tuple[ServerSampler, dict[str, str]]:
-    """With it comes what the samples say of their weights.
+) -> Served:
+    """An adapter is loaded onto vLLM, and a whole model must be the one that it serves.
 
-    An adapter is loaded onto vLLM, and a whole model must be the one that it serves. For llama.cpp, the model only
-    gives the prompts.
+    For llama.cpp, the model only gives the prompts.
     """
     if settings.vllm:
         fleet = _started_servers(settings, source, [course], device, None, log, progress, stack)
     else:
         fleet = running_servers(settings, [course], progress, stack)
-    if files := [server for server in fleet.servers if isinstance(server, LlamaServer)]:
-        return ServerSampler(fleet, Version("")), _served_file(fleet, files, source, course)
+    if of_llama_cpp := [server for server in fleet.servers if isinstance(server, LlamaServer)]:
+        return _served_file(fleet, of_llama_cpp, source, course)
     model = base_files(source)[0]
     for server in fleet.servers:
         names = {server.card["id"], server.card["root"]}
@@ -164,12 +174,12 @@ def evaluation_sampler(
             )
     adapter = str(Path(source.name).resolve()) if Path(source.name).is_dir() else source.name
     version = Version(f"{fresh_prefix()}-0", adapter if source.adapter else None)
-    return ServerSampler(fleet, version), {"weights": served_fingerprint(source)}
+    files, elsewhere = _whereabouts(source)
+    contents = digest(sorted(map(_glimpse, files)), elsewhere, source.revision)
+    return Served(ServerSampler(fleet, version), {"weights": served_fingerprint(source)}, contents)
 
 
-def _served_file(
-    fleet: Fleet, servers: Sequence[LlamaServer], source: ModelSource, course: Course
-) -> dict[str, str]:
+def _served_file(fleet: Fleet, servers: Sequence[LlamaServer], source: ModelSource, course: Course) -> Served:
     prompt, card = course.prompter.render(course.problems[0]), servers[0].card
     if any(server.card != card for server in servers):
         raise OffleashError("The servers hold different files. Give --server ones that serve the same.")
@@ -182,16 +192,29 @@ def _served_file(
             f"{card['root']} has another vocabulary than {source.name}. Give as --model what the file was made from."
         )
     file = Path(card["root"])
-    changed = file.stat().st_mtime_ns if file.is_file() else None
-    return {"weights": f"served-{digest(card, changed)}", "served_file": file.name}
+    changed, contents = (file.stat().st_mtime_ns, _glimpse(file)) if file.is_file() else (None, digest(card))
+    stamp = {"weights": f"served-{digest(card, changed)}", "served_file": file.name}
+    return Served(ServerSampler(fleet, Version("")), stamp, contents)
 
 
 def served_fingerprint(source: ModelSource) -> str:
     """Tells one model from another without reading its weights, which may not be on this machine."""
+    files, elsewhere = _whereabouts(source)
+    changes = [(file.stat().st_size, file.stat().st_mtime_ns) for file in files]
+    return f"served-{digest(changes, elsewhere, source.revision)}"
+
+
+def _whereabouts(source: ModelSource) -> tuple[list[Path], list[str]]:
+    """The files of the model and its adapter that are on this machine, and the names of those that are not."""
     folders = [Path(base_files(source)[0]), Path(source.name)]
     files = sorted({file for folder in folders for file in folder.glob("*.safetensors")})
-    changes = [(file.stat().st_size, file.stat().st_mtime_ns) for file in files]
-    return f"served-{digest(changes, [str(each) for each in folders if not each.is_dir()], source.revision)}"
+    return files, [str(each) for each in folders if not each.is_dir()]
+
+
+def _glimpse(file: Path) -> str:
+    """Stands for a file of any size, by about 4,096 bytes from all over it."""
+    size = file.stat().st_size
+    return digest(size and np.memmap(file, mode="r")[:: size // 4096 | 1].tolist())
 
 
 def _fleet(servers: Sequence[Server], courses: Sequence[Course], stack: ExitStack) -> Fleet:
