@@ -72,6 +72,7 @@ def test_a_huge_kl_still_has_a_finite_gradient():
     assert math.isfinite(update.loss) and math.isfinite(update.grad_norm)
 
 
+@pytest.mark.slow
 def test_a_large_vocabulary_and_long_rollouts_fit():
     """All the logits at once would take 4,000 × 150,000 × 4 bytes, which is 2.4 GB."""
     program = f"""

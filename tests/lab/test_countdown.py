@@ -120,12 +120,14 @@ def exact_rates(run):
     return [{row["id"]: row["success_probability"] for row in tiny.rows(file)} for file in files]
 
 
+@pytest.mark.slow
 def test_dapo_raises_exact_accuracy(run):
     before, after = (tally.exact_pass_at_k[1] for tally in run.evaluations["held-out"].values())
     assert after > 1.1 * before
     assert f"step 40</th><td>{after:.1%}</td>" in run.report.read_text()
 
 
+@pytest.mark.slow
 def test_the_audits_sampled_figures_are_within_chance_of_the_exact_ones(run):
     audit, (base, trained) = run.audit, (np.array(list(rates.values())) for rates in exact_rates(run))
     generator = np.random.default_rng(0)
@@ -149,6 +151,7 @@ def test_the_audits_sampled_figures_are_within_chance_of_the_exact_ones(run):
         assert abs(count - chances.sum()) < 4 * math.sqrt((chances * (1 - chances)).sum())
 
 
+@pytest.mark.slow
 def test_the_audits_bounds_hold(run):
     audit, (base, trained) = offleash.audit(run.run, rarity=True), exact_rates(run)
     assert len(audit.gained) > 5
@@ -169,6 +172,7 @@ def test_the_audits_bounds_hold(run):
     assert len(likely - solved) <= 0.05 * len(likely) + 1
 
 
+@pytest.mark.slow
 def test_other_commands_take_a_lab_run_unchanged(run, tmp_path):
     samples = offleash.evaluate(**LAB | {"model": run.run}, limit=200, samples=4, out=tmp_path / "a.jsonl")
     assert samples.exact_pass_at_k == pytest.approx(run.evaluations["held-out"][40].exact_pass_at_k, rel=1e-4)

@@ -202,11 +202,11 @@ ABORTED = 200, {"choices": [{"finish_reason": "abort", "token_ids": [], "logprob
         (lambda: error(500, "InternalServerError", "EngineCore died"), "500 EngineCore died"),
         (lambda: (503, ""), "503 Service Unavailable"),
         (lambda: ABORTED, "ended a request with abort"),
-        (lambda: time.sleep(1.5) or "hang up", "no reply came within --server-timeout"),
+        (lambda: time.sleep(3) or "hang up", "no reply came within --server-timeout"),
     ],
 )
 def test_retries_are_bounded_and_the_run_resumes(options, server, serve, reply, message):
-    options |= {"server_retries": 1, "server_timeout": 1, "no_eval": True}
+    options |= {"server_retries": 1, "server_timeout": 2 if "timeout" in message else 60, "no_eval": True}
     failed = Counter()
 
     def fail(path, body):

@@ -196,6 +196,7 @@ def test_a_signal_while_a_new_stage_samples_leaves_the_last_ones_checkpoint(opti
     assert_resumes(options, "expdis")
 
 
+@pytest.mark.slow
 def test_kill_9_in_every_kind_of_stage(options):
     options |= {"save_every": 1}
     for step in (2, 3, 6, 8, 11):

@@ -202,6 +202,7 @@ def test_a_local_judge_gives_the_log_odds_of_the_two_replies(tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_llama_cpp_serves_as_the_endpoint(llama_server, hub_model, tmp_path, monkeypatch):
     monkeypatch.setattr(assistants, "_TOKENS_TO_JUDGE", 8)
     file = offleash.export(

@@ -66,6 +66,7 @@ def test_a_reward_that_raises_midway_loses_no_step(options):
     assert_resumes(options)
 
 
+@pytest.mark.slow
 def test_kill_9_in_the_middle_of_a_checkpoint(options):
     options |= {"save_every": 3}
     kill_during("dapo", options, "offleash.training.checkpoints:save_learner", 2)
