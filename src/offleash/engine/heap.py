@@ -9,11 +9,10 @@ from contextlib import contextmanager
 import torch
 
 # The settings' numbers in malloc.h.
-_M_MXFAST, _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = 1, -1, -3, -4
-# Scraps in the fast bins would keep freed tensors from merging.
-_KEEPING = {_M_TRIM_THRESHOLD: -1, _M_MMAP_MAX: 0, _M_MXFAST: 0}
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4
+_KEEPING = {_M_TRIM_THRESHOLD: -1, _M_MMAP_MAX: 0}
 # glibc has no way to read them. These are where its own adjustment of them ends.
-_USUAL = {_M_TRIM_THRESHOLD: 2**26, _M_MMAP_THRESHOLD: 2**25, _M_MMAP_MAX: 2**16, _M_MXFAST: 128}
+_USUAL = {_M_TRIM_THRESHOLD: 2**26, _M_MMAP_THRESHOLD: 2**25, _M_MMAP_MAX: 2**16}
 _VARIABLES = {"MALLOC_TRIM_THRESHOLD_", "MALLOC_MMAP_THRESHOLD_", "MALLOC_MMAP_MAX_"}
 
 
