@@ -63,8 +63,8 @@ class FastSampler(LocalSampler):
 
 
 def _quicker_forwards(policy: FastPolicy, rows: int) -> Forwards:
-    """They compute with a copy of the weights. For a row or two, streaming those is all the work there is."""
-    if rows <= 2 or not matmul.lays_out(policy.device, policy.language_model.dtype):
+    """They compute with a copy of the weights. For one row, streaming those is all the work there is."""
+    if rows == 1 or not matmul.lays_out(policy.device, policy.language_model.dtype):
         return {}
     fused = fusable_layers(policy) if policy.fuses else []
     inside = {part for layer in fused for part in layer.modules()}
