@@ -12,6 +12,7 @@ import threading
 import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
+from weakref import WeakSet
 
 import torch
 from peft import PeftModel
@@ -71,7 +72,13 @@ class StandIn(ThreadingHTTPServer):
         if not isinstance(sys.exception(), ConnectionError):
             super().handle_error(request, address)
 
+    def process_request(self, request, address):
+        self.connections.add(request)
+        super().process_request(request, address)
+
     def restart(self):
+        """Like a new process, it answers nothing that the old one had accepted."""
+        self.connections = WeakSet()
         self.model, self.adapters, self.label, self.asleep = _load(self.root), {}, "default", False
 
     def bodies(self, path):
@@ -170,6 +177,8 @@ class _Handler(BaseHTTPRequestHandler):
         code, content = outcome or server.routes.get(self.path, lambda _: (404, {"detail": "Not Found"}))(
             body
         )
+        if self.request not in server.connections:
+            return
         encoded = (content if isinstance(content, str) else json.dumps(content)).encode()
         self.send_response(code)
         self.send_header("Content-Length", str(len(encoded)))

@@ -62,7 +62,7 @@ def test_every_server_samples_each_new_policy_and_inherits_no_setting(options, s
     result = offleash.train("grpo", **options, lora_rank=lora_rank)
     assert all(row["optimiser_steps"] and row[GAP] < 1e-4 for row in result.metrics)
     first, second = (Counter(body["cache_salt"] for body in each.bodies(SAMPLING)) for each in servers)
-    assert first == second and len(first) == 4
+    assert list(first) == list(second) and len(first) == 4
     for each in servers:
         loads = [body["lora_name"] for body in each.bodies("/v1/load_lora_adapter")]
         assert (loads, len(each.bodies("/collective_rpc"))) == ((list(first), 0) if lora_rank else ([], 4))
@@ -71,6 +71,23 @@ def test_every_server_samples_each_new_policy_and_inherits_no_setting(options, s
     row = tiny.rows(result.run / "rollouts.jsonl")[0]
     assert row["prompt_ids"] in [body["prompt"] for body in server.bodies(SAMPLING)]
     assert row["entropy"] == pytest.approx(-sum(row["turns"][0]["logprobs"]) / row["tokens"])
+
+
+def test_requests_go_to_the_least_busy_server(options, server, serve):
+    servers, all_asked = [server, serve()], threading.Barrier(8)
+
+    def answer_once_all_are_asked(path, body):
+        """A reply before the last request would make its server the less busy one."""
+        if path == SAMPLING:
+            all_asked.wait(60)
+
+    for each in servers:
+        each.interfere = answer_once_all_are_asked
+    asked = {key: options[key] for key in ("model", "data", "max_new_tokens")} | {"samples": 2, "limit": 4}
+    offleash.evaluate(
+        **asked, server=[each.url for each in servers], out=options["out"].with_suffix(".jsonl")
+    )
+    assert [len(each.bodies(SAMPLING)) for each in servers] == [4, 4]
 
 
 @pytest.mark.parametrize("recipe", RECIPES)
@@ -167,13 +184,11 @@ def test_a_server_that_restarts_gets_the_weights_again(options, server, serve, l
     def restart_midway(path, body):
         """It drops the requests of that step that it has, and the first two tries to reach it."""
         with one_at_a_time:
-            if path == SAMPLING and not down and len(server.bodies(SAMPLING)) > 20:
-                server.restart()
-                down.append(path)
-            elif down and down.count("/v1/models") < 2:
-                down.append(path)
-            else:
+            if down.count("/v1/models") == 2 or len(server.bodies(SAMPLING)) <= 20:
                 return None
+            down.append(path)
+            if down.count("/v1/models") == 2:
+                server.restart()
             return "hang up"
 
     server.interfere = restart_midway

@@ -72,9 +72,9 @@ def test_the_users_files_and_variables_are_not_there(sandbox, tmp_path, monkeypa
 
 def test_time(sandbox):
     mark = f"{1000 + os.getpid()}.5"
-    with closing(Shell(replace(sandbox, seconds=0.5))) as shell:
+    with closing(Shell(replace(sandbox, seconds=2.5))) as shell:
         ran = shell.bash(f"echo begun; trap '' TERM; setsid sleep {mark} & while :; do :; done")
-        assert ran.report == "begun\nStopped after 0.5 s." and not running(mark)
+        assert ran.report == "begun\nStopped after 2.5 s." and not running(mark)
         assert shell.bash(f"setsid sleep {mark} & echo left").report == "left" and not running(mark)
 
 

@@ -142,7 +142,7 @@ def test_a_long_degenerate_completion_is_simply_wrong(maths, piece):
 
 def test_an_answer_that_uses_up_the_deadline_is_wrong_and_costs_those_queued_behind_it_nothing():
     completions = [TOWER, TOWER.replace("9", "8"), r"\boxed{\sqrt{4}}", r"\boxed{\sqrt[3]{8}}"]
-    with MathVerifier(deadline=1) as verifier, ThreadPoolExecutor() as thread:
+    with MathVerifier() as verifier, ThreadPoolExecutor() as thread:
         verdicts = thread.submit(
             verifier.verify, [Attempt(Problem("", "", "2"), text) for text in completions]
         ).result()

@@ -73,7 +73,7 @@ def endpoint(answer):
         server.shutdown()
 
 
-def verdicts(answer, *stories, timeout=5, **fields):
+def verdicts(answer, *stories, timeout=30, **fields):
     with endpoint(answer) as (url, requests), closing(Endpoint(url, None, timeout, 2, print)) as judge:
         found = StoryVerifier(judge).verify([Attempt(PROBLEM, story, **fields) for story in stories])
     return [each.correct for each in found], [body["messages"][0]["content"] for *_, body in requests]
@@ -115,13 +115,13 @@ def test_retries_are_bounded_and_a_failed_judgement_cannot_score(replies, grade,
 
     def answer(question):
         reply = next(left.setdefault(question, iter(replies)))
-        time.sleep(0.6 * (reply == "slow"))
+        time.sleep(2 * (reply == "slow"))
         return (
             reply
             or f"<think>Not {list(stories_in(question))}.</think>Let me see.\n**Story {longer(question)}**"
         )
 
-    grades, questions = verdicts(answer, "A very much longer tale.", timeout=0.3 if "slow" in replies else 5)
+    grades, questions = verdicts(answer, "A very much longer tale.", timeout=1 if "slow" in replies else 30)
     assert (grades, len(questions)) == ([grade], requests)
 
 

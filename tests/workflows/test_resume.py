@@ -1,6 +1,7 @@
 """However a run is stopped, the same command ends with the weights and the logs of an unbroken one."""
 
 import json
+import math
 import os
 import resource
 import signal
@@ -45,7 +46,8 @@ def test_a_second_signal_stops_at_once_and_saves_no_half_step(options):
     assert_resumes(options)
 
 
-def test_a_signal_during_an_evaluation(options):
+def test_a_signal_during_an_evaluation(options, monkeypatch):
+    monkeypatch.setattr(evaluation, "_SECONDS_BETWEEN_WRITES", math.inf)  # One write for each evaluation.
     with (
         on_call(evaluation, "append_rows", 2, lambda: signal.raise_signal(signal.SIGINT)),
         pytest.raises(KeyboardInterrupt),
