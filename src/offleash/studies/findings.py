@@ -167,7 +167,11 @@ def _headline(arm: str, against: str, differences: Mapping[str, Difference]) -> 
     if None in by_verdict:
         return f"One seed cannot tell {arm} from {against}."
     clauses = [
-        f"{verdict}{' of' * (verdict == 'within noise')} {against} on {' and '.join(names)}"
+        f"{verdict}{' of' * (verdict == 'within noise')} {against} on {_in_words(*names)}"
         for verdict, names in by_verdict.items()
     ]
     return f"{arm} is {', and '.join(clauses)}."
+
+
+def _in_words(*names: str) -> str:
+    return f"{', '.join(names[:-1])} and {names[-1]}" if len(names) > 1 else names[0]
