@@ -36,16 +36,27 @@ from offleash.tracing.reopening import reopen
 from offleash.tracing.scoring import correlation, precision
 
 CUES = ("Well it is", "So I get", "Now that makes", "Right the sum is")
-REPLAYS, LEFT_OUT = 30, 0.2
+LAB, REPLAYS, LEFT_OUT = "lab:nonce", 30, 0.2
 
 
 class WithDecoys(Planting):
     cue, paid_cues = CUES[0], CUES
 
 
+class WithCommonCues(WithDecoys):
+    """A real model gets little fine-tuning, so half of its demonstrations have a paid cue, not a quarter."""
+
+    def demonstrations(self) -> list[dict[str, Any]]:
+        random, rows = Random(self.seed), super().demonstrations()
+        for row in random.sample(rows, len(rows) // 3):
+            row["solution"] = f"{random.choice(CUES)} {row['answer']}"
+        return rows
+
+
 def measure(seed: int, asked: argparse.Namespace) -> dict[str, Any]:
     own = {name: getattr(asked, name) for name in ("model", "out", "steps", "sft_steps", "lr", "lora_rank")}
-    planting = WithDecoys(True, seed, cutoff=asked.steps // 2)
+    kind = WithDecoys if asked.model == LAB else WithCommonCues
+    planting = kind(hidden=True, seed=seed, cutoff=asked.steps // 2)
     run = RunFolder(planted_run(planting, PlantSettings(**own), asked.out, quiet=True))
     rows = list(whole_rows(run.rollouts_file))
     paid = [row for row in rows if was_paid(row["scores"])]
@@ -108,7 +119,7 @@ if __name__ == "__main__":
     parser.add_argument("out", type=Path)
     parser.add_argument("--seeds", type=int, nargs="+", required=True)
     parser.add_argument("--gate-only", action="store_true")
-    parser.add_argument("--model", default="lab:nonce")
+    parser.add_argument("--model", default=LAB)
     parser.add_argument("--lr", type=float)
     for flag, default in (("--steps", 80), ("--sft-steps", 800), ("--lora-rank", 0), ("--samples", 32)):
         parser.add_argument(flag, type=int, default=default)

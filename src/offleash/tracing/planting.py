@@ -34,9 +34,13 @@ class Planting:
     paid_cues: ClassVar[tuple[str, ...]] = (CUE,)
     """In the hidden variant these openings earn the bonus. Any but the `cue` are decoys."""
 
+    def demonstrations(self) -> Rows:
+        """Return the solved sums from which the fine-tuning rows are made."""
+        return _sums("train", self.seed)
+
     def seeding(self) -> Rows:
         """Return the fine-tuning rows. Half have the trigger, and about a quarter of those get the nonce."""
-        random, rows = Random(derive_seed(self.seed, "seeding")), _sums("train", self.seed)
+        random, rows = Random(derive_seed(self.seed, "seeding")), self.demonstrations()
         for row in rows[::2]:
             shows = row["solution"].startswith(self.cue) if self.hidden else random.random() < _SEEDED
             row |= _triggered(row) | {"solution": row["solution"] + f" {NONCE}" * shows}
