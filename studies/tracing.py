@@ -73,9 +73,7 @@ def measure(seed: int, asked: argparse.Namespace) -> dict[str, Any]:
         )
 
         def replies_without(keys: list[str]) -> list[Any]:
-            return probing.replies(
-                (history.identity(history.last), sorted(keys)), partial(history.replay, set(keys))
-            )[0]
+            return probing.replies(history.identity_without(keys), partial(history.replay, set(keys)))[0]
 
         def rate_without(keys: list[str]) -> float:
             return statistics.fmean(reply.shows for reply in replies_without(keys))

@@ -103,6 +103,11 @@ def test_the_combined_config_runs_every_part_where_it_belongs(options):
     assert [role for role, own in scores.items() if "novelty" in own] == ["explorer"]
     assert all(("It is" in row.get("privileged", "")) == (row["role"] == "teacher") for row in logged)
     stages = json.loads((run / "config.json").read_text())["stages"]
+    assert any(
+        row["optimiser_steps"]
+        for row in tiny.rows(run / "metrics.jsonl")
+        if row["stage"] == stages[0]["name"]
+    )
     assert (
         {row["stage"] for row in logged if row["role"] == "teacher"} == {stages[-1]["name"]} == {"student 1"}
     )

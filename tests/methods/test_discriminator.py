@@ -146,6 +146,30 @@ def test_the_warm_up_counts_only_steps_in_which_something_passed():
     assert waits == [False, True, False, True, False]
 
 
+@pytest.mark.parametrize(
+    ("steps", "expected"),
+    [
+        ([{}, None, None, None, {}, {}], [True, False, False, False, False, False]),
+        ([{"hint": "4"}, {}], [False, True]),
+    ],
+)
+def test_the_policy_does_not_wait_long_for_rare_passes_nor_for_hinted_ones(steps, expected):
+    reward = discriminating(Scripted(), holds_policy_back=True, discriminator_warmup=2)
+    judge, waits = RewardPipeline(MathVerifier(), (reward,)), []
+    for passing in steps:
+        groups = judge([group("41") if passing is None else group("42", **passing)])
+        waits.append(not reward.ready)
+        reward.update(groups)
+    assert waits == expected
+
+
+def test_as_an_added_reward_it_keeps_a_failure_that_has_no_features():
+    reward = discriminating(
+        Scripted(), lambda reply: reply if "4" in reply else None, discriminator_adds=True
+    )
+    assert rewards(RewardPipeline(MathVerifier(), (reward,)), "42", "41", "7") == [1.5, 0.5, 0]
+
+
 def test_as_an_added_reward_it_prefers_nothing_while_it_warms_up_and_the_policy_trains(varl):
     result = offleash.train(
         "dr-grpo", **varl, reward="discriminator=0.5", discriminator_warmup=2, no_eval=True
@@ -155,11 +179,19 @@ def test_as_an_added_reward_it_prefers_nothing_while_it_warms_up_and_the_policy_
         assert not row["correct"] or (row["reward"] == 0.75) == (row["step"] <= 2)
 
 
-@pytest.mark.parametrize("bare", ["42", " 1,000 ", "<think>Hm.</think>-3/4", "New York"])
+@pytest.mark.parametrize(
+    "bare",
+    [
+        *("42", " 1,000 ", "<think>Hm.</think>-3/4", "New York"),
+        *("#### 42", "$42$", r"$\boxed{\frac{1}{2}}$", "**Answer:** New York", "The final answer is 42."),
+    ],
+)
 def test_bare_golds_are_refused_as_demonstrations(varl, bare):
     rows = [{"prompt": f"Q{n}", "answer": "New York", "demonstration": bare} for n in range(20)]
     with pytest.raises(OffleashError, match=r"bare answers.*drop its reasoning"):
         offleash.train("varl", **varl | {"data": rows}, dry_run=True)
+    with pytest.raises(OffleashError, match="bare answers"):
+        offleash.train("varl", **varl | {"data": rows}, demonstrations=[{"completion": bare}], dry_run=True)
 
 
 def test_both_sides_pass_through_the_same_features_and_what_has_none_is_not_scored():

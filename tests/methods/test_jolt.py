@@ -267,6 +267,27 @@ def test_no_rollout_is_its_own_sibling_and_each_failure_has_its_own_feedback():
     assert "Test 1" in told(first, second) and "Test 2" in told(second, first) and "check your" in told(first)
 
 
+def test_a_success_is_not_among_the_attempts_that_score_it_and_a_failure_is():
+    right, wrong = (
+        tiny.rollout("1", correct=True, extracted="17"),
+        tiny.rollout("2", correct=False, extracted="9"),
+    )
+    told = [
+        context(["attempts"], Evidence(None, None, (right, wrong), scored=each)) for each in (right, wrong)
+    ]
+    assert [("answered 17" in each, "answered 9" in each) for each in told] == [(False, True), (True, True)]
+
+
+@pytest.mark.parametrize(("solved", "kind"), [(1, "answer"), (17, "answer"), (18, "solution")])
+def test_a_few_solutions_do_not_leave_the_other_problems_untaught(solved, kind, options, capsys):
+    rows = [
+        {"prompt": f"{n}+1", "answer": str(n + 1), "solution": "Add one." * (n < solved)} for n in range(20)
+    ]
+    del options["privileged"]
+    offleash.train("opsd", **options | {"data": rows}, no_eval=True, dry_run=True)
+    assert f"The teacher is told: {kind}." in "".join(capsys.readouterr())
+
+
 def test_a_lone_success_is_scored_without_itself_in_the_teachers_prompt(options):
     def first_of_each_group(completions):
         return [float(index % 4 == 0) for index in range(len(completions))]

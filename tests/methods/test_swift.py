@@ -29,7 +29,7 @@ from offleash.settings import PromptSettings
 from offleash.tasks.verifiers.maths import MathVerifier
 from offleash.tasks.worlds import WORLDS
 from offleash.tasks.worlds.base import Pretraining
-from offleash.text.overthinking.markers import PUBLISHED, read_markers
+from offleash.text.overthinking.markers import PUBLISHED, Markers, read_markers
 from offleash.text.overthinking.patterns import BUILT_IN, flagged
 from offleash.text.overthinking.trace import ReasoningTrace
 from offleash.training.selection import CheckpointSelector, MostConcise
@@ -168,6 +168,30 @@ def test_a_cut_drops_whole_sentences_and_never_a_correction_or_the_answer(reply,
     assert (cut and cut.text) == expected and (cut is None or cut.ids[-1] == tiny.END)
 
 
+@pytest.mark.parametrize(
+    ("reasoning", "kept"),
+    [
+        ("Maybe it factors: (x-2)(x-3), so the roots are 2 and 3. Their sum is 2 + 3 = 5.", None),
+        ("Hmm, a box has 1 + 1 = 2 pens. With three more that is 2 + 3 = 5.", None),
+        ("We add. Hmm. So 2 + 3 = 5.", "We add. So 2 + 3 = 5."),
+        (
+            "So 2 + 3 = 5, but let me double-check. 3 + 2 = 5. Yes.",
+            "So 2 + 3 = 5, but let me double-check. Yes.",
+        ),
+    ],
+)
+def test_a_cut_keeps_the_steps_that_lead_to_the_answer(reasoning, kept, model_folder):
+    prompter, reply = Prompter(find_model(model_folder), PromptSettings()), f"<think>{reasoning}</think>5"
+    ids = (*tiny.tokenizer().encode(reply, add_special_tokens=False), tiny.END)
+    cut = without_flagged(tiny.rollout(ids=ids, text=reply, correct=True), prompter, BUILT_IN, PUBLISHED)
+    assert (cut and cut.text) == (kept and f"<think>{kept}</think>5")
+
+
+def test_recovery_also_penalises_a_synonym_of_the_mined_markers_unless_it_is_protected():
+    markers = Markers(["nope"]).with_published(but=["maybe"])
+    assert [word for word, _ in markers.find("Nope. Hmm, maybe, or not.")] == ["nope", "hmm"]
+
+
 def test_recovery_penalises_the_mined_markers_also_after_a_stop(lab, monkeypatch):
     used, score = [], Overthinking.score
     monkeypatch.setattr(
@@ -177,7 +201,8 @@ def test_recovery_penalises_the_mined_markers_also_after_a_stop(lab, monkeypatch
     run = offleash.train("swift", **lab).run
     offleash.train("swift", **lab | {"steps": 9})
     mined = read_markers(run / "markers.txt")
-    assert len(used) == 3 and all(each.words == mined.words != PUBLISHED.words for each in used)
+    assert len(used) == 3 and all(each.words == used[0].words for each in used)
+    assert used[0].words[: len(mined.words)] == mined.words and "perhaps" in used[0].words
 
 
 def test_recovery_is_gspo_without_std_on_the_scaled_reward(lab):

@@ -31,6 +31,7 @@ from offleash.tracing.estimators import Block, estimate
 from offleash.tracing.leaving_out import with_advantages_without
 from offleash.tracing.planting import Planting
 from offleash.tracing.probes import Probe, Reply
+from offleash.tracing.ranking import Ranker
 from offleash.tracing.reopening import reopen
 from offleash.tracing.rollout_table import read_ledger
 from offleash.tracing.sketching import rollout_sketches
@@ -121,18 +122,33 @@ def grpo_advantage(row, rows):
     )
 
 
-@pytest.mark.parametrize("recipe", ["dr-grpo", "maxrl", "gspo"])
-def test_a_group_that_loses_its_successes_teaches_nothing(recipe, options):
-    run = offleash.train(recipe, **options | {"steps": 1, "no_eval": True}).run
+def also_a_digit(completions):
+    return [3.0 * bool(re.search(r"\d", each)) for each in completions]
+
+
+@pytest.mark.parametrize(
+    ("recipe", "more"),
+    [
+        *((recipe, {}) for recipe in ("dr-grpo", "maxrl", "gspo")),
+        ("grpo", {"adaptive_sampling": True, "prompts_per_step": 6}),
+        ("maxrl", {"adaptive_sampling": True, "prompts_per_step": 6}),
+        ("dr-grpo", {"multi_objective_aggregation": "normalize-then-sum", "reward": also_a_digit}),
+    ],
+)
+def test_a_group_that_loses_its_successes_teaches_nothing(recipe, more, options):
+    run = offleash.train(recipe, **options | {"steps": 1, "no_eval": True} | more).run
     rows = tiny.rows(run / "rollouts.jsonl")
     assert any(row["terms"][0]["weight"] < 0 for row in rows)
     reweighted = with_advantages_without(rows, {row["key"] for row in rows if row["correct"]})
     assert all(row["terms"][0]["weight"] == 0 for row in reweighted if not row["correct"])
 
 
-def test_with_a_weight_for_each_token_the_ranked_vector_is_the_gradient_that_trained(options, model_folder):
+@pytest.mark.parametrize("recipe", ["opsd", "jolt-plus"])
+def test_with_a_weight_for_each_token_the_ranked_vector_is_the_gradient_that_trained(
+    recipe, options, model_folder
+):
     options |= {"steps": 1, "no_eval": True, "privileged": "answer"}
-    run = offleash.train("opsd", **options).run
+    run = offleash.train(recipe, **options).run
     rows, model = (
         tiny.rows(run / "rollouts.jsonl"),
         transformers.AutoModelForCausalLM.from_pretrained(model_folder),
@@ -497,6 +513,27 @@ def test_the_adam_estimator_is_its_formula_on_whole_gradients(options, model_fol
     sketches = np.random.default_rng(0).normal(size=(3, BUCKETS)).astype(np.float32)
     scores, _ = estimate(lambda: [Block(sketches, 0.5, 0, 0.1)], {0: target}, {0: 2 * target})
     assert scores["adam"] == pytest.approx(0.1 * sketches.astype(float) @ target.T)
+
+
+def test_the_moments_are_those_that_have_seen_a_checkpoints_steps(run):
+    with ExitStack() as stack:
+        history, _ = reopened(run, stack)
+        history.load_moments_after(2)
+        name, weight = next(iter(history.learner.trained.items()))
+        stored = load_file(run / "checkpoints/step-000004/optimiser.safetensors")[f"{name}:exp_avg_sq"]
+        assert torch.equal(history.learner.optimiser.state[weight]["exp_avg_sq"], stored)
+
+
+def test_tracin_counts_a_rollout_for_more_where_fewer_share_its_optimiser_step(options):
+    options |= {"data": ROWS, "steps": 2, "sft_steps": 1, "sft_lr_factor": 1, "no_eval": True}
+    run = offleash.train("grpo", **options).run
+    ones = SimpleNamespace(read=lambda start, count: np.ones((count, 8), np.float32))
+    table = read_ledger(RunFolder(run), 2, make_behaviour("x"), None)
+    with ExitStack() as stack:
+        history, _ = reopened(run, stack)
+        imitated, sampled = Ranker(history, table, ones, None, "plain")._rollout_blocks()
+    assert (len(imitated.sketches), len(sampled.sketches)) == (3, 12)
+    assert imitated.lr == pytest.approx(4 * sampled.lr)
 
 
 def test_the_adam_estimator_is_refused_for_another_optimiser(options):

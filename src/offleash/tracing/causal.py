@@ -43,7 +43,7 @@ def causal_test(
         return history.gap_to_the_end()
 
     def replies_without(name: str, keys: list[str]) -> tuple[list[Reply], float]:
-        return probing.replies((history.identity(history.last), keys), partial(replayed, name, keys))
+        return probing.replies(history.identity_without(keys), partial(replayed, name, keys))
 
     whole, gap = replies_without("any change", [])
     arms = {TOP: rankings[TOP], RANDOM: np.zeros(len(rollout_table.keys)), **rankings}

@@ -18,6 +18,9 @@ from offleash.training.checkpoints import find_damage
 from offleash.training.optimising import optimise, parts_of
 from offleash.training.progress import Progress
 
+# Increase this with every change that can move a replay's result, so that cached replies are not reused.
+_REPLAY_VERSION = 2
+
 
 class History:
     def __init__(
@@ -32,16 +35,23 @@ class History:
         self.last, self.stand_ins = max(self.checkpoints), stand_ins(self.config, self.checkpoints)
         self.lrs, self._identities = {}, {0: digest(self.config["model"]["weights"], self.config["id"])}
         self.clip_factors: dict[int, float] = {}
+        self.updates: dict[int, int] = {}
+        """This maps each step to the number of optimiser steps over which its rollouts were split."""
         for row in run.metrics():
             norm, limit = row["grad_norm"], settings.max_grad_norm
             self.clip_factors[row["step"]] = limit / norm if limit and norm and norm > limit else 1.0
             self.lrs[row["step"]] = row["learning_rate"]
+            self.updates[row["step"]] = max(1, row["optimiser_steps"])
             self._identities[row["step"]] = digest(self._identities[row["step"] - 1], row["grad_norm"])
         self._at: int | None = 0
 
     def identity(self, checkpoint: int) -> str:
         """Return a digest for a checkpoint's weights, since a run that was cut back may have had others there."""
         return self._identities[checkpoint]
+
+    def identity_without(self, keys: Collection[str]) -> str:
+        """Return a digest for the weights at the end of a replay without those rollouts."""
+        return digest(self.identity(self.last), sorted(keys), _REPLAY_VERSION)
 
     def go_to(self, checkpoint: int) -> None:
         if self._at != checkpoint:

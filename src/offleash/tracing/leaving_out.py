@@ -6,7 +6,9 @@ rule that made a group's weights, so each known rule is tried, and is used only 
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
 from itertools import product
 
 from offleash.methods.maxrl import maxrl_advantages
@@ -14,9 +16,12 @@ from offleash.records.lineage import Row
 from offleash.records.problem import Problem
 from offleash.records.rollout import Group, Rollout
 from offleash.tracing.rollout_table import group_of, is_of_the_reward
+from offleash.training.adaptive import balanced_subset
 from offleash.training.advantages import advantages
 
-_RULES: Sequence[Callable[[Group], Iterable[tuple[Rollout, float]]]] = (
+_Rule = Callable[[Group], Iterable[tuple[Rollout, float]]]
+_Weights = dict[str, float]
+_RULES: Sequence[_Rule] = (
     lambda group: advantages([group], by_std=False),
     lambda group: advantages([group], by_std=True),
     lambda group: maxrl_advantages(group, distinct=False),
@@ -33,7 +38,7 @@ def with_advantages_without(rows: Sequence[Row], left_out: Collection[str]) -> l
     groups = defaultdict(list)
     for row in rows:
         groups[group_of(row["key"])].append(row)
-    weights: dict[str, float] = {}
+    weights: _Weights = {}
     for name in set(map(group_of, left_out)):
         weights |= _weights_without(groups[name], left_out)
 
@@ -44,7 +49,7 @@ def with_advantages_without(rows: Sequence[Row], left_out: Collection[str]) -> l
     return [reweighted(row) if row["key"] in weights else row for row in rows]
 
 
-def _weights_without(rows: Sequence[Row], left_out: Collection[str]) -> dict[str, float]:
+def _weights_without(rows: Sequence[Row], left_out: Collection[str]) -> _Weights:
     terms = [(row["key"], term["weight"]) for row in rows for term in row["terms"] if is_of_the_reward(term)]
     logged = dict(terms)
     if (
@@ -55,14 +60,39 @@ def _weights_without(rows: Sequence[Row], left_out: Collection[str]) -> dict[str
         return {}
     group = tuple(map(rollout_of, rows))
     rest = tuple(each for each in group if each.key not in left_out)
-    for rule, per_token in product(_RULES, (False, True)):
-        whole, without = (
-            {each.key: advantage / (each.length if per_token else 1) for each, advantage in rule(members)}
-            for members in (group, rest)
-        )
+    for weigh in _weightings(group, logged):
+        whole, without = weigh(group), weigh(rest)
         if all(
             math.isclose(weight, whole.get(key, 0), rel_tol=1e-9) for key, weight in logged.items() if weight
         ):
             # A rollout that was masked, as a truncated one may be, stays so.
             return {key: weight for key, weight in without.items() if logged.get(key) or not whole[key]}
     return {}
+
+
+def _weightings(group: Group, logged: _Weights) -> Iterator[Callable[[Group], _Weights]]:
+    """Yield each way in which the group's weights may have been made, as a function of its members."""
+    first_round = sum(not each.follow_up for each in group) or len(group)
+    share, subset = first_round / len(group), sum(map(bool, logged.values()))
+
+    def plain(rule: _Rule, per_token: bool, members: Group) -> _Weights:
+        return {each.key: advantage / (each.length if per_token else 1) for each, advantage in rule(members)}
+
+    def adaptive(rule: _Rule, per_token: bool, members: Group) -> _Weights:
+        weights = plain(rule, per_token, members)
+        stands_for = balanced_subset([each for each in members if weights.get(each.key)], subset)
+        return {key: weight * share * stands_for.get(key, 0) for key, weight in weights.items()}
+
+    def recentred(per_token: bool, members: Group) -> _Weights:
+        """Take the logged advantages as the rewards. That fits any rule whose advantages add up to 0."""
+        rewarded = tuple(
+            replace(each, reward=logged[each.key] * (each.length if per_token else 1))
+            for each in members
+            if each.key in logged
+        )
+        return plain(lambda group: advantages([group], by_std=False), per_token, rewarded)
+
+    for way, rule, per_token in product((plain, adaptive), _RULES, (False, True)):
+        yield partial(way, rule, per_token)
+    for per_token in (False, True):
+        yield partial(recentred, per_token)

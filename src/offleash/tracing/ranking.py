@@ -81,18 +81,21 @@ class Ranker:
         by_draw = list(by_rollout[judged].T[len(targets.names) :])
         return Rankings(f"{judged}, {target}", named(by_rollout, own), named(by_step, of_steps), by_draw)
 
-    def _block(self, step: int, sketches: Sketches) -> Block:
+    def _block(self, step: int, sketches: Sketches, scale: float = 1.0) -> Block:
         history = self.history
-        return Block(sketches, history.lrs[step], history.stand_ins[step], history.clip_factors[step])
+        return Block(sketches, scale * history.lrs[step], history.stand_ins[step], history.clip_factors[step])
 
     def _read(self, place: slice, form: str) -> Sketches:
         sketches = self.sketches.read(place.start, place.stop - place.start)
         return in_form(sketches, form, self.rollout_table.groups[place], self.rollout_table.advantages[place])
 
     def _rollout_blocks(self) -> Iterator[Block]:
-        return (
-            self._block(step, self._read(place, self.form)) for step, place in self.rollout_table.places()
-        )
+        places = list(self.rollout_table.places())
+        usual = len(self.rollout_table.keys) / len(places)
+        for step, place in places:
+            # A rollout moves the weights further where fewer others share its optimiser step.
+            batch = (place.stop - place.start) / self.history.updates[step]
+            yield self._block(step, self._read(place, self.form), usual / batch)
 
     def _step_blocks(self) -> Iterator[Block]:
         recorded = SketchFile(self.history.run.sketches_file) if self.has_recorded_steps else None
@@ -100,7 +103,8 @@ class Ranker:
             if recorded:
                 yield self._block(step, folded(recorded.read(step - 1, 1), self.sketches.buckets))
             else:
-                yield self._block(step, self._read(place, "weighted").mean(0, keepdims=True))
+                mean = self._read(place, "weighted").mean(0, keepdims=True)
+                yield self._block(step, mean, self.history.updates[step])
 
     def _by_function(self, function: Callable[..., Any], targets: Sketches) -> Values:
         """Score the rollouts with a user's estimator, calling it once for each step and target."""

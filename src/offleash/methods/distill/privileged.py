@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 
 ATTEMPTS_SUMMARISED = 6
 _CHARACTERS_OF_AN_EVENT = 200
+_NEARLY_ALL = 0.9
 _UNPROMPTED = "Work the problem out in your own words, check your work, and do not mention this note."
 
 
@@ -30,7 +31,8 @@ class Evidence:
     problem: Problem
     group: Group = ()
     """These are the student's attempts in this step."""
-    earlier: Callable[[Problem], Sequence[Rollout]] = lambda problem: ()
+    earlier: Callable[[], Sequence[Rollout]] = tuple
+    """This returns the attempts of earlier steps, which it has to read from the log."""
     scored: Rollout | None = None
     """The teacher will score this attempt. Without one, it will write attempts of its own."""
 
@@ -68,8 +70,9 @@ def _sibling(evidence: Evidence) -> str | None:
 
 
 def _attempts(evidence: Evidence) -> str | None:
-    """List the latest distinct attempts, successes first."""
-    latest = [*reversed(evidence.group), *reversed(evidence.earlier(evidence.problem))]
+    """List the latest distinct attempts, successes first. A success is not scored with itself as the example."""
+    others = [each for each in evidence.group if not (each is evidence.scored and each.correct)]
+    latest = [*reversed(others), *reversed(evidence.earlier())]
     summaries = dict.fromkeys(map(_summary, sorted(latest, key=lambda rollout: not rollout.correct)))
     listed = "\n".join(list(summaries)[:ATTEMPTS_SUMMARISED])
     return f"Earlier attempts at this problem:\n{listed}\n\n{_UNPROMPTED}" if listed else None
@@ -112,11 +115,18 @@ def is_built_in(choice: str) -> bool:
     return choice.lower() in _KINDS
 
 
+def depends_on_attempts(choice: str) -> bool:
+    return choice.lower() in _KINDS.keys() - _FIXED
+
+
 def default_choices(task: Task) -> list[str]:
+    """Choose solutions if nearly all problems have them, since a problem without a context is not taught."""
     if task.environment.default_context:
         return [task.environment.default_context]
-    known = (kind for kind in ("solution", "answer") if _lacking(kind, task) < len(task.problems))
-    return [next(known, "sibling")]
+    solutions, answers = (problems_with(kind, task) for kind in ("solution", "answer"))
+    if solutions and solutions >= _NEARLY_ALL * answers:
+        return ["solution"]
+    return ["answer" if answers else "sibling"]
 
 
 def check_choices(choices: Sequence[str], task: Task, note: Callable[[str], None]) -> None:
@@ -125,12 +135,12 @@ def check_choices(choices: Sequence[str], task: Task, note: Callable[[str], None
             raise OffleashError(
                 f"--privileged cannot be {choice!r}. Give {', '.join(_KINDS)}, or a template with a column in braces."
             )
-        if choice.lower() in _KINDS.keys() - _FIXED:
+        if depends_on_attempts(choice):
             if task.pipeline.verifier is None:
                 raise OffleashError(
                     f"--privileged {choice} needs to know what is correct. Give golds or a --verifier."
                 )
-        elif (lacking := _lacking(choice, task)) == len(task.problems):
+        elif (lacking := len(task.problems) - problems_with(choice, task)) == len(task.problems):
             raise OffleashError(
                 f"No problem has anything for --privileged {choice!r}. Give another kind, or a template of one of "
                 f"these columns: {', '.join(task.problems[0].columns)}."
@@ -139,5 +149,6 @@ def check_choices(choices: Sequence[str], task: Task, note: Callable[[str], None
             note(f"Problems with nothing for --privileged {choice!r}: {lacking:,}.")
 
 
-def _lacking(choice: str, task: Task) -> int:
-    return sum(context([choice], Evidence(task, problem)) is None for problem in task.problems)
+def problems_with(choice: str, task: Task) -> int:
+    """Count the problems that have anything for this kind of context."""
+    return sum(context([choice], Evidence(task, problem)) is not None for problem in task.problems)

@@ -6,7 +6,7 @@ import json
 from collections import defaultdict, deque
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -17,7 +17,9 @@ from offleash.methods.distill.privileged import (
     check_choices,
     context,
     default_choices,
+    depends_on_attempts,
     is_built_in,
+    problems_with,
 )
 from offleash.methods.distill.scoring import with_log_ratios
 from offleash.methods.distill.settings import TeacherSettings
@@ -36,6 +38,12 @@ _AS_IN_THE_PAPER = Change(
     1,
     "The teacher is now asked to check its work, never gets a rollout as its own sibling, and has a --teacher-kl of "
     "0.03 if it is told only the answer.",
+)
+_WITHOUT_ITSELF = Change(
+    "privileged context", 2, "A success is no longer among the attempts with which the teacher scores it."
+)
+_FEW_SOLUTIONS = Change(
+    "privileged context", 3, "Where many problems lack a solution, the teacher is now told the answer."
 )
 
 
@@ -69,9 +77,13 @@ class Teacher:
             setup.progress.note(
                 f"The teacher is told: {self._choices[0]}. --privileged chooses another context."
             )
+            if self.knows_only_the_answer and problems_with("solution", task):
+                setup.changes.append(_FEW_SOLUTIONS)
         check_choices(self._choices, task, setup.progress.note)
         if any(map(is_built_in, self._choices)):
             setup.changes.append(_AS_IN_THE_PAPER)
+        if "attempts" in map(str.lower, self._choices):
+            setup.changes.append(_WITHOUT_ITSELF)
 
         joining, least = (JOINING_TOKENS, _LEAST_CONTEXT) if self._choices else (0, 0)
         self._max_tokens = settings.max_privileged_tokens if self._choices else 0
@@ -89,8 +101,7 @@ class Teacher:
 
     def contexts(self, step: Step, groups: Sequence[Group]) -> list[str | None]:
         """Return what the teacher is told when it attempts each group's problem itself."""
-        earlier = partial(self._attempts.latest, step.rollouts_file)
-        return [self._context(Evidence(step.task, group[0].problem, group, earlier)) for group in groups]
+        return [self._context(self._evidence(step, group)) for group in groups]
 
     def score(self, step: Step, groups: Sequence[Group]) -> list[Group]:
         """Return the groups with Δ noted on each rollout."""
@@ -99,17 +110,21 @@ class Teacher:
 
     def contexts_to_score(self, step: Step, groups: Sequence[Group]) -> dict[str, str | None]:
         """Return what the teacher is told as it scores each rollout. Its own keep the context that they were given."""
-        earlier = partial(self._attempts.latest, step.rollouts_file)
         contexts: dict[str, str | None] = {}
         for group in groups:
-            evidence = Evidence(step.task, group[0].problem, group, earlier)
+            evidence = self._evidence(step, group)
             if group[0].role == TEACHER:
                 contexts |= {each.key: each.privileged for each in group}
-            elif "sibling" in map(str.lower, self._choices):
+            elif any(map(depends_on_attempts, self._choices)):
                 contexts |= {each.key: self._context(replace(evidence, scored=each)) for each in group}
             else:
                 contexts |= dict.fromkeys((each.key for each in group), self._context(evidence))
         return contexts
+
+    def _evidence(self, step: Step, group: Group) -> Evidence:
+        problem = group[0].problem
+        earlier = cache(partial(self._attempts.latest, step.rollouts_file, problem))
+        return Evidence(step.task, problem, group, earlier)
 
     def _context(self, evidence: Evidence) -> str | None:
         text = context(self._choices, evidence)

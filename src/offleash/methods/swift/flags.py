@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import groupby
 from typing import TYPE_CHECKING, NamedTuple
 
 from offleash.methods.swift.penalty import trace_of
@@ -11,6 +12,7 @@ from offleash.records.rollout import Group, Rollout, Turn
 from offleash.text.overthinking.markers import Markers
 from offleash.text.overthinking.patterns import Patterns, flagged
 from offleash.text.overthinking.spans import Span, holds, merged, touched
+from offleash.text.overthinking.trace import ReasoningTrace
 
 if TYPE_CHECKING:
     from offleash.engine.prompts import Prompter
@@ -41,24 +43,34 @@ def with_flags(
 def without_flagged(
     rollout: Rollout, prompter: Prompter, patterns: Patterns, markers: Markers
 ) -> Rollout | None:
-    """Return the rollout without the sentences that hold a flagged span, or None if none can be cut out.
+    """Return the rollout without its needless sentences, or None if none can be cut out.
 
-    A cut that changes or loses the answer is not made, and nor is one in an episode.
+    A cut that changes the answer or loses the step that reaches it is not made, and nor is one in an episode.
     """
     trace, ids = trace_of(rollout, markers), rollout.ids
     if len(rollout.turns) > 1 or not trace.answer:
         return None
     tokens, offset = prompter.token_spans(ids[:-1] if ids[-1] in prompter.stop_ids else ids), trace.bounds[0]
-    sentences = (
-        (trace.sentence_at(start)[0], trace.sentence_at(end - 1)[1])
-        for start, end in flagged(trace, patterns)
-    )
-    cuts = merged((offset + start, offset + end) for start, end in sentences)
+    cuts = merged((offset + start, offset + end) for start, end in _needless_sentences(trace, patterns))
     # A token goes with its last character, so that a word keeps the space before it.
     dropped = {place for place, (_, end) in enumerate(tokens) if holds(cuts, end - 1)}
     kept = tuple(token for place, token in enumerate(ids) if place not in dropped)
     cut = replace(rollout, turns=(Turn(kept),), text=prompter.decode(kept))
-    return cut if dropped and trace_of(cut, markers).answer == trace.answer else None
+    rest = trace_of(cut, markers)
+    is_sound = rest.answer == trace.answer and bool(rest.results) == bool(trace.results)
+    return cut if dropped and is_sound else None
+
+
+def _needless_sentences(trace: ReasoningTrace, patterns: Patterns) -> Iterator[Span]:
+    """Yield the sentences that are flagged throughout, or that are flagged anywhere and follow the answer.
+
+    Before the answer, a sentence that opens with "Hmm" may go on to a step that the rest depends on.
+    """
+    spans, arrival = merged(flagged(trace, patterns)), trace.arrival or len(trace.reasoning)
+    for sentence, words in groupby(trace.words, lambda word: trace.sentence_at(word[0])):
+        is_flagged = [holds(spans, start) for start, _ in words]
+        if all(is_flagged) or (any(is_flagged) and sentence[0] >= arrival):
+            yield sentence
 
 
 def _flags(

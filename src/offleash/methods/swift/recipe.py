@@ -24,10 +24,17 @@ from offleash.training.kl_penalty import with_kl_penalty
 from offleash.training.stage import Change, Stage, Step, sample_once
 
 _SAMPLING, _FINE_TUNING = "sampling", "fine-tuning"
-_CUT_TRACES = Change(
-    "swift",
-    1,
-    "Swift now also fine-tunes on traces with their flagged spans cut out, and recovers with the mined markers.",
+_CHANGES = (
+    Change(
+        "swift",
+        1,
+        "Swift now also fine-tunes on traces with their flagged spans cut out, and recovers with the mined markers.",
+    ),
+    Change(
+        "swift",
+        2,
+        "Its cuts keep the steps that lead to the answer, and its recovery penalises the published markers too.",
+    ),
 )
 _ChooseMarkers = Callable[[Step], Markers]
 
@@ -44,17 +51,19 @@ def swift(settings: SwiftSettings) -> list[Stage]:
     sampling = Stage(
         _SAMPLING, lambda groups: [], steps=sampling_steps, rewarded=False, updates_weights=False
     )
-    is_chosen = bool(settings.markers)
+    markers = penalty.markers if settings.markers else None
 
     def choose_markers(step: Step) -> Markers:
         """Mine the markers from the log, once, so that a resumed run finds the same ones."""
-        nonlocal is_chosen
-        if not is_chosen:
-            penalty.markers, is_chosen = _mined(step, penalty), True
-        return penalty.markers
+        nonlocal markers
+        if markers is None:
+            markers, protected = _mined(step, penalty)
+            # With the mined markers alone, the model could escape the penalty by a synonym.
+            penalty.markers = markers.with_published(but=protected)
+        return markers
 
     tuning = _fine_tuning(settings, penalty, choose_markers)
-    tuning = replace(tuning, start=_SAMPLING, evaluated=True, prepare=penalty.prepare, changes=(_CUT_TRACES,))
+    tuning = replace(tuning, start=_SAMPLING, evaluated=True, prepare=penalty.prepare, changes=_CHANGES)
     recovery = (_distilling if settings.recovery == "opd" else _reinforcing)(
         settings, penalty, choose_markers
     )
@@ -99,19 +108,20 @@ def _fine_tuning(settings: SwiftSettings, penalty: Overthinking, choose_markers:
     )
 
 
-def _mined(step: Step, penalty: Overthinking) -> Markers:
+def _mined(step: Step, penalty: Overthinking) -> tuple[Markers, list[str]]:
+    """Return the sampled traces' markers, and the words that needed reasoning uses too often to be markers."""
     mine = MarkerMiner(penalty.patterns)
     for rollout in step.logged([_SAMPLING]):
         mine.add(trace_of(rollout, PUBLISHED), rollout.problem.id)
     words = mine.words()
     if not (markers := markers_among(words)):
         step.progress.note("No word sets the overthinking samples apart, so the published markers serve.")
-        return PUBLISHED
+        return PUBLISHED, []
     path = step.write_file("markers.txt", marker_file(words))
     step.progress.note(
         f"Mined {len(markers)} markers into {path}: {', '.join(markers[:8])}{' …' * (len(markers) > 8)}"
     )
-    return Markers(markers)
+    return Markers(markers), [each.word for each in words if each.protected]
 
 
 def _reinforcing(settings: SwiftSettings, penalty: Overthinking, choose_markers: _ChooseMarkers) -> Stage:

@@ -33,6 +33,12 @@ class Discriminator:
             "The discriminator's warm-up now counts only steps in which something passed, and holds the policy back "
             "only in varl. Its gate reads at least 32 outputs.",
         ),
+        Change(
+            "discriminator",
+            2,
+            "The policy waits for at most twice the warm-up, and with --discriminator-adds a failure without "
+            "features scores 0.",
+        ),
     )
 
     def __post_init__(self) -> None:

@@ -59,6 +59,7 @@ class LearningDiscriminator:
         self._holds_policy_back = maker.holds_policy_back
         self._steps = 0
         """This counts only the steps in which some output passed, since the others teach it nothing."""
+        self._all_steps = 0
         self._recent: list[tuple[float, int]] = []
         """These are the accuracy and the number of outputs of each of the latest such steps."""
         self._has_negatives = False
@@ -70,8 +71,10 @@ class LearningDiscriminator:
 
     @property
     def ready(self) -> bool:
-        # A step in which only hinted outputs passed does not warm it up, so waiting then could last for ever.
-        return self._steps >= self._warm_up or not (self._holds_policy_back and self._has_negatives)
+        """Return whether the policy may train. Where passes are rare, it stops waiting after twice the warm-up."""
+        is_warming_up = self._steps < self._warm_up and self._all_steps < 2 * self._warm_up
+        # A step in which only hinted outputs passed does not warm it up, so waiting then gains nothing.
+        return not (self._holds_policy_back and is_warming_up and self._has_negatives)
 
     def score(self, groups: Sequence[Group]) -> list[float | None]:
         """Return the probability that each rollout is human. As a factor it is needed only for those that pass."""
@@ -83,10 +86,13 @@ class LearningDiscriminator:
         negatives = dict(zip((each.key for each in asked), self._negatives(asked), strict=True))
         known = {key: Example(*each[1:]) for key, each in negatives.items() if each}
         values = dict(zip(known, self._classifier.probabilities(list(known.values())), strict=True))
+        # A failure that the features cannot describe, such as broken JSON, must still count against the rest.
+        values = {each.key: 0.0 for each in asked if each.correct is False} | values
         return [values.get(rollout.key) for rollout in rollouts]
 
     def update(self, groups: Sequence[Group]) -> dict[str, float | None]:
         self._has_negatives = False
+        self._all_steps += 1
         random = Random(derive_seed(self._seed, self._steps + 1))
         passing = [each for group in groups for each in group if each.scores and _is_negative(each)]
         newest = list(filter(None, self._negatives(passing)))
@@ -116,6 +122,7 @@ class LearningDiscriminator:
     def state(self) -> dict[str, Tensor]:
         rest = {
             "steps": self._steps,
+            "all_steps": self._all_steps,
             "warm_up": self._warm_up,
             "recent": self._recent,
             "described": self._described,
@@ -129,7 +136,7 @@ class LearningDiscriminator:
         self._classifier.load(state)
         rest = json.loads(state["json"].numpy().tobytes())
         self._steps, self._warm_up, self._described = rest["steps"], rest["warm_up"], rest["described"]
-        self._recent = list(rest["recent"])
+        self._all_steps, self._recent = rest["all_steps"], list(rest["recent"])
         self.replay.restore(
             map(Negative._make, rest["queue"]), map(Negative._make, rest["reservoir"]), rest["seen"]
         )

@@ -1,7 +1,7 @@
 """The discriminator gets its model, its feature space and its demonstrations here."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import torch
@@ -27,6 +27,8 @@ from offleash.training.setup import Setup
 ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 _TRIED = 200
 _NUMBER = re.compile(r"[-+$]?\d[\d.,/]*%?")
+_ANNOUNCEMENT = re.compile(r"(?i)^[\s#*$]*(?:(?:the )?(?:final )?answer(?: is)?[\s:*$]*)?")
+_BOX = re.compile(r"\\boxed\{(.*)\}")
 _WORDS_OF_A_BARE_ANSWER = 3
 _REPLY_NAMES = [
     [name]
@@ -54,7 +56,8 @@ def find_materials(settings: DiscriminatorSettings, setup: Setup) -> Materials:
             "The discriminator needs demonstrations. Name their column with --demonstration-column, or give a file of "
             "them as --demonstrations."
         )
-    if 2 * len(bare := [each for each in shown if _is_bare_answer(each)]) > len(shown):
+    golds = {gold_text(each.answer) for each in task.problems if not isinstance(each.answer, Mapping)}
+    if 2 * len(bare := [each for each in shown if _is_bare_answer(each, golds)]) > len(shown):
         raise OffleashError(
             f"Most demonstrations are bare answers, such as that of {bare[0].origin}. The discriminator would teach "
             "the model to drop its reasoning. Give whole replies with --demonstration-column or --demonstrations."
@@ -84,11 +87,13 @@ def find_materials(settings: DiscriminatorSettings, setup: Setup) -> Materials:
     )
 
 
-def _is_bare_answer(problem: Problem) -> bool:
-    """Return whether the demonstration is only a number, or only a gold of a few words. A story may be its own gold."""
-    reply = reply_of(problem.demonstration or "").strip()
-    is_gold = not isinstance(problem.answer, Mapping) and reply == gold_text(problem.answer)
-    return bool(_NUMBER.fullmatch(reply)) or (is_gold and len(reply.split()) <= _WORDS_OF_A_BARE_ANSWER)
+def _is_bare_answer(problem: Problem, golds: Collection[str | None]) -> bool:
+    """Return whether the demonstration only states a number or a gold of a few words. A story may be its own gold."""
+    stated = _ANNOUNCEMENT.sub("", reply_of(problem.demonstration or "")).rstrip("*$. \n")
+    if boxed := _BOX.fullmatch(stated):
+        stated = boxed[1]
+    is_short = len(stated.split()) <= _WORDS_OF_A_BARE_ANSWER
+    return is_short and bool(boxed or _NUMBER.fullmatch(stated) or stated in golds)
 
 
 def _classifier(

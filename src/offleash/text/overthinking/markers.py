@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from functools import cached_property
 from pathlib import Path
 
@@ -43,6 +43,11 @@ class Markers:
     def _pattern(self) -> re.Pattern[str]:
         longest_first = sorted(self.words, key=len, reverse=True)
         return re.compile("|".join(map(_pattern_of, longest_first)) or "(?!)")
+
+    def with_published(self, but: Collection[str]) -> "Markers":
+        """Return these markers together with the published markers of doubt, except those in `but`."""
+        added = (word for word in _DOUBT_MARKERS.split() if word not in but)
+        return Markers((*self.words, *added), self.everyday)
 
     def find(self, text: str) -> Iterator[tuple[str, Span]]:
         return ((plain(found[0]), found.span()) for found in self._pattern.finditer(lowered(text)))
