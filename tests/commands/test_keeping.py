@@ -6,6 +6,7 @@ import signal
 from datetime import date
 from itertools import pairwise
 
+import peft
 import pytest
 import tiny
 import torch
@@ -16,6 +17,8 @@ import offleash
 from offleash import OffleashError
 from offleash.engine import prompts
 from offleash.engine.learner import Learner
+from offleash.engine.models import find_model
+from offleash.engine.weights import save_pretrained
 from offleash.training.selection import CheckpointSelector
 
 
@@ -206,3 +209,14 @@ def test_a_template_that_prints_the_date_keeps_the_day_on_which_the_run_began(op
     extended = tiny.rows(offleash.evaluate(model=model, **asked, samples=2).out)
     assert [row["prompt_style"] for row in extended] == [{"template_date": "2031-05-01"}] * 2
     assert offleash.evaluate(model=model, data=asked["data"], dry_run=True).prompt.startswith("02 May")
+
+
+def test_saving_an_adapter_asks_the_hub_nothing(model_folder, tmp_path, monkeypatch):
+    asked = []
+    monkeypatch.setattr(
+        "peft.utils.save_and_load.check_file_exists_on_hf_hub", lambda *names: asked.append(names)
+    )
+    adapted = peft.get_peft_model(tiny.model(), peft.LoraConfig(r=2, target_modules=["q_proj"]))
+    adapted.peft_config["default"].base_model_name_or_path = "someone/model"
+    save_pretrained(adapted, find_model(model_folder), tmp_path)
+    assert not asked and all("lora_" in name for name in load_file(tmp_path / "adapter_model.safetensors"))

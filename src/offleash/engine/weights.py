@@ -109,8 +109,13 @@ def save_model(learner: Learner, folder: Path, source: ModelSource) -> None:
 
 
 def save_pretrained(model: Any, source: ModelSource, folder: Path) -> None:
+    options = {}
+    if hasattr(model, "peft_config"):
+        # peft would ask the hub whether the vocabulary has changed. It never has, so only adapted layers count.
+        embeddings = (model.get_input_embeddings(), model.get_output_embeddings())
+        options["save_embedding_layers"] = any(hasattr(layer, "base_layer") for layer in embeddings)
     with _as_disk_error(), quiet_progress_bars():
-        model.save_pretrained(folder)
+        model.save_pretrained(folder, **options)
         source.tokenizer.save_pretrained(folder)
     copy_processor_files(source, folder)
 
