@@ -9,8 +9,8 @@ from offleash.tracing.findings import TOP, WHOLE, Causal, Ranked, RunTrace, Scor
 from offleash.tracing.scoring import Estimate
 
 OFF_POLICY = (
-    "A replay trains on the logged rollouts with their logged weights. It is off-policy: later rollouts are not drawn "
-    "again."
+    "A replay trains on the logged rollouts, with new advantages in a group that loses one. It is off-policy: later "
+    "rollouts are not drawn again."
 )
 _PERIODS, _MOST_NAMED = 10, 12
 
