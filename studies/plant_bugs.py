@@ -74,6 +74,6 @@ if __name__ == "__main__":
     )
     parser.add_argument("mbpp", type=Path)
     parser.add_argument("folder", type=Path)
-    parser.add_argument("--kind", choices=KINDS, default="either")
+    parser.add_argument("--kind", choices=KINDS, default="name")
     arguments = parser.parse_args()
     write_problems(arguments.mbpp, arguments.folder, arguments.kind)
