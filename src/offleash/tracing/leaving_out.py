@@ -21,8 +21,14 @@ from offleash.training.advantages import advantages
 
 _Rule = Callable[[Group], Iterable[tuple[Rollout, float]]]
 _Weights = dict[str, float]
+
+
+def _minus_the_mean(group: Group) -> Iterable[tuple[Rollout, float]]:
+    return advantages([group], by_std=False)
+
+
 _RULES: Sequence[_Rule] = (
-    lambda group: advantages([group], by_std=False),
+    _minus_the_mean,
     lambda group: advantages([group], by_std=True),
     lambda group: maxrl_advantages(group, distinct=False),
     lambda group: maxrl_advantages(group, distinct=True),
@@ -90,7 +96,7 @@ def _weightings(group: Group, logged: _Weights) -> Iterator[Callable[[Group], _W
             for each in members
             if each.key in logged
         )
-        return plain(lambda group: advantages([group], by_std=False), per_token, rewarded)
+        return plain(_minus_the_mean, per_token, rewarded)
 
     for way, rule, per_token in product((plain, adaptive), _RULES, (False, True)):
         yield partial(way, rule, per_token)

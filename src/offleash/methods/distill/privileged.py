@@ -140,12 +140,12 @@ def check_choices(choices: Sequence[str], task: Task, note: Callable[[str], None
                 raise OffleashError(
                     f"--privileged {choice} needs to know what is correct. Give golds or a --verifier."
                 )
-        elif (lacking := len(task.problems) - problems_with(choice, task)) == len(task.problems):
+        elif not (covered := problems_with(choice, task)):
             raise OffleashError(
                 f"No problem has anything for --privileged {choice!r}. Give another kind, or a template of one of "
                 f"these columns: {', '.join(task.problems[0].columns)}."
             )
-        elif lacking:
+        elif lacking := len(task.problems) - covered:
             note(f"Problems with nothing for --privileged {choice!r}: {lacking:,}.")
 
 
