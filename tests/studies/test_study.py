@@ -3,6 +3,7 @@ import random
 import shutil
 import statistics
 from dataclasses import replace
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
@@ -18,10 +19,12 @@ from offleash import OffleashError
 from offleash.assembly.recipes import stages_for
 from offleash.commands import study_jobs
 from offleash.engine.learner import Learner
+from offleash.records.files import append_rows
 from offleash.settings import EnvironmentSettings
 from offleash.studies.calibration import steps_for
 from offleash.studies.design import read_design
 from offleash.studies.findings import difference, estimate
+from offleash.tasks.environments.bugs import bugs
 from offleash.tasks.generated import make_task
 from offleash.training import evaluation
 
@@ -317,19 +320,30 @@ def test_mistakes_are_named_before_anything_runs(design, study, tmp_path, change
     assert not (tmp_path / "study").exists()
 
 
+def with_generated_bugs(options, folder):
+    """Stand in for the files that a script makes from MBPP, and for the discriminator's download."""
+    rows = list(islice(bugs(0), 12))
+    own = {"data": str(folder / "train.jsonl"), "eval_data": str(folder / "held-out.jsonl")}
+    append_rows(Path(own["data"]), rows[:8])
+    append_rows(Path(own["eval_data"]), rows[8:])
+    return options | own | ({"discriminator": "policy"} if "discriminator_steps" in options else {})
+
+
 @pytest.mark.parametrize(
     "file", sorted((Path(__file__).parents[2] / "studies").glob("*.toml")), ids=lambda f: f.name
 )
-def test_the_committed_studies_can_run(file, tmp_path):
+def test_the_committed_studies_can_run(file, tmp_path, tmp_path_factory, request):
     design = read_design(file)
     for variant in design.variants():
         settings = study_jobs.settings_of(variant)
         assert stages_for(settings)
         # Tuning and diagnosis must never see the problems that are reported.
-        assert (settings.task_option.get("held_out") == "dev") == file.stem.endswith(
-            ("-tuning", "-diagnosis")
-        )
-        if not variant.swept:
-            study_jobs.check(
-                replace(variant, options=variant.options | {"task_size": 200}), None, 0, tmp_path
-            )
+        held_out = settings.task_option.get("held_out") or Path(variant.options.get("eval_data", "")).stem
+        assert (held_out == "dev") == file.stem.endswith(("-tuning", "-diagnosis"))
+        if variant.swept:
+            continue
+        options = variant.options | {"task_size": 200}
+        if settings.env == "bugfix":
+            request.getfixturevalue("sandbox")
+            options = with_generated_bugs(variant.options, tmp_path_factory.mktemp("bugs"))
+        study_jobs.check(replace(variant, options=options), None, 0, tmp_path)
