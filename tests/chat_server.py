@@ -30,7 +30,10 @@ def adding(body):
 
 @contextmanager
 def chat_server(answer=adding, owner="somebody"):
-    """`answer` gives a request's status, body and headers. It yields the address and each request so far."""
+    """Yield the address and each request so far.
+
+    `answer` gives a request's status, body and headers, or a function that may take its time to give them.
+    """
     requests, lock = [], threading.Lock()
 
     class Handler(BaseHTTPRequestHandler):
@@ -44,7 +47,7 @@ def chat_server(answer=adding, owner="somebody"):
                     {"at": time.time(), "path": self.path, "key": self.headers["Authorization"], **body}
                 )
                 reply = answer(body)
-            self.reply(*reply)
+            self.reply(*(reply() if callable(reply) else reply))
 
         def reply(self, status, body, headers):
             self.send_response(status)

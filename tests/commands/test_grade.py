@@ -70,7 +70,9 @@ def test_a_message_is_read_and_another_object_refused(saved):
             read(rows)
 
 
-@pytest.mark.parametrize("extra", ["Truncated,TRUE", "Finish Reason,Length", "IN_REASONING,yes"])
+@pytest.mark.parametrize(
+    "extra", ["Truncated,TRUE", "Finish Reason,Length", "finish_reason,SAFETY", "IN_REASONING,yes"]
+)
 def test_how_a_completion_ended_is_heeded_in_any_case(tmp_path, extra):
     (tmp_path / "a.csv").write_text("Completion,Answer,{}\nso far 2,2,{}\n".format(*extra.split(",")))
     assert offleash.grade(tmp_path / "a.csv").rows[0]["correct"] is False
@@ -117,3 +119,11 @@ def test_a_bad_row_late_in_the_file_leaves_the_output_as_it_was(tmp_path):
 def test_it_does_not_import_torch(tmp_path, imported_by):
     path = tiny.write_rows(tmp_path / "a.jsonl", ROWS)
     assert not {"torch", "transformers"} & imported_by("grade", path, "--out", path)
+
+
+def test_other_tools_ways_of_saying_that_a_completion_is_whole():
+    reasons = ["", "STOP", "FinishReason.STOP", {"type": "stop", "matched": 2}, "tool_calls", float("nan")]
+    ends = [{"finish_reason": each} for each in reasons] + [
+        {"truncated": each} for each in (0.0, "No", "FALSE")
+    ]
+    assert offleash.grade([{"completion": "so far 2", "answer": "2", **end} for end in ends]).accuracy == 1

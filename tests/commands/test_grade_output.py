@@ -1,5 +1,6 @@
 """`grade` replaces only its own output, and in place changes only the grades."""
 
+import csv
 import json
 import re
 import stat
@@ -178,3 +179,30 @@ def test_a_page_replaces_only_a_page_of_ours(tmp_path, write):
     with pytest.raises(OffleashError, match="Offleash did not write it"):
         write(html=theirs)
     assert theirs.read_text() == "<title>My notes · Offleash</title>"
+
+
+def test_any_rows_can_be_saved_as_parquet_and_graded_from_there(tmp_path):
+    rows = [
+        {"completion": "\ud83d It is 4.", "answer": 4, "style": {}, "seed": 2**64, "parts": ["\ud83d"]},
+        {"completion": "It is 1/2.", "answer": "1/2", "style": {}, "seed": 1, "parts": []},
+    ]
+    for _ in range(2):
+        out = offleash.grade(rows, out=tmp_path / "a.parquet").out
+    assert pyarrow.parquet.read_table(out).to_pydict() == {
+        "completion": ["\\ud83d It is 4.", "It is 1/2."],
+        "answer": ["4", "1/2"],
+        "style": ["{}", "{}"],
+        "seed": [str(2**64), "1"],
+        "parts": ['["\\ud83d"]', "[]"],
+        "correct": [True, True],
+    }
+    assert offleash.grade(out, out=out).correct == 2
+
+
+def test_no_cell_is_a_formula_to_a_spreadsheet_that_trims_it(tmp_path):
+    texts = ["=1+1", " =1+1", "\n +A1", "\u00a0@x", "\t1"]
+    out = offleash.grade(
+        [{"completion": text, "answer": " -5"} for text in texts], out=tmp_path / "a.csv"
+    ).out
+    with out.open(newline="", encoding="utf-8") as file:
+        assert [cells[:2] for cells in csv.reader(file)][1:] == [[f"'{text}", " -5"] for text in texts]

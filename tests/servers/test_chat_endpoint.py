@@ -1,4 +1,7 @@
+import signal
+import threading
 import time
+from contextlib import closing
 from email.utils import formatdate
 from itertools import count
 
@@ -9,6 +12,7 @@ from chat_server import adding, chat_server, completion, total
 import offleash
 from offleash import OffleashError
 from offleash.tasks import chat_client
+from offleash.tasks.assistants import Choice, Endpoint
 
 
 @pytest.fixture
@@ -58,7 +62,7 @@ def test_reasoning_and_null_content_are_read_as_the_model_wrote_them(evaluate):
     assert [(row["completion"], row["outcome"]) for row in rows] == [
         ("<think>The answer is 1.", "truncated"),
         ("<think>The answer is 9.</think>The answer is 2.", "correct"),
-        ("", "unanswered"),
+        ("", "truncated"),
         ("The answer is 4.", "correct"),
     ]
 
@@ -102,6 +106,8 @@ def test_fields_that_a_server_refuses_are_renamed_or_left_out(evaluate):
         (completion("The ans", "abort"), "ended a reply with abort"),
         ((401, {}, {}), "Put it in OFFLEASH_API_KEY"),
         ((200, {"choices": []}, {}), "not a chat completion"),
+        ((200, {"error": {"code": 402, "message": "No credit"}}, {}), "402 Payment Required.*No credit"),
+        ((200, {"error": "Overloaded, sk-very-secret"}, {}), r"Overloaded, \*\*\*.*once it is back"),
     ],
 )
 def test_a_failure_is_never_a_wrong_answer(evaluate, monkeypatch, reply, message):
@@ -116,6 +122,154 @@ def test_a_failure_is_never_a_wrong_answer(evaluate, monkeypatch, reply, message
         calls = count(50)
         result = evaluate(url)
     assert (result.samples, result.pass_at_k[1]) == (4, 1)
+
+
+def sums(count):
+    return {"data": [{"prompt": f"{n}+1", "answer": str(n + 1)} for n in range(count)], "limit": None}
+
+
+@pytest.mark.parametrize("ending", ["failure", "Ctrl-C", "verifier"])
+def test_no_reply_is_lost_or_paid_for_twice(evaluate, tmp_path, ending):
+    """The first request is held back until all later ones have been answered."""
+    answered, others_done, ended = [], threading.Event(), threading.Event()
+
+    def held_back():
+        others_done.wait(20)
+        if ending == "Ctrl-C":
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+        if ending != "failure":
+            ended.wait(20)
+        return 402, {}, {}
+
+    def answer(body):
+        if total(body) == 1 and not ended.is_set():
+            return held_back
+        answered.append(total(body))
+        if len(answered) == 19:
+            others_done.set()
+        return adding(body)
+
+    is_broken = [ending == "verifier"]
+
+    def check(solution_str, ground_truth):
+        if is_broken[0] and answered and others_done.wait(20):
+            raise ValueError
+        return solution_str.endswith(f" {ground_truth}.")
+
+    with chat_server(answer) as (url, _):
+        with pytest.raises(KeyboardInterrupt if ending == "Ctrl-C" else OffleashError):
+            evaluate(url, **sums(20), verifier=check)
+        ended.set()
+        assert sorted(int(row["answer"]) for row in tiny.rows(tmp_path / "samples.jsonl")) == [*range(2, 21)]
+        is_broken[0] = False
+        result = evaluate(url, **sums(20), verifier=check)
+    assert sorted(answered) == [*range(1, 21)]
+    assert tiny.rows(result.out) == [
+        row | {"answer": str(n), "correct": True} for n, row in enumerate(tiny.rows(result.out), 1)
+    ]
+
+
+@pytest.mark.parametrize("status", [400, 403])
+def test_refused_prompts_are_left_out_and_stop_nothing(evaluate, status):
+    def answer(body):
+        return (status, {"error": f"Too long: {body}"}, {}) if 1 <= total(body) <= 20 else adding(body)
+
+    with chat_server(answer) as (url, requests):
+        for _ in range(2):
+            result = evaluate(url, **sums(30), samples=2)
+            assert (result.problems, result.samples, result.pass_at_k[1]) == (10, 20, 1)
+            [warning] = result.warnings
+            assert "40, of 20 of the problems" in warning and "Too long" in warning
+    # The refusals quote every field, and none was given up for that.
+    assert all({"seed", "max_tokens"} <= each.keys() for each in requests if total(each) > 20)
+    assert offleash.grade(result.out).accuracy == 1
+
+
+@pytest.mark.parametrize(("problems", "good"), [(2, 0), (500, 0), (500, 30)])
+def test_a_mistake_that_refuses_every_request_stops_quickly(evaluate, tmp_path, problems, good):
+    calls = count()
+    refusal = 400, {"error": "Bad temperature"}, {}
+    with chat_server(lambda body: adding(body) if next(calls) < good else refusal) as (url, requests):
+        with pytest.raises(OffleashError, match=r"Bad temperature.*sampling flags"):
+            evaluate(url, **sums(problems))
+        assert len(requests) < good + 50
+    assert not good or len(tiny.rows(tmp_path / "samples.jsonl")) == good
+
+
+def test_a_prompt_on_which_the_server_always_fails_holds_up_no_other(evaluate, tmp_path):
+    with chat_server(lambda body: (500, {}, {}) if total(body) == 1 else adding(body)) as (url, _):
+        with pytest.raises(OffleashError, match="row 1: 500"):
+            evaluate(url, **sums(60), server_retries=0)
+        assert len(tiny.rows(tmp_path / "samples.jsonl")) == 59
+
+
+@pytest.mark.parametrize(
+    "passing",
+    [
+        (200, {"error": {"code": 502, "message": "Provider down"}}, {}),
+        (200, {"error": {"type": "server_error"}}, {}),
+        (200, {"choices": [{"message": {"content": "So"}, "error": {"code": 429}}]}, {}),
+        completion("So", "insufficient_system_resource"),
+    ],
+)
+def test_an_error_inside_a_200_is_retried(evaluate, passing):
+    calls = count()
+    with chat_server(lambda body: passing if next(calls) < 2 else adding(body)) as (url, _):
+        assert evaluate(url).pass_at_k[1] == 1
+
+
+def test_a_long_reply_is_kept_and_an_endless_one_is_called_that(evaluate, monkeypatch):
+    def answer(body):
+        return completion("The answer is 1.", reasoning=" " * 5_000_000) if total(body) == 1 else adding(body)
+
+    with chat_server(answer) as (url, requests):
+        result = evaluate(url, server_retries=0)
+        assert (result.samples, result.pass_at_k[1]) == (4, 1)
+        monkeypatch.setattr(chat_client, "_LARGEST_REPLY", 1_000_000)
+        assert "over 1 MB" in evaluate(url, samples=2).warnings[0]
+    assert len(requests) == 8
+
+
+def test_half_a_character_is_sent_as_the_file_has_it(evaluate):
+    with chat_server() as (url, _):
+        assert evaluate(url, data=[{"prompt": "1+1 \ud83d", "answer": "2"}]).pass_at_k[1] == 1
+
+
+def test_a_reply_that_the_model_did_not_end_is_truncated_to_every_command(evaluate):
+    ended = ["stop", "eos", "eos_token", "end_turn", "stop_sequence", "COMPLETE", None]
+    reasons = [*ended, "length", "model_length", "MAX_TOKENS", "content_filter", "a_new_reason"]
+    expected = [reason in ended for reason in reasons]
+    with chat_server(lambda body: completion(f"So far {total(body)}", reasons[total(body) - 1])) as (url, _):
+        rows = tiny.rows(evaluate(url, **sums(len(reasons))).out)
+    assert [row["outcome"] for row in rows] == ["correct" if each else "truncated" for each in expected]
+    assert [row.get("finish_reason") for row in rows] == reasons
+    theirs = [
+        {name: row.get(name) for name in ("id", "completion", "answer", "finish_reason")} for row in rows
+    ]
+    for samples in (rows, theirs):
+        assert [row["correct"] for row in offleash.grade(samples).rows] == expected
+        assert offleash.audit(samples, samples).pass_at_k["base"][1] == pytest.approx(7 / 12)
+
+
+def test_a_reply_that_was_cut_off_reaches_no_environment_when_it_is_graded_again(evaluate, tmp_path):
+    game = (
+        "class Game:\n seen = 0\n def step(self, reply): self.seen = {}\n def score(self): return self.seen"
+    )
+    with chat_server(lambda body: completion("So", "length" if total(body) % 2 else "stop")) as (url, _):
+        for score in (1, 2):
+            (tmp_path / "game.py").write_text(game.format(score))
+            result = evaluate(url, env=f"{tmp_path}/game.py:Game", max_turns=1)
+            assert [row["correct"] for row in tiny.rows(result.out)] == [False, True] * 2
+
+
+def test_a_judge_that_was_cut_off_gives_no_verdict():
+    with (
+        chat_server(lambda body: completion("Story 17", body["messages"][0]["content"])) as (url, _),
+        closing(Endpoint(url, None, 30, 0, print)) as judge,
+    ):
+        reasons = ["stop", "length", "content_filter"]
+        assert judge.choose([Choice(reason, "17", "18") for reason in reasons]) == [1, None, None]
+        assert judge.write(reasons, 5) == ["Story 17", "Story 17", None]  # A summary has a limit of ours.
 
 
 def test_what_needs_a_tokenizer_is_refused(evaluate):

@@ -13,6 +13,7 @@ from offleash.engine.chat_prompts import ChatPrompter
 from offleash.engine.models import ModelSource
 from offleash.engine.sampling.base import Sampling
 from offleash.errors import OffleashError
+from offleash.records.seeds import derive_seed
 from offleash.rewards.pipeline import RewardPipeline
 from offleash.servers.client import SERVER_KEY, listed_models
 from offleash.settings import EvalSettings, flag, is_address
@@ -111,4 +112,6 @@ def chat_sampler(settings: EvalSettings, stack: ExitStack) -> ChatSampler:
     client = ChatClient(
         url, settings.server_timeout, "--server-timeout", settings.server_retries, _key_variable(settings)
     )
-    return ChatSampler(stack.enter_context(closing(client)), settings.model)
+    # The seed derives from the name too, since an audit takes two models' samples for independent.
+    seed = derive_seed(settings.seed, settings.model)
+    return ChatSampler(stack.enter_context(closing(client)), settings.model, seed)

@@ -4,7 +4,6 @@ import os
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
-from functools import partial
 from pathlib import Path
 from typing import Any, Literal, Unpack, overload
 
@@ -22,7 +21,7 @@ from offleash.engine.distributed.worker_group import WorkerGroup
 from offleash.engine.learner import Learner
 from offleash.engine.models import ModelSource
 from offleash.errors import OffleashError
-from offleash.records.files import explaining_disk_errors, locked, whole_rows
+from offleash.records.files import explaining_disk_errors, locked, sort_rows, whole_rows
 from offleash.records.seeds import derive_seed, digest
 from offleash.records.tally import Tally
 from offleash.reports import sections
@@ -40,7 +39,7 @@ from offleash.training.regrading import regrade_file
 class EvalResult(Tally):
     out: Path
     warnings: Sequence[str] = ()
-    """These warn where the figures are not those of held-out problems."""
+    """These warn where the figures are not those of held-out problems, or leave out prompts that were refused."""
     by_source: dict[str, Tally] = field(default_factory=dict)
     """This has each source's own figures, where `data` names several."""
 
@@ -141,19 +140,29 @@ def _evaluate(
         stack.enter_context(explaining_disk_errors(out))
         out.parent.mkdir(parents=True, exist_ok=True)
         stack.enter_context(locked(out.with_name(f".{out.name}.lock"), out))
-        ids = {problem.id for plan in plans for problem in plan.problems}
+        ids = [problem.id for plan in plans for problem in plan.problems]
         # vLLM takes minutes to start, so its weights are checked before.
         known = {"weights": serving.served_fingerprint(model)} if model and given.vllm else {}
         for plan in plans:
-            check_continues(out, plan.stamp | known, plan.task, ids)
-        learner, generate, weights = _start_sampling(workers, model, largest, out, progress, stack)
+            check_continues(out, plan.stamp | known, plan.task, set(ids))
+        if model:
+            learner, generate, weights = _start_sampling(workers, model, largest, out, progress, stack)
+        else:
+            endpoint = chat_sampler(largest.settings, stack)
+            learner, generate = None, endpoint.generate
+            weights = {"weights": f"chat-{digest(given.server, given.model)}"}
         tallies = {}
         for plan in plans:
             check_continues(out, plan.stamp | weights, plan.task, None)
             regrade_file(out, plan.task, progress, others=plan.problems)
             stamp = {"model": name, **plan.stamp, **weights}
             tallies[plan.task.name] = fill_samples(out, plan.task, learner, generate, progress, stamp)
-    result = _result(out, plans, tallies)
+        warnings = [warning for plan in plans for warning in plan.warnings]
+        if not model:
+            places = {each: place for place, each in enumerate(ids)}
+            sort_rows(out, lambda row: (places[row["id"]], row["sample"]))
+            warnings += endpoint.shortfall(any(each.samples for each in tallies.values()))
+    result = _result(out, plans, tallies, warnings)
     if given.html:
         _write_page(
             given.html.expanduser(), f"{Path(name).name} on {' + '.join(tallies)}", result, given.samples
@@ -163,7 +172,7 @@ def _evaluate(
 
 def _start_sampling(
     workers: WorkerGroup,
-    model: ModelSource | None,
+    model: ModelSource,
     plan: EvalPlan,
     out: Path,
     progress: Progress,
@@ -172,12 +181,6 @@ def _start_sampling(
     """Return any learner in this process, what generates the rollouts, and the columns that identify the weights."""
     settings = plan.settings
     # Each seed derives from the weights too, since an audit takes two models' samples for independent.
-    if model is None:
-        weights = f"chat-{digest(settings.server, settings.model)}"
-        generate = partial(
-            chat_sampler(settings, stack).generate, seed=derive_seed(settings.seed, settings.model)
-        )
-        return None, generate, {"weights": weights}
     if settings.uses_servers:
         device, log = choose_device(settings.device), out.with_suffix(".vllm.log")
         served = serving.evaluation_sampler(settings, model, plan.task, device, log, progress, stack)
@@ -191,8 +194,9 @@ def _start_sampling(
     return engine.learner, generating_with(engine.sampler, seed), {"weights": engine.weights}
 
 
-def _result(out: Path, plans: Sequence[EvalPlan], tallies: dict[str, Tally]) -> EvalResult:
-    warnings = [warning for plan in plans for warning in plan.warnings]
+def _result(
+    out: Path, plans: Sequence[EvalPlan], tallies: dict[str, Tally], warnings: Sequence[str]
+) -> EvalResult:
     if len(plans) == 1:
         return EvalResult(**vars(*tallies.values()), out=out, warnings=warnings)
     samples = {problem.id: plan.task.samples for plan in plans for problem in plan.task.problems}

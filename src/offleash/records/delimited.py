@@ -14,8 +14,8 @@ from offleash.records.columns import plain_name
 
 _SEPARATORS = ",\t;|"
 _LINES_ABOVE_HEADER = 30
-# A spreadsheet would run these as a formula, unless an apostrophe comes first.
-_FORMULA = re.compile(r"(?![-+]?[\d.]+\Z)'*[=+\-@\t\r]")
+# A spreadsheet would run these as a formula, unless an apostrophe comes first. It may trim a cell before.
+_FORMULA = re.compile(r"(?! *[-+]?[\d.]+\Z)'*(?:[\t\r]|\s*[=+\-@])")
 
 
 def _private_csv(longest_cell: int) -> ModuleType:
@@ -124,7 +124,7 @@ def edit_delimited(
         cells = raw_cells(content + records.separator)
         for title, value in values.items():
             cells += [""] * (places[title] + 1 - len(cells))
-            cells[places[title]] = _as_cell(_escaped(value), records)
+            cells[places[title]] = _as_cell(value, records.separator, records.bare_quotes)
         return records.separator.join(cells) + text[len(content) :]
 
     file.writelines([*records.title_lines, edited(records.header_text, added)])
@@ -135,11 +135,12 @@ def edit_delimited(
             file.write(edited(text, added) if records.is_header(cells) else text)
 
 
-def _as_cell(text: str, records: _Records) -> str:
-    """Return the text as a cell of this file, quoted if it has to be."""
-    if records.bare_quotes:
+def _as_cell(value: Any, separator: str, bare_quotes: bool = False) -> str:
+    """Return the value as a cell, quoted if it has to be. The reader skips the spaces before an unquoted one."""
+    text = _escaped(value)
+    if bare_quotes:
         return re.sub(r"[\t\r\n]", " ", text)
-    if any(character in text for character in f'"\r\n{records.separator}'):
+    if text.startswith(" ") or any(character in text for character in f'"\r\n{separator}'):
         return '"' + text.replace('"', '""') + '"'
     return text
 
@@ -147,9 +148,8 @@ def _as_cell(text: str, records: _Records) -> str:
 def write_delimited(
     file: TextIO, separator: str, header: Sequence[str], rows: Iterable[Mapping[str, Any]]
 ) -> None:
-    writer = csv.writer(file, delimiter=separator)
-    writer.writerow(map(_escaped, header))
-    writer.writerows([_escaped(row.get(title)) for title in header] for row in rows)
+    for values in chain([header], ([row.get(title) for title in header] for row in rows)):
+        file.write(separator.join(_as_cell(value, separator) for value in values) + "\r\n")
 
 
 def _find_header(lines: Sequence[str], expected: Collection[str]) -> tuple[int, str]:

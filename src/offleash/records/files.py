@@ -3,8 +3,9 @@
 import json
 import os
 import shutil
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
@@ -113,6 +114,18 @@ def whole_rows(path: Path, offset: int = 0) -> Iterator[dict[str, Any]]:
                     except (ValueError, TypeError):
                         place = f"line {number} after byte {offset}" if offset else f"line {number}"
                         raise OffleashError(f"{path}, {place} is not a JSON object. Remove it.") from None
+
+
+def sort_rows(path: Path, key: Callable[[dict[str, Any]], Any]) -> None:
+    """Sort a log's lines, of which only the keys and the places are held in memory."""
+    keys = [key(row) for row in whole_rows(path)]
+    if keys == sorted(keys):
+        return
+    with replacing(path) as draft, path.open("rb") as old, draft.open("wb") as new:
+        starts = list(accumulate(map(len, old), initial=0))
+        for _, start in sorted(zip(keys, starts, strict=False)):
+            old.seek(start)
+            new.write(old.readline())
 
 
 def drop_torn_line(path: Path) -> None:

@@ -10,6 +10,7 @@ import pyarrow
 import pyarrow.parquet
 
 from offleash.errors import OffleashError
+from offleash.records.parquet_columns import parquet_column
 
 
 def edit_parquet(path: Path, draft: Path, changes: Iterable[Mapping[str, Any]]) -> None:
@@ -27,9 +28,9 @@ def edit_parquet(path: Path, draft: Path, changes: Iterable[Mapping[str, Any]]) 
 
 def _column(file: Any, name: str, cells: Mapping[int, Any]) -> Any:
     if name not in file.schema_arrow.names:
-        return pyarrow.array([cells.get(index) for index in range(file.metadata.num_rows)])
+        return parquet_column([cells.get(index) for index in range(file.metadata.num_rows)])
     old = file.read([name])[name]
-    new = pyarrow.array([cells.get(index, value) for index, value in enumerate(old.to_pylist())])
+    new = parquet_column([cells.get(index, value) for index, value in enumerate(old.to_pylist())])
     if not pyarrow.types.is_struct(new.type):  # A cast would drop the fields that the old type lacks.
         with suppress(pyarrow.ArrowException):  # The old type cannot hold these values.
             return new.cast(old.type)

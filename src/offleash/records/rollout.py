@@ -78,6 +78,8 @@ class Rollout:
     """The rollout was sampled because of how earlier ones fared, so it is no fair sample of the policy."""
     hint: str | None = None
     """The reply was made to start with this text, whose tokens are the first turn and are not the policy's."""
+    finish_reason: str | None = None
+    """A chat endpoint says in its own words why the reply ended."""
     correct: bool | None = None
     extracted: str | None = None
     scores: Mapping[str, float | None] = field(default_factory=dict)
@@ -159,7 +161,7 @@ class Rollout:
             "in_reasoning": self.in_reasoning,
             "tokens": self.length,
             "entropy": self.entropy,
-            **self._present("opening", "history", "feedback", "measures"),
+            **self._present("finish_reason", "opening", "history", "feedback", "measures"),
             **({DATA_SOURCE: self.problem.source} if self.problem.source else {}),
         }
 

@@ -273,11 +273,10 @@ def _write_parquet(rows: Sequence[Mapping[str, Any]], path: Path) -> None:
     import pyarrow
     import pyarrow.parquet
 
-    try:
-        table = pyarrow.table({name: [row.get(name) for row in rows] for name in _header(rows)})
-        pyarrow.parquet.write_table(table, path)
-    except pyarrow.ArrowException as error:
-        raise OffleashError(f"These rows do not fit Parquet ({error}). Give --out a .jsonl name.") from None
+    from offleash.records.parquet_columns import as_unicode, parquet_column
+
+    columns = {as_unicode(name): parquet_column([row.get(name) for row in rows]) for name in _header(rows)}
+    pyarrow.parquet.write_table(pyarrow.table(columns), path)
 
 
 def _download(hub_id: re.Match[str], split: str) -> Iterable[Any]:

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple, Protocol
 
 from offleash.errors import OffleashError
-from offleash.tasks.chat_client import CONCURRENT_REQUESTS, ChatClient, Failure
+from offleash.tasks.chat_client import CONCURRENT_REQUESTS, TEST_PROMPT, ChatClient, Failure
 from offleash.text.reasoning import reply_of
 
 _BRACKET_LOOKALIKES = str.maketrans("<>[]", "‹›()")
@@ -48,12 +48,14 @@ class Endpoint:
     ) -> None:
         self._client = ChatClient(url, timeout, "--judge-timeout", retries)
         self._name, self._model, self._note = self._client.name, model, note
+        self._first_failures: dict[str, Failure] = {}
 
     def check(self) -> None:
         """Send a test request, so that a wrong address, key or model name is found before the policy loads."""
-        if isinstance(outcome := self._client.ask_once(self._body("Reply with OK.", 1)), Failure):
+        if isinstance(outcome := self._client.ask_once(self._body(TEST_PROMPT, 1)), Failure):
             raise OffleashError(
-                f"The endpoint {self._name} does not answer: {outcome.reason}. Check it and its model's name."
+                f"The endpoint {self._name} does not answer: {outcome} "
+                f"Check it, its model's name and the key in {self._client.key_variable}."
             )
 
     def write(self, requests: Sequence[str], tokens: int | None) -> list[str | None]:
@@ -85,8 +87,14 @@ class Endpoint:
     def _ask(self, request: str, tokens: int | None) -> str | None:
         outcome = self._client.ask(self._body(request, tokens))
         if isinstance(outcome, Failure):
+            # A message may differ from request to request, so only the first of each kind is shown.
+            first = self._first_failures.setdefault(outcome.reason, outcome)
+            self._note(f"Some requests to {self._name} failed: {first} Those rollouts get no reward.")
+            return None
+        if outcome.truncated and not (tokens and outcome.finish_reason in ("length", "max_tokens")):
             self._note(
-                f"Some requests to {self._name} failed: {outcome.reason}. Those rollouts get no reward."
+                f"Some replies of {self._name} were cut off ({outcome.finish_reason}). "
+                "Those rollouts get no reward."
             )
             return None
         return reply_of(outcome.content)

@@ -1,5 +1,6 @@
 """This is the client of any server with OpenAI's chat completions API, for judges and for evaluations."""
 
+import json
 import time
 from collections.abc import Mapping
 from contextlib import suppress
@@ -12,12 +13,15 @@ import httpx
 
 from offleash.connections import api_key_from_env, client_options
 from offleash.errors import OffleashError
+from offleash.records.finish_reasons import is_failure, is_unfinished
 from offleash.settings.redaction import HIDDEN, keys_in_url, redacted_url, without_keys
 
 KEY = "OFFLEASH_API_KEY"
 CONCURRENT_REQUESTS = 8
+TEST_PROMPT = "Reply with OK."
 FIRST_PAUSE, _LONGEST_PAUSE, _LONGEST_RETRY_AFTER = 1.0, 30.0, 600.0
-_LARGEST_REPLY, _SECONDS_TO_CONNECT, _SHORTEST_REAL_KEY = 2**22, 10.0, 12
+_LARGEST_REPLY, _MOST_TOKENS, _SECONDS_TO_CONNECT, _SHORTEST_REAL_KEY = 64_000_000, 2**22, 10.0, 12
+_REFUSALS = (400, 403, 413, 422, 451)  # OpenRouter's moderation answers 403.
 
 
 @dataclass(frozen=True)
@@ -27,9 +31,13 @@ class ChatReply:
     content: str
     reasoning: str
     """Some servers take the reasoning out of the content, and give it in a field of its own."""
-    truncated: bool
+    finish_reason: str | None
     tokens: int
     """This is 0 if the server does not count them."""
+
+    @property
+    def truncated(self) -> bool:
+        return is_unfinished(self.finish_reason)
 
 
 @dataclass(frozen=True)
@@ -41,6 +49,11 @@ class Failure:
     status: int | None = None
     message: str = ""
     """This is the server's own explanation, without the keys that it may quote."""
+    refused: bool = False
+    """The fault may lie in this prompt alone, as in its length or its content."""
+
+    def __str__(self) -> str:
+        return f"{self.reason}." + f" It said: {self.message.rstrip('.')}." * bool(self.message)
 
 
 class ChatClient:
@@ -51,11 +64,11 @@ class ChatClient:
     ) -> None:
         self.name, self._address = redacted_url(url), f"{url}/chat/completions"
         self._timeout, self._timeout_flag, self._retries = timeout, timeout_flag, retries
-        self._key_variable, self._key = key_variable, api_key_from_env(key_variable)
+        self.key_variable, self._key = key_variable, api_key_from_env(key_variable)
         self._secrets = [*keys_in_url(url), self._key]
         limits = httpx.Timeout(timeout, connect=min(timeout, _SECONDS_TO_CONNECT))
         self._http = httpx.Client(timeout=limits, **client_options(url, self._key))
-        self._closed, self._not_before, self._replies = Event(), 0.0, 0
+        self._stopped, self._not_before, self._replies = Event(), 0.0, 0
 
     def ask(self, body: Mapping[str, Any]) -> ChatReply | Failure:
         """Send a request, and repeat it after pauses that double for as long as that may help."""
@@ -65,65 +78,85 @@ class ChatClient:
             outcome = self.ask_once(body)
             if isinstance(outcome, ChatReply) or not outcome.retryable or failures == self._retries:
                 return outcome
-            if self._closed.wait(min(FIRST_PAUSE * 2**failures, _LONGEST_PAUSE)):
+            if self._stopped.wait(min(FIRST_PAUSE * 2**failures, _LONGEST_PAUSE)):
                 return outcome
             # While other requests get through, a rate limit only sets the pace.
             failures += not (outcome.status == 429 and self._replies > replies)
 
     def ask_once(self, body: Mapping[str, Any]) -> ChatReply | Failure:
-        while (wait := self._not_before - time.monotonic()) > 0:
-            if self._closed.wait(wait):
-                return Failure("the command has ended", retryable=False)
+        while not self._stopped.is_set() and (wait := self._not_before - time.monotonic()) > 0:
+            self._stopped.wait(wait)
+        if self._stopped.is_set():
+            return Failure("the command has ended", retryable=False)
         try:
             response = self._post(body)
         except httpx.TimeoutException:
             return Failure(f"no reply came within {self._timeout_flag}", retryable=True)
         except httpx.RequestError as error:
             return Failure(type(error).__name__, retryable=True)
-        if response.status_code in (401, 403):
-            raise OffleashError(
-                f"The endpoint {self.name} wants another key. Put it in {self._key_variable}."
-            )
+        if response is None:
+            return Failure(f"its reply is over {_LARGEST_REPLY // 10**6} MB", retryable=False, refused=True)
         if not response.is_success:
-            return self._failure(response)
+            return self._failure(response, response.status_code, response.text)
         try:
-            completion = response.json()
-            if (ending := completion["choices"][0].get("finish_reason")) in ("error", "abort"):
-                return Failure(f"it ended a reply with {ending}", retryable=True)
-            reply = self._reply(completion)
+            return self._outcome(response)
         except (ValueError, LookupError, TypeError, AttributeError):
-            return Failure("its reply is not a chat completion", retryable=False)
-        self._replies += 1
-        return reply
+            return Failure("its reply is not a chat completion", False, message=self._quoted(response.text))
+
+    def stop(self) -> None:
+        """Send nothing more. The requests that are under way still get their replies."""
+        self._stopped.set()
 
     def close(self) -> None:
-        self._closed.set()
+        self.stop()
         self._http.close()
 
-    def _post(self, body: Mapping[str, Any]) -> httpx.Response:
-        """Post the request under an overall deadline, since httpx's timeout restarts with each chunk received."""
+    def _post(self, body: Mapping[str, Any]) -> httpx.Response | None:
+        """Post the request under an overall deadline, since httpx's timeout restarts with each chunk received.
+
+        Return None if the reply is too large.
+        """
         deadline, content = time.monotonic() + self._timeout, bytearray()
-        with self._http.stream("POST", self._address, json=body) as response:
+        # httpx's own encoder fails on half a character.
+        encoded, kind = json.dumps(body), {"Content-Type": "application/json"}
+        with self._http.stream("POST", self._address, content=encoded, headers=kind) as response:
             for chunk in response.iter_bytes():
                 content += chunk
-                if time.monotonic() > deadline or len(content) > _LARGEST_REPLY:
+                if len(content) > _LARGEST_REPLY:
+                    return None
+                if time.monotonic() > deadline:
                     raise httpx.ReadTimeout("")
         headers = {"Retry-After": response.headers.get("Retry-After", "")}
         return httpx.Response(response.status_code, headers=headers, content=bytes(content))
 
-    def _failure(self, response: httpx.Response) -> Failure:
-        status, wait = response.status_code, _seconds_to_wait(response.headers["Retry-After"])
-        reason, retryable = (
-            f"{status} {response.reason_phrase}",
-            status in (408, 429) or response.is_server_error,
-        )
+    def _outcome(self, response: httpx.Response) -> ChatReply | Failure:
+        """Read a 200. A gateway sends that status early, and then has only the body for an error."""
+        completion = response.json()
+        if error := completion.get("error") or completion["choices"][0].get("error"):
+            code, text = str(error.get("code")) if isinstance(error, dict) else "", json.dumps(error)
+            if code.isdecimal() and httpx.codes.is_error(int(code)):
+                return self._failure(response, int(code), text)
+            return Failure("its reply is an error", retryable=True, message=self._quoted(text))
+        if is_failure(ending := completion["choices"][0].get("finish_reason")):
+            return Failure(f"it ended a reply with {ending}", retryable=True)
+        reply = self._reply(completion)
+        self._replies += 1
+        return reply
+
+    def _failure(self, response: httpx.Response, status: int, text: str) -> Failure:
+        if status == 401:
+            raise OffleashError(f"The endpoint {self.name} wants another key. Put it in {self.key_variable}.")
+        wait = _seconds_to_wait(response.headers["Retry-After"])
+        reason = f"{status} {httpx.codes.get_reason_phrase(status)}".strip()
+        retryable = status in (408, 429) or httpx.codes.is_server_error(status)
         if wait > _LONGEST_RETRY_AFTER:
             reason, retryable = f"{reason}, and it asks to be left alone for {wait / 60:,.0f} minutes", False
         elif retryable:
             self._not_before = max(self._not_before, time.monotonic() + wait)
-        return Failure(
-            reason, retryable, status, " ".join(without_keys(response.text, self._secrets).split())[:400]
-        )
+        return Failure(reason, retryable, status, self._quoted(text), refused=status in _REFUSALS)
+
+    def _quoted(self, text: str) -> str:
+        return " ".join(without_keys(text, self._secrets).split())[:400]
 
     def _reply(self, completion: Any) -> ChatReply:
         choice, usage = completion["choices"][0], completion.get("usage") or {}
@@ -137,10 +170,8 @@ class ChatClient:
             content, reasoning = content.replace(self._key, HIDDEN), reasoning.replace(self._key, HIDDEN)
         if not (isinstance(content, str) and isinstance(reasoning, str)):
             raise TypeError
-        truncated = choice.get("finish_reason") == "length"
-        return ChatReply(
-            content, reasoning, truncated, min(int(usage.get("completion_tokens") or 0), _LARGEST_REPLY)
-        )
+        ending, tokens = choice.get("finish_reason"), int(usage.get("completion_tokens") or 0)
+        return ChatReply(content, reasoning, str(ending) if ending else None, min(tokens, _MOST_TOKENS))
 
 
 def _seconds_to_wait(retry_after: str) -> float:

@@ -5,12 +5,14 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
 from offleash.errors import OffleashError
-from offleash.records.columns import Columns, cell, is_blank, is_true, plain_name, structured
+from offleash.records.columns import Columns, cell, is_blank, is_missing, is_true, plain_name, structured
+from offleash.records.finish_reasons import is_unfinished
 from offleash.records.layouts.known import ANSWER_NAMES, COMPLETION_NAMES
 from offleash.records.layouts.reader import RowReader
 from offleash.records.layouts.table import Table
-from offleash.records.messages import as_reply
+from offleash.records.messages import as_messages, as_reply
 from offleash.records.problem import Problem
+from offleash.records.source_row import SOURCE_ROW
 from offleash.records.tables import Row
 from offleash.tasks.suites import holds_tests
 from offleash.tasks.verifiers.base import Attempt, Verdict, Verifier
@@ -19,6 +21,9 @@ from offleash.tasks.verifiers.functions import FunctionError
 from offleash.text.reasoning import opens_reasoning
 
 _RUN_TESTS = "Give --verifier code to run them in the sandbox."
+_MOST_TOKENS = 2**22
+# A spreadsheet writes FALSE in its own language.
+_NO = {"", "0", "0.0", "n", "no", "f", "false", "falsch", "falso", "faux", "none", "null", "nan", "na", "n/a"}
 
 
 def find_completions(table: Table, reader: RowReader, chosen: str | None) -> str | None:
@@ -48,7 +53,7 @@ def completion_cell(row: Row, column: str | None, grade_column: str | None = Non
     of the row suggests several.
     """
     value = cell(row.values, column)
-    if not (isinstance(value, str) and holds_several(items := structured(value))):
+    if SOURCE_ROW in row.values or not (isinstance(value, str) and holds_several(items := structured(value))):
         return value
     columns = Columns("", [row.values])
     grade = structured(cell(row.values, grade_column or columns.find([["correct"]])))
@@ -78,8 +83,13 @@ def for_each(value: Any, count: int, row: Row, counted: str = "completions") -> 
 
 
 def is_cut(value: Any) -> bool:
-    """Return whether a `truncated` or `finish_reason` value says that the length limit was hit."""
-    return is_true(value) or str(value).strip().lower() == "length"
+    """Return whether a `truncated` or `finish_reason` value says that the model did not end the reply itself."""
+    return plain_name(str(value)) not in _NO and is_unfinished(value)
+
+
+def starts_in_reasoning(stored: Any, problem: Problem) -> bool:
+    """Go by a row's `in_reasoning`, and only without one by its prompt, which a chat template may have closed."""
+    return opens_reasoning(problem.messages[-1]["content"]) if is_missing(stored) else is_true(stored)
 
 
 class Grader:
@@ -109,6 +119,7 @@ class Grader:
         self.failures: list[str] = []
         self._empty: list[str] = []
         self._with_tests: list[str] = []
+        self._passed_over: dict[str, None] = {}
         self._rows = 0
 
     def __call__(self, rows: Sequence[Row]) -> list[list[Verdict]]:
@@ -155,6 +166,18 @@ class Grader:
             notes.append(
                 f"Missing completions, graded as empty text: {len(self._empty):,} (first: {self._empty[0]})."
             )
+        if self._passed_over:
+            notes.append(
+                f"Samples that {' or '.join(self._passed_over)} had graded were now graded by a built-in "
+                "verifier, since a file cannot name code to run. Give --verifier to grade them as before."
+            )
+        source_rows = self._reader.source_rows
+        if source_rows and source_rows.lacking and self._chosen and self._chosen.reads_columns:
+            origin, names = next(iter(source_rows.lacking.items()))
+            notes.append(
+                f"Samples graded without their problem's longest columns: {len(source_rows.lacking):,} (first: "
+                f"{origin}, without {', '.join(names)}). Keep each problem's sample 0, which holds them."
+            )
         return notes
 
     def __enter__(self) -> Self:
@@ -170,16 +193,19 @@ class Grader:
             return self._chosen
         named = row.values.get(self._named)
         name = named if isinstance(named, str) and is_built_in(named) else verifier_for(gold)
+        if self._reader.source_rows and not is_missing(named) and named != name:
+            self._passed_over[str(named)] = None
         if name not in self._by_name:
             self._by_name[name] = make_verifier(name)
         return self._by_name[name]
 
     def _attempts(self, row: Row, problem: Problem) -> list[Attempt]:
         values = row.values
-        in_reasoning = is_true(values.get(self._in_reasoning)) or opens_reasoning(
-            problem.messages[-1]["content"]
-        )
-        texts = completions_in(completion_cell(row, self._completion), row.origin)
+        in_reasoning = starts_in_reasoning(values.get(self._in_reasoning), problem)
+        completion = completion_cell(row, self._completion)
+        if self._reader.source_rows and isinstance(completion, str) and self._truncated in values:
+            return [_as_sampled(row, problem, completion, in_reasoning, is_cut(values[self._truncated]))]
+        texts = completions_in(completion, row.origin)
         ends = [values.get(self._truncated), values.get(self._finish_reason)]
         cuts = [for_each(end, len(texts), row) for end in ends if end is not None]
         return [
@@ -196,3 +222,15 @@ class Grader:
                 return [verdict for attempt in attempts for verdict in self._verify(verifier, [attempt])]
             self.failures.append(str(error))
             return [Verdict(None)]
+
+
+def _as_sampled(row: Row, problem: Problem, completion: str, in_reasoning: bool, truncated: bool) -> Attempt:
+    """Return the attempt that one of Offleash's own samples was graded as."""
+    values = row.values
+    # In any other row, `history` is the problem's own column.
+    is_episode = not is_missing(values.get("played_in")) or "prompt_ids" in values
+    history = as_messages(values.get("history"), row.origin) if is_episode else None
+    ids, tokens = structured(values.get("completion_ids")), str(values.get("tokens"))
+    if not isinstance(ids, list):
+        ids = bytes(min(int(tokens), _MOST_TOKENS) if tokens.isdecimal() else 0)
+    return Attempt(problem, completion, ids, in_reasoning, truncated, history or ())

@@ -1,78 +1,146 @@
 """This module samples a task's problems at a chat endpoint, which takes messages and gives text."""
 
-from collections import deque
-from collections.abc import Generator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Generator, Mapping, Sequence
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from contextlib import closing
+from dataclasses import replace
 from itertools import islice
+from threading import Lock
 from typing import Any
 
 from offleash.errors import OffleashError
 from offleash.records.problem import Problem
 from offleash.records.rollout import Rollout, Stop, Turn
 from offleash.records.seeds import derive_seed
-from offleash.tasks.chat_client import CONCURRENT_REQUESTS, ChatClient, ChatReply
+from offleash.tasks.chat_client import CONCURRENT_REQUESTS, TEST_PROMPT, ChatClient, ChatReply, Failure
 from offleash.text.reasoning import reply_of
+from offleash.training.evaluation import Keep
 from offleash.training.task import GroupRequest, Task
 
 _REQUESTS_AHEAD = 4 * CONCURRENT_REQUESTS
+_SECONDS_FOR_LAST_REPLIES = 1
 # A server that refuses one of these fields names it. OpenAI's reasoning models want the first under another name.
 _INSTEAD = {"max_tokens": "max_completion_tokens", "seed": None}
 
+_Send = Callable[[Mapping[str, Any]], ChatReply | Failure]
+
 
 class ChatSampler:
-    """Each sample is a request of its own, since servers differ in what they do with `n`."""
+    """Each sample is a request of its own, since servers differ in what they do with `n`.
 
-    def __init__(self, client: ChatClient, model: str) -> None:
-        self._client, self._model = client, model
-        self._refused: set[str] = set()
+    A request that fails gives no sample, and the others go on for as long as the endpoint works.
+    """
+
+    def __init__(self, client: ChatClient, model: str, seed: int) -> None:
+        self._client, self._model, self._seed = client, model, seed
+        self._unknown_fields: set[str] = set()
+        self._failures: list[tuple[Problem, Failure]] = []
+        self._failures_in_a_row, self._lock = 0, Lock()
+        self._fatal: OffleashError | None = None
 
     def generate(
-        self, task: Task, group_requests: Sequence[GroupRequest], seed: int
-    ) -> Generator[Rollout, None, None]:
-        """Yield the rollouts in order. The reward pipeline has not scored them yet."""
-        threads = ThreadPoolExecutor(CONCURRENT_REQUESTS)
-        submitted = (
-            (
-                request,
-                sample,
-                threads.submit(
-                    self._ask, task, request.problem, derive_seed(seed, request.problem.id, sample)
-                ),
-            )
-            for request in group_requests
-            for sample in request.samples
-        )
-        try:
-            pending = deque(islice(submitted, _REQUESTS_AHEAD))
-            while pending:
-                request, sample, reply = pending.popleft()
-                yield _rollout(task, request, sample, reply.result())
-                pending.extend(islice(submitted, 1))
-        finally:
-            threads.shutdown(wait=False, cancel_futures=True)
+        self, task: Task, group_requests: Sequence[GroupRequest], keep: Keep
+    ) -> Generator[list[Rollout], None, None]:
+        """Yield the rollouts as they arrive. If anything interrupts that, `keep` gets those not yet saved."""
+        wanted = ((request, sample) for request in group_requests for sample in request.samples)
+        unsaved: dict[tuple[str, int], tuple[GroupRequest, Rollout]] = {}
 
-    def _ask(self, task: Task, problem: Problem, seed: int) -> ChatReply:
-        body = self._body(task, problem, seed)
-        outcome = self._client.ask(body)
+        def fetch(request: GroupRequest, sample: int) -> None:
+            if reply := self._reply(task, request.problem, sample):
+                unsaved[request.problem.id, sample] = request, _rollout(request, sample, reply)
+
+        threads = ThreadPoolExecutor(CONCURRENT_REQUESTS)
+        running: set[Future[None]] = set()
+        try:
+            while True:
+                room = 0 if self._fatal else _REQUESTS_AHEAD - len(running)
+                running.update(threads.submit(fetch, *each) for each in islice(wanted, room))
+                if not running:
+                    break
+                done, running = wait(running, return_when=FIRST_COMPLETED)
+                for future in done:
+                    future.result()
+                arrived = unsaved.copy()
+                yield [_played(task, *each) for each in arrived.values()]
+                for key in arrived:
+                    del unsaved[key]
+        except BaseException:
+            try:
+                self._client.stop()
+                wait(running, _SECONDS_FOR_LAST_REPLIES)
+            finally:
+                keep([rollout for _, rollout in unsaved.copy().values()])
+            raise
+        finally:
+            threads.shutdown(wait=False)
+        if self._fatal:
+            raise self._fatal
+
+    def shortfall(self, has_samples: bool) -> list[str]:
+        """Return a warning about the refused requests. Raise if others failed, or if nothing was answered."""
+        for problem, failure in self._failures:
+            if not (failure.refused and has_samples):
+                raise self._error(problem, failure)
+        if not self._failures:
+            return []
+        problem, failure = self._failures[0]
+        problems = len({problem.id for problem, _ in self._failures})
+        return [
+            f"Samples that the endpoint refused, and that the figures leave out: {len(self._failures):,}, "
+            f"of {problems:,} of the problems (first: {problem.origin}): {failure}"
+        ]
+
+    def _reply(self, task: Task, problem: Problem, sample: int) -> ChatReply | None:
+        try:
+            outcome = self._ask(self._client.ask, task, problem, sample, self._unknown_fields)
+            if isinstance(outcome, ChatReply):
+                self._failures_in_a_row = 0
+                return outcome
+            with self._lock:
+                self._failures.append((problem, outcome))
+                self._failures_in_a_row += 1
+                if not self._may_go_on(task, problem, outcome):
+                    raise self._error(problem, outcome)
+        except OffleashError as error:
+            self._fatal = self._fatal or error
+            self._client.stop()
+        return None
+
+    def _may_go_on(self, task: Task, problem: Problem, failure: Failure) -> bool:
+        """Return whether the fault may be the prompt's. After 8, 16, 32… in a row, a harmless one is tried."""
+        if not (failure.refused or failure.retryable):
+            return False
+        if self._failures_in_a_row < CONCURRENT_REQUESTS or self._failures_in_a_row.bit_count() > 1:
+            return True
+        harmless = replace(problem, prompt=[{**each, "content": TEST_PROMPT} for each in problem.messages])
+        send = self._client.ask if failure.refused else self._client.ask_once
+        return isinstance(self._ask(send, task, harmless, 0, self._unknown_fields), ChatReply)
+
+    def _ask(
+        self, send: _Send, task: Task, problem: Problem, sample: int, unknown: set[str]
+    ) -> ChatReply | Failure:
+        body = self._body(task, problem, sample, unknown)
+        outcome = send(body)
         if isinstance(outcome, ChatReply):
-            return outcome
-        if outcome.status in (400, 422):
+            # Only a success shows that the fields were at fault, since a refusal may quote the whole request.
+            self._unknown_fields = self._unknown_fields | unknown
+        elif outcome.status in (400, 422):
             for name, instead in _INSTEAD.items():
                 if name in body and (instead or name) in outcome.message:
-                    self._refused.add(name)
-                    return self._ask(task, problem, seed)
+                    return self._ask(send, task, problem, sample, unknown | {name})
+        return outcome
+
+    def _error(self, problem: Problem, failure: Failure) -> OffleashError:
         remedy = (
             "Repeat the command once it is back, and it goes on from what was saved"
-            if outcome.retryable or outcome.status == 429
-            else "Check --server, --model and the sampling flags"
+            if failure.retryable or failure.status == 429
+            else f"Check --server, --model, the sampling flags and the key in {self._client.key_variable}"
         )
-        said = f" It said: {outcome.message.rstrip('.')}." if outcome.message else ""
-        raise OffleashError(
-            f"The endpoint {self._client.name} failed on {problem.origin}: {outcome.reason}.{said} {remedy}."
+        return OffleashError(
+            f"The endpoint {self._client.name} failed on {problem.origin}: {failure} {remedy}."
         )
 
-    def _body(self, task: Task, problem: Problem, seed: int) -> dict[str, Any]:
+    def _body(self, task: Task, problem: Problem, sample: int, unknown: set[str]) -> dict[str, Any]:
         sampling, style = task.sampling, task.prompter.style
         fields = {
             "model": self._model,
@@ -80,25 +148,30 @@ class ChatSampler:
             "max_tokens": sampling.max_new_tokens,
             "temperature": sampling.temperature,
             "top_p": sampling.top_p,
-            "seed": seed % 2**31,
+            "seed": derive_seed(self._seed, problem.id, sample) % 2**31,
             # Not every server knows these three, so they are sent only where the user has asked for them.
             "top_k": sampling.top_k or None,
             "stop": style.get("stop"),
             "chat_template_kwargs": style.get("template_option"),
         }
-        named = {_INSTEAD[name] if name in self._refused else name: value for name, value in fields.items()}
+        named = {_INSTEAD[name] if name in unknown else name: value for name, value in fields.items()}
         return {name: value for name, value in named.items() if name and value is not None}
 
 
-def _rollout(task: Task, request: GroupRequest, sample: int, reply: ChatReply) -> Rollout:
-    problem, text = request.problem, reply.content
+def _rollout(request: GroupRequest, sample: int, reply: ChatReply) -> Rollout:
+    text = reply.content
     if reply.reasoning:
-        # Reasoning that the limit cut off stays open, so that nothing in it is taken for an answer.
+        # Reasoning that was cut off stays open, so that nothing in it is taken for an answer.
         text = f"<think>{reply.reasoning}" + f"</think>{text}" * (bool(text) or not reply.truncated)
-    with closing(task.environment.open(problem, derive_seed(request.env_seed, problem.id))) as episode:
-        if not reply.truncated:
-            episode.step(reply_of(text))
-        verdict = episode.verdict()
     turn = Turn((0,) * reply.tokens)  # Only their number is known.
     stop: Stop = "length" if reply.truncated else "end"
-    return Rollout(f"{request.key}-{sample}", problem, sample, (), (turn,), text, stop, verdict=verdict)
+    key = f"{request.key}-{sample}"
+    return Rollout(key, request.problem, sample, (), (turn,), text, stop, finish_reason=reply.finish_reason)
+
+
+def _played(task: Task, request: GroupRequest, rollout: Rollout) -> Rollout:
+    problem = request.problem
+    with closing(task.environment.open(problem, derive_seed(request.env_seed, problem.id))) as episode:
+        if not rollout.truncated:
+            episode.step(reply_of(rollout.text))
+        return replace(rollout, verdict=episode.verdict())

@@ -1,6 +1,6 @@
 """This module samples a task's problems into a file. If it is interrupted, a later call completes the file."""
 
-import json
+import inspect
 import time
 from collections.abc import Callable, Generator, Mapping, Sequence
 from contextlib import closing
@@ -12,11 +12,11 @@ from offleash.audits.tallying import full_tally
 from offleash.engine.learner import Learner
 from offleash.engine.sampling.base import Sampler
 from offleash.lab.exact import exact_columns
-from offleash.records.columns import plain_name
 from offleash.records.files import append_rows, drop_torn_line, sync, whole_rows
 from offleash.records.graded_by import GRADED_BY
 from offleash.records.rollout import Rollout
 from offleash.records.run import RunFolder, by_step
+from offleash.records.source_row import with_source_row
 from offleash.records.tally import Tally
 from offleash.rewards.pipeline import RewardPipeline
 from offleash.training.progress import Progress
@@ -24,14 +24,27 @@ from offleash.training.regrading import regrade_file
 from offleash.training.task import GroupRequest, Task
 
 _SECONDS_BETWEEN_WRITES = 2
-_LONGEST_CARRIED_COLUMN = 2000
-_EPISODE_COLUMNS = ("opening", "history", "feedback")
 
-Generate = Callable[[Task, Sequence[GroupRequest]], Generator[Rollout, None, None]]
+Keep = Callable[[Sequence[Rollout]], None]
+"""Saves rollouts without grades, where they cannot be sampled again for free."""
+Generate = Callable[[Task, Sequence[GroupRequest], Keep], Generator[list[Rollout], None, None]]
+"""Yields batches of rollouts, and each is graded and saved before the next is asked for."""
 
 
 def generating_with(sampler: Sampler, seed: int) -> Generate:
-    return lambda task, group_requests: task.generate(sampler, group_requests, seed)
+    def generate(
+        task: Task, group_requests: Sequence[GroupRequest], keep: Keep
+    ) -> Generator[list[Rollout], None, None]:
+        batch, began = [], time.monotonic()
+        with closing(task.generate(sampler, group_requests, seed)) as stream:
+            for rollout in stream:
+                batch.append(rollout)
+                if time.monotonic() - began > _SECONDS_BETWEEN_WRITES:
+                    yield batch
+                    batch, began = [], time.monotonic()
+        yield batch
+
+    return generate
 
 
 def provenance_columns(task: Task, **more: Any) -> dict[str, Any]:
@@ -55,8 +68,7 @@ def fill_samples(
     stamp: Mapping[str, Any],
 ) -> Tally:
     """Append the samples that the file lacks, and return the tally of all. Only the new samples are timed."""
-    drop_torn_line(path)
-    done = {(row["id"], row["sample"]) for row in whole_rows(path)}
+    done = _saved(path)
     group_requests = [
         GroupRequest("eval", problem, missing)
         for problem in task.problems
@@ -70,24 +82,27 @@ def fill_samples(
         if learner and not task.environment.name
         else {}
     )
-    pending: list[Rollout] = []
-    written_at, new_samples, sampling_seconds = time.monotonic(), total - made, 0.0
+
+    def keep(rollouts: Sequence[Rollout]) -> None:
+        saved = _saved(path)
+        unsaved = (each for each in rollouts if (each.problem.id, each.sample) not in saved)
+        # Without fingerprints, they are graded when the command is repeated.
+        append_rows(path, (_row(each, stamp, task.pipeline) | {GRADED_BY: {}} for each in unsaved))
+
+    written_at, new_samples, sampling_seconds = time.monotonic(), 0, 0.0
     progress.working(f"evaluating {task.name}", made, total)
-    with closing(generate(task, group_requests)) as stream:
-        for rollout in stream:
-            pending.append(rollout)
-            made += 1
-            progress.working(f"evaluating {task.name}", made, total)
-            if made == total or time.monotonic() - written_at > _SECONDS_BETWEEN_WRITES:
-                sampling_seconds += time.monotonic() - written_at
-                scored = task.pipeline([(each,) for each in pending])
-                rows = (
-                    _row(each, {**exact.get(each.problem.id, {}), **stamp}, task.pipeline)
-                    for (each,) in scored
-                )
-                append_rows(path, rows)
-                pending, written_at = [], time.monotonic()
-    sync(path)
+    with closing(generate(task, group_requests, keep)) as stream:
+        for batch in filter(None, stream):
+            sampling_seconds += time.monotonic() - written_at
+            scored = task.pipeline([(each,) for each in batch])
+            rows = (
+                _row(each, {**exact.get(each.problem.id, {}), **stamp}, task.pipeline) for (each,) in scored
+            )
+            append_rows(path, rows)
+            new_samples, written_at = new_samples + len(batch), time.monotonic()
+            progress.working(f"evaluating {task.name}", made + new_samples, total)
+    if new_samples:
+        sync(path)
     wanted = {problem.id for problem in task.problems}
     result = full_tally(
         row for row in whole_rows(path) if row["id"] in wanted and row["sample"] < task.samples
@@ -124,18 +139,14 @@ def regrade_evaluations(run: RunFolder, task: Task, progress: Progress) -> None:
             regrade_file(path, task, progress)
 
 
+def _saved(path: Path) -> set[tuple[str, int]]:
+    drop_torn_line(path)
+    return {(row["id"], row["sample"]) for row in whole_rows(path)}
+
+
 def _row(rollout: Rollout, stamp: Mapping[str, Any], pipeline: RewardPipeline) -> dict[str, Any]:
-    """Return a row with the sample, its stamp, and the problem's short columns, such as level or subject."""
     row = {**rollout.sample_row(), **({"reward": rollout.reward} if pipeline.rewards else {}), **stamp}
     row[GRADED_BY] = pipeline.graded_by(rollout.problem)
-    taken = set(map(plain_name, (*row, "measures", *(_EPISODE_COLUMNS if "played_in" in stamp else ()))))
-    problem = rollout.problem
-    for name, value in problem.columns.items():
-        repeats = isinstance(value, str | list) and value in (
-            problem.prompt,
-            problem.answer,
-            problem.demonstration,
-        )
-        if not repeats and len(json.dumps(value, default=str)) <= _LONGEST_CARRIED_COLUMN:
-            row[f"source_{name}" if plain_name(name) in taken else name] = value
-    return row
+    if any("completion_ids" in inspect.signature(each.callable).parameters for each in pipeline.functions):
+        row["completion_ids"] = rollout.ids
+    return with_source_row(row, rollout.problem)

@@ -7,12 +7,14 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from offleash.engine.chat_prompts import ChatPrompter
 from offleash.records.files import json_line, replacing, whole_rows
 from offleash.records.graded_by import GRADED_BY, differences, graded_by_of
 from offleash.records.layouts.table import batches
 from offleash.records.problem import Problem
 from offleash.records.rollout import Rollout, Stop, Turn, Verdict
 from offleash.records.seeds import derive_seed
+from offleash.records.source_row import with_source_row, without_source_row
 from offleash.tasks.environments.base import EpisodeVerifier
 from offleash.text.reasoning import reply_of
 from offleash.training.progress import Progress
@@ -29,12 +31,15 @@ def regrade_file(path: Path, task: Task, progress: Progress, others: Sequence[Pr
     problems = {problem.id: problem for problem in (*others, *task.problems)}
 
     changes = partial(_changes, problems, task)
-    changed = dict.fromkeys(change for row in whole_rows(path) for change in changes(row))
-    if not changed:
+    was_graded = {
+        (change, bool(graded_by_of(row))): None for row in whole_rows(path) for change in changes(row)
+    }
+    if not was_graded:
         return
-    progress.note(
-        f"The stored samples of {task.name} are graded again, since {' and '.join(changed)} changed."
-    )
+    if changed := [change for change, graded in was_graded if graded]:
+        progress.note(
+            f"The stored samples of {task.name} are graded again, since {' and '.join(changed)} changed."
+        )
     with replacing(path) as draft, draft.open("w", encoding="utf-8") as file:
         for batch in batches(whole_rows(path), _ROWS_AT_ONCE):
             stale = [index for index, row in enumerate(batch) if changes(row)]
@@ -69,19 +74,21 @@ def _changes(problems: Mapping[str, Problem], task: Task, row: Row) -> list[str]
 
 def _with_grade(row: Row, rollout: Rollout, task: Task) -> Row:
     pipeline, graded = task.pipeline, rollout.sample_row()
-    kept = {name: value for name, value in row.items() if name in graded or name not in _GRADE_COLUMNS}
+    own = without_source_row(row)
+    kept = {
+        name: value for name, value in (own or row).items() if name in graded or name not in _GRADE_COLUMNS
+    }
     kept |= {name: graded[name] for name in _GRADE_COLUMNS if name in graded}
     if pipeline.rewards:
         kept["reward"] = rollout.reward
-    return kept | {
+    kept |= {
         "verifier": pipeline.verifier and pipeline.verifier.name,
         GRADED_BY: pipeline.graded_by(rollout.problem),
     }
+    return with_source_row(kept, rollout.problem) if own else kept
 
 
 def _rollout(row: Row, problem: Problem, task: Task) -> Rollout:
-    # Stored samples have no token ids. Only users' functions read them, so tokenize only for those.
-    ids = task.scripted(problem, row["completion"]).ids if task.pipeline.functions else ()
     stop: Stop = "length" if row["truncated"] else "end"
     history = tuple(row.get("history", ()))
     rollout = Rollout(
@@ -89,7 +96,7 @@ def _rollout(row: Row, problem: Problem, task: Task) -> Rollout:
         problem,
         row["sample"],
         (),
-        (Turn(ids),),
+        (Turn(_ids(row, problem, task) if task.pipeline.functions else ()),),
         row["completion"],
         stop,
         row["in_reasoning"],
@@ -98,6 +105,15 @@ def _rollout(row: Row, problem: Problem, task: Task) -> Rollout:
     if isinstance(task.pipeline.verifier, EpisodeVerifier):
         return replace(rollout, verdict=_replayed(rollout, row["tokens"], task))
     return rollout
+
+
+def _ids(row: Row, problem: Problem, task: Task) -> tuple[int, ...]:
+    """Return the completion's ids, which only users' functions read."""
+    if isinstance(row.get("completion_ids"), list):
+        return tuple(row["completion_ids"])
+    if isinstance(task.prompter, ChatPrompter):
+        return (0,) * int(row["tokens"])
+    return task.scripted(problem, row["completion"]).ids
 
 
 def _replayed(rollout: Rollout, tokens: int, task: Task) -> Verdict | None:
@@ -109,7 +125,8 @@ def _replayed(rollout: Rollout, tokens: int, task: Task) -> Verdict | None:
             if not (observations := episode.step(reply_of(reply, rollout.in_reasoning))):
                 return episode.verdict()
             tokens += len(task.prompter.dialogue.between_turns(observations)[0])
-        # A reply that the length limit truncated was never sent to the environment.
-        if not (rollout.truncated and tokens >= task.sampling.max_new_tokens):
+        # A reply that was cut off never reached the environment. An endpoint may cut one at any length.
+        is_at_limit = tokens >= task.sampling.max_new_tokens or isinstance(task.prompter, ChatPrompter)
+        if not (rollout.truncated and is_at_limit):
             episode.step(reply_of(last, rollout.in_reasoning))
         return episode.verdict()

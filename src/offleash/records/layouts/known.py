@@ -110,10 +110,10 @@ class KnownLayout:
     grade: str | None = None
 
 
-TRL_LOGS, VERL_LOGS = "TRL's logs", "verl's logs"
+OWN_SAMPLES, TRL_LOGS, VERL_LOGS = "Offleash's samples", "TRL's logs", "verl's logs"
 LAYOUTS = (
     KnownLayout(
-        "Offleash's samples",
+        OWN_SAMPLES,
         ("id", "sample", "prompt", "completion", "answer", "outcome"),
         prompt="prompt",
         whole=True,

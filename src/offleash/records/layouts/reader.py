@@ -24,6 +24,7 @@ from offleash.records.layouts.table import Table
 from offleash.records.layouts.templates import Template
 from offleash.records.messages import as_prompt
 from offleash.records.problem import Message, Problem, Prompt, prompt_text
+from offleash.records.source_row import SourceRows
 from offleash.records.tables import Row
 
 _IMPORT = re.compile(r"^(?:from [\w.]+ )?import [\w.*(), ]+\r?$", re.MULTILINE)
@@ -74,6 +75,9 @@ class RowReader:
         missing part.
         """
         self._table, self._layout, self._of_samples = table, layout, of_samples
+        is_own = of_samples and any(each.name == known.OWN_SAMPLES for each in table.layouts)
+        self.source_rows = SourceRows(table.again) if is_own else None
+        """This is None unless the rows are samples that Offleash wrote."""
         columns = table.columns
         self._template = None if layout.prompt_template is None else Template(layout.prompt_template, columns)
         if self._template and not self._template.fields:
@@ -174,7 +178,7 @@ class RowReader:
     def problem(self, row: Row) -> Problem:
         """Return the problem that a sample answers, without an id or a demonstration."""
         question = self.question(row)
-        return Problem(
+        problem = Problem(
             "",
             question.prompt,
             self.gold(row, question),
@@ -183,6 +187,9 @@ class RowReader:
             ground_truth=self.ground_truth(row),
             was_text=question.was_text,
         )
+        if self.source_rows:
+            return self.source_rows.restored(problem, with_gold=not self._layout.answer_column)
+        return problem
 
     def _question_columns(self) -> tuple[list[str], str, list[str]]:
         """Return the question's columns, their separator, and the columns that --prompt-column excludes."""
