@@ -346,4 +346,6 @@ def test_the_committed_studies_can_run(file, tmp_path, tmp_path_factory, request
         if settings.env == "bugfix":
             request.getfixturevalue("sandbox")
             options = with_generated_bugs(variant.options, tmp_path_factory.mktemp("bugs"))
+        if not settings.model.startswith("lab:"):  # The tests download nothing.
+            options["model"] = tiny.save(tmp_path_factory.mktemp("model"), max_position_embeddings=2**15)
         study_jobs.check(replace(variant, options=options), None, 0, tmp_path)
