@@ -14,12 +14,13 @@ from rivals import print_table
 import offleash
 
 STUDY = tomllib.loads((Path(__file__).parents[1] / "studies" / "sums.toml").read_text())
+[LR] = STUDY["arms"]["MaxRL"]["sweep"]["lr"]
 GAP = "sampling/sampling_logp_difference/mean"
 
 
 def row_of(precision: str, seed: int, out: Path) -> list[object]:
-    options = STUDY["settings"] | STUDY["arms"]["MaxRL"] | {"steps": STUDY["budget"]["steps"], "seed": seed}
-    run = offleash.train(**options, precision=precision, out=out / f"{precision}-{seed}", quiet=True)
+    options = STUDY["settings"] | {"lr": LR, "steps": STUDY["budget"]["steps"], "seed": seed}
+    run = offleash.train("maxrl", **options, precision=precision, out=out / f"{precision}-{seed}", quiet=True)
     exact = offleash.evaluate(
         model=run.model,
         task="sums",
@@ -40,5 +41,5 @@ if __name__ == "__main__":
     parser.add_argument("--seeds", nargs="+", type=int, default=STUDY["seeds"])
     given = parser.parse_args()
     print(this_processor())
-    rows = [row_of(precision, seed, given.out) for precision in given.precisions for seed in given.seeds]
+    rows = [row_of(precision, seed, given.out) for seed in given.seeds for precision in given.precisions]
     print_table(("Precision", "Seed", "pass@1", "pass@256", "Mean gap", "Largest of a step"), rows)
