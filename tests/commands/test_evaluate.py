@@ -88,3 +88,12 @@ def test_grade_agrees_with_eval(options, task):
         template_option={"enable_thinking": True},
     )
     assert offleash.grade(result.out).rows == tiny.rows(result.out)
+
+
+@pytest.mark.parametrize(("first", "then"), [("bfloat16", "float32"), ("float32", "bfloat16")])
+def test_a_samples_file_keeps_its_precision(model_folder, problems_file, tmp_path, first, then):
+    asked = {"model": model_folder, "data": problems_file, "max_new_tokens": 2, "out": tmp_path / "s.jsonl"}
+    offleash.evaluate(**asked, precision=first)
+    with pytest.raises(OffleashError, match=f"sampled with --precision {first}"):
+        offleash.evaluate(**asked, precision=then, samples=2)
+    assert {row["precision"] for row in tiny.rows(offleash.evaluate(**asked, samples=2).out)} == {first}

@@ -175,7 +175,7 @@ def test_the_learning_rate_never_rises_when_a_run_is_extended(options, schedule)
 def test_the_chosen_step_is_reported_from_other_samples_than_those_that_chose_it(options, monkeypatch):
     options |= {"steps": 4, "eval_every": 2, "eval_samples": 8}
     plain = offleash.train("grpo", **options | {"out": options["out"].with_name("plain")}).run
-    monkeypatch.setattr(CheckpointSelector, "best", lambda self: 2)
+    monkeypatch.setattr(CheckpointSelector, "best_saved", lambda self: 2)
     result = offleash.train("grpo", **options, max_accuracy_loss=100)
     for name in ("held-out/step-000000.jsonl", "held-out/step-000002.jsonl"):
         chose, reported = (tiny.rows(result.run / folder / name) for folder in ("selection", "evals"))

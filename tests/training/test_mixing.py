@@ -159,8 +159,7 @@ def test_a_sources_own_settings_are_neither_changed_nor_dropped_in_silence(optio
     assert run.evaluations.keys() == {"problems", "training-set"}
     with pytest.raises(OffleashError, match=r"verifier_threshold was 0\.5 and is now 0\.9"):
         offleash.train("grpo", **options | {"data": [sources[0], sources[1] | {"verifier_threshold": 0.9}]})
-    with pytest.raises(OffleashError, match="had their own --instruction"):
-        offleash.evaluate(model=run.run, data=named, dry_run=True)
+    assert "Go." in offleash.evaluate(model=run.run, data=named, dry_run=True).prompt
     assert (
         offleash.evaluate(model=run.run, data=sources, dry_run=True).problems.keys() == run.evaluations.keys()
     )

@@ -18,16 +18,16 @@ from offleash.assembly.problem_sets import (
     without_trained,
 )
 from offleash.assembly.samples_file import style_of
-from offleash.assembly.sources import sources_of
+from offleash.assembly.sources import Source, sources_of
 from offleash.assembly.task_defaults import task_defaults, task_defaults_note
 from offleash.assembly.tasks import make_task, penalised, pipeline_for
-from offleash.assembly.trained_on import run_of, trained_on
+from offleash.assembly.trained_on import trained_on
 from offleash.engine.devices import choose_device
 from offleash.engine.models import ModelSource
 from offleash.engine.sampling.base import Sampling
 from offleash.errors import OffleashError
 from offleash.records.problem import Problem
-from offleash.records.run import RunFolder
+from offleash.records.run import RunFolder, run_of
 from offleash.settings import EvalSettings, ModelSettings, as_json
 from offleash.tasks.environments.base import PosedProblems
 from offleash.tasks.overlap import ProblemIndex
@@ -71,16 +71,16 @@ def plan_evaluation(
     as_begun = begun is not None and "include_trained" not in begun
     if begun and not given.template_date and (pinned := style_of(begun).get("template_date")):
         given = given.model_copy(update={"template_date": pinned})
-    if begun and not given.precision and on_a_cpu:
-        given = given.model_copy(update={"precision": begun.get("precision", "float32")})
+    # A file without this column was sampled in float32, or on a GPU in a precision that it does not say.
+    precision = begun and begun.get("precision", "float32" if on_a_cpu else None)
+    if precision and not given.precision:
+        given = given.model_copy(update={"precision": precision})
     defaults_from = None if as_begun or given.no_run_settings else run
     given = _with_task_defaults(given, defaults_from, begun, progress)
 
     sources, plans, taken = sources_of(given), [], set[str]()
-    if defaults_from:
-        run_defaults.check_sources_are_described(defaults_from, [source.settings for source in sources])
     for source in sources:
-        settings, problems, verifier = _problems(source.settings, defaults_from, progress, stack)
+        settings, problems, verifier = _problems(source, defaults_from, progress, stack)
         problems = source.labelled(problems, taken)
         settings = with_precision(settings, model) if model else settings
         asked, warnings = _asked(problems, trained, settings, as_begun)
@@ -90,7 +90,7 @@ def plan_evaluation(
         stamp = provenance_columns(task, seed=settings.seed)
         graders = {name: getattr(settings, name) for name in ("judge", "judge_model", "true_check")}
         stamp |= as_json({name: value for name, value in graders.items() if value})
-        if on_a_cpu and settings.precision != "float32" and not settings.uses_servers:
+        if (precision or not begun) and not settings.uses_servers:
             stamp["precision"] = settings.precision
         if (trained or run) and not as_begun:
             stamp["include_trained"] = settings.include_trained
@@ -152,10 +152,11 @@ def _with_task_defaults(
 
 
 def _problems(
-    given: EvalSettings, run: RunFolder | None, progress: Progress, stack: ExitStack
+    source: Source[EvalSettings], run: RunFolder | None, progress: Progress, stack: ExitStack
 ) -> tuple[EvalSettings, PosedProblems, Verifier | None]:
     """Read the problems under as many of the run's settings as fit them."""
-    choices = run_defaults.defaults_from(run, given) if run else [{}]
+    given = source.settings
+    choices = run_defaults.defaults_from(run, given, source.name) if run else [{}]
     faults = []
     for defaults in choices:
         try:

@@ -1,11 +1,12 @@
 """A run is evaluated on the sets that it names, or else on problems that are held out of training."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from offleash.assembly.problem_sets import read_problems, set_names, with_verifier, without_trained
+from offleash.assembly.sources import COLUMNS, PROMPTS, prompts_of_task, settings_of_like_source, sources_of
 from offleash.engine.sampling.base import Sampling
 from offleash.errors import OffleashError
 from offleash.records.seeds import digest
@@ -18,7 +19,6 @@ from offleash.training.progress import Progress
 HELD_OUT = "held-out"
 _MOST_HELD_OUT = 64
 _NONE_LEFT = "Give --eval-data with other problems, or --no-eval"
-_LAYOUT = ("prompt_column", "answer_column", "prompt_template")
 _INHERITED = ("verifier", "verifier_threshold", "true_check", *EnvironmentSettings.model_fields)
 
 
@@ -28,6 +28,8 @@ class EvalProblems:
     problems: PosedProblems
     verifier: Verifier | None
     own: EvalSet | None = None
+    prompts: Mapping[str, Any] = field(default_factory=dict)
+    """The prompt settings in which a named set differs from the run."""
 
 
 def named_eval_sets(
@@ -35,12 +37,19 @@ def named_eval_sets(
 ) -> Iterator[EvalProblems]:
     """Yield the sets of --eval-data, without the problems that the starting model was `trained` on."""
     names = set_names(settings.eval_data, "Give --eval-data NAME=FILE")
+    sources = {each.name: each.own for each in sources_of(settings) if each.name}
     for name, own in zip(names, settings.eval_data, strict=True):
-        inherited = {key: getattr(settings, key) for key in _INHERITED}
-        own = own.model_copy(
-            update={key: value for key, value in inherited.items() if key not in own.model_fields_set}
+        remedy = (
+            f"Name the set {name} after the source that it is like ({', '.join(sources)}), as --eval-data NAME=FILE, "
+            "or give it these settings in a --config file"
         )
-        layout = {key: getattr(settings, key) for key in _LAYOUT if key not in own.model_fields_set}
+        like = settings_of_like_source(sources, dict(settings), name, own, remedy)
+        given = {key: getattr(own, key) for key in own.model_fields_set}
+        taken = {key: getattr(settings, key) for key in (*_INHERITED, *COLUMNS)} | like
+        taken = {key: value for key, value in taken.items() if key not in given}
+        layout = {key: taken.pop(key) for key in COLUMNS if key in taken}
+        own = own.model_copy(update=prompts_of_task(own.task, settings) | taken | given)
+        prompts = {key: getattr(own, key) for key in PROMPTS if key in own.model_fields_set}
         try:
             problems = read_problems(own.model_copy(update=layout), "test", settings.hiding_templates())
         except OffleashError:  # It need not have the training file's columns.
@@ -49,7 +58,7 @@ def named_eval_sets(
         problems, verifier = with_verifier(
             problems, own, progress, stack, optional=optional, golds_are_optional=optional
         )
-        yield EvalProblems(name, without_trained(problems, trained, _NONE_LEFT), verifier, own)
+        yield EvalProblems(name, without_trained(problems, trained, _NONE_LEFT), verifier, own, prompts)
 
 
 def held_out(

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from offleash.assembly.trained_on import record_checkpoint
 from offleash.engine.adapter_base import point_adapter_at, record_base_weights
 from offleash.engine.models import ModelSource, base_files, find_model, fingerprint, load_model
 from offleash.engine.trainable import make_trainable
@@ -74,9 +75,11 @@ def _model_at(run: RunFolder, step: int, progress: Progress) -> Path:
         run.models_folder.mkdir(exist_ok=True)
         with replacing_folder(target) as draft:
             save_pretrained(model, source, draft)
+            record_checkpoint(draft, source, run)
             (draft / _MADE_FROM).write_text(json.dumps(written))
-            if hasattr(model, "peft_config") and (base := Path(base_files(source)[0])).is_dir():
-                point_adapter_at(draft, base)
+            if hasattr(model, "peft_config"):
+                if (base := Path(base_files(source)[0])).is_dir():
+                    point_adapter_at(draft, base)
                 record_base_weights(draft, base_weights)
     return target
 
@@ -88,7 +91,7 @@ def _like_the_runs_model(run: RunFolder, progress: Progress) -> tuple[ModelSourc
         return source, load_model(source, torch.device("cpu")), source.base_weights
     config = run.config()
     start = config["model"]
-    name = run.base_folder if run.base_folder.is_dir() else start["name"]
+    name = run.starting_model()
     source = locate_model(name, None, start["revision"], progress)
     model = load_model(source, torch.device("cpu"))
     if fingerprint(model) != start["weights"]:

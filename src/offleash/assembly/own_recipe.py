@@ -1,11 +1,9 @@
 """A user's own recipe is checked here, so that its mistakes are named before the loop trips over them."""
 
-import inspect
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
-from types import CodeType
 from typing import Any
 
 from offleash.engine.terms import Loss, Term
@@ -22,25 +20,8 @@ from offleash.training.stage import Stage
 
 
 def own_recipe(function: Callable[..., Any]) -> Recipe:
-    """Wrap a user's function as a recipe. It gets all settings, flat, and uses those that its file's code names."""
-    neighbours = getattr(function, "__globals__", {}).values()
-    module = getattr(function, "__module__", None)
-    functions = [
-        each for each in (function, *neighbours) if inspect.isfunction(each) and each.__module__ == module
-    ]
-    names = frozenset(name for each in functions for name in _names_in(each.__code__))
-    if "Teacher" in names:
-        names |= {"teacher", "privileged", "max_privileged_tokens"}
-    return Recipe(name_of(function), "", AllSettings, partial(_stages, function), reads=names)
-
-
-def _names_in(code: CodeType) -> Iterator[str]:
-    yield from code.co_names
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _names_in(constant)
-        elif isinstance(constant, str):  # `getattr` takes a name as a string.
-            yield constant
+    """Wrap a user's function as a recipe. It gets all settings, flat, and may read any of them at any time."""
+    return Recipe(name_of(function), "", AllSettings, partial(_stages, function))
 
 
 def _stages(function: Callable[..., Any], settings: TrainSettings) -> list[Stage]:

@@ -16,7 +16,6 @@ from offleash.assembly.eval_sets import (
     without_eval_sets,
 )
 from offleash.assembly.hard_problems import check_hard_problems
-from offleash.assembly.locating import locate_model
 from offleash.assembly.plan_checks import (
     check_graded,
     check_learnable,
@@ -29,7 +28,7 @@ from offleash.assembly.problem_sets import first, read_problems, true_check_of, 
 from offleash.assembly.recipes import find_recipes, stages_for
 from offleash.assembly.rewards import make_reward
 from offleash.assembly.selection import criterion_for, with_default_metric
-from offleash.assembly.sources import TRAINING, Source, mixed, sources_of
+from offleash.assembly.sources import TRAINING, Source, mixed, sources_of, with_own
 from offleash.assembly.task_defaults import LORA_LR_FACTOR
 from offleash.assembly.tasks import make_task, penalised, pipeline_for
 from offleash.assembly.trained_on import trained_on
@@ -57,8 +56,12 @@ _ENOUGH_FOR_ANY_RECIPE = 10**6
 
 
 def make_plan(
-    settings: TrainSettings, planned_steps: int | None, tokenizer: Any, progress: Progress, stack: ExitStack
-) -> tuple[Plan, ModelSource]:
+    settings: TrainSettings,
+    source: ModelSource,
+    planned_steps: int | None,
+    progress: Progress,
+    stack: ExitStack,
+) -> Plan:
     """Check the settings and plan the run. A run that has begun keeps its `planned_steps`, which the stages divide."""
     check_trackers(settings.log_to)
     check_length(settings)
@@ -87,7 +90,6 @@ def make_plan(
         )
     check_rewards(settings, stages, verifier, [reward.name for reward in task_rewards])
     check_verifier_weight(settings, stages, verifier, task_rewards)
-    source = locate_model(settings.model, tokenizer, settings.revision, progress)
     settings = with_precision(settings, source)
     trained = None if settings.no_eval or settings.include_trained else trained_on(source)
     eval_sets = list(named_eval_sets(settings, progress, stack, trained))
@@ -104,10 +106,6 @@ def make_plan(
             "With no verifier, correctness is unknown: there is no accuracy, pass@k or audit, only reward."
         )
 
-    if source.adapter and settings.lora_rank not in (0, getattr(source.adapter, "r", 0)):
-        raise OffleashError(
-            f"{source.name} is an adapter, and training goes on at its rank. Leave out --lora-rank."
-        )
     dequantising(source.name, source.config)  # This refuses a format that cannot be trained.
     check_lora_targets(source, settings.lora_target_modules)
     parts = [
@@ -133,7 +131,9 @@ def make_plan(
     eval_tasks = []
     for eval_set in eval_sets:
         # A set that was held out of a source is asked and checked as that source is.
-        asking, part = (settings, task) if eval_set.own else by_name[eval_set.name]
+        asking, part = (
+            (with_own(settings, eval_set.prompts), task) if eval_set.own else by_name[eval_set.name]
+        )
         true_check = (
             true_check_of(eval_set.own, progress, stack) if eval_set.own else part.pipeline.true_check
         )
@@ -148,7 +148,7 @@ def make_plan(
     timeline = Timeline(stages, settings.steps, planned_steps)
     settings = with_default_metric(settings, eval_tasks)
     criterion = criterion_for(settings, eval_tasks)
-    return Plan(settings, timeline, task, tuple(eval_tasks), lr, setup, METRICS, criterion), source
+    return Plan(settings, timeline, task, tuple(eval_tasks), lr, setup, METRICS, criterion)
 
 
 def _stages(

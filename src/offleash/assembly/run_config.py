@@ -4,6 +4,7 @@ import shutil
 import uuid
 from collections.abc import Iterator, Mapping
 from importlib.metadata import version
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from offleash.assembly.method_changes import changes_of, check_changes
 from offleash.assembly.own_recipe import check_kl_penalty
 from offleash.assembly.recipes import has_own_recipe
 from offleash.assembly.rule_changes import check_rules, rules_of
+from offleash.assembly.samples_file import first_row, style_of
 from offleash.assembly.task_defaults import task_defaults
 from offleash.engine.devices import choose_device
 from offleash.engine.models import ModelSource
@@ -143,7 +145,13 @@ def check_folder(run: RunFolder, config: Mapping[str, Any], plan: Plan, progress
     if now["template_date"] and "template_date" not in earlier["settings"]:
         progress.note(f"The chat template prints the date, which stays {now['template_date']} from here on.")
         before["template_date"] = now["template_date"]
+    if now["early_stopping_patience"] and not before["metric_for_best_model"]:
+        before["metric_for_best_model"] = now["metric_for_best_model"]  # Patience needs a measure.
     on_change = {name: AllSettings.trait(name, "on_change") for name in now}
+    if plan.setup.model.adapter or not now["lora_rank"]:
+        on_change["lora_alpha"] = "content"  # It shapes only a new adapter.
+    if plan.setup.model.adapter:
+        on_change["lora_rank"] = "content"
     changed = [
         name
         for name in now
@@ -155,15 +163,17 @@ def check_folder(run: RunFolder, config: Mapping[str, Any], plan: Plan, progress
         if on_change[name] not in ("rounding", "sampling")
     ]
     if not faults:
-        names = {**earlier["data"], **config["data"]}
         faults = [
-            f"the {name} problems or their settings have changed"
-            for name in names
-            if earlier["data"].get(name) != config["data"].get(name)
+            f"the {name} problems or their settings have changed ({', '.join(differing)})"
+            for name in {**earlier["data"], **config["data"]}
+            if (differing := list(_differences(earlier["data"].get(name), config["data"].get(name))))
         ]
         if faults and "rules" not in earlier:
             raise OffleashError(f"{run.path} cannot be resumed: {'; '.join(faults)}. {_READ_OTHERWISE}")
-    faults = faults or list(_changes_in_sources(before["data"], now["data"]))
+    faults = faults or [
+        *_changes_in_sources(before["data"], now["data"]),
+        *_changes_in_evaluations(run, plan),
+    ]
     faults += [
         f"the {flag(name)} have changed"
         for name in plan.setup.file_digests
@@ -209,6 +219,29 @@ def check_folder(run: RunFolder, config: Mapping[str, Any], plan: Plan, progress
         )
 
 
+def _differences(before: Any, now: Any, *path: str) -> Iterator[str]:
+    if isinstance(before, Mapping) and isinstance(now, Mapping):
+        for key in {**before, **now}:
+            yield from _differences(before.get(key), now.get(key), *path, key)
+    elif before != now and path[-1:] == ("digest",):
+        yield "their content"
+    elif before != now and not (isinstance(before, Mapping) or isinstance(now, Mapping)):
+        yield f"{'/'.join(path)} was {before!r} and is now {now!r}"
+    elif before != now:
+        yield f"{'/'.join(path) or 'the set'} is {'gone' if now is None else 'new'}"
+
+
+def _changes_in_evaluations(run: RunFolder, plan: Plan) -> Iterator[str]:
+    """Name what would be asked otherwise than in the samples that later evaluations are compared with."""
+    for eval_set in plan.eval_sets:
+        for file in list(run.evaluations().get(eval_set.name, {}).values())[:1]:
+            before, now = (
+                {**style_of(row), "template_date": None, "environment": row.get("played_in")}
+                for row in (first_row(file) or {}, provenance_columns(eval_set))
+            )
+            yield from (f"in {eval_set.name}, {each}" for each in _differences(before, now))
+
+
 def _changes_in_sources(before: Any, now: Any) -> Iterator[str]:
     """Name each setting that has changed within a source of a mixture, where that would make another run."""
     for earlier, later in (
@@ -226,8 +259,8 @@ def check_weights(run: RunFolder, engine: Engine, teacher: Engine | None) -> Non
         return
     earlier = run.config()
     if earlier["model"]["weights"] != engine.weights:
-        name, revision = earlier["model"]["name"], earlier["model"]["revision"]
-        pinned = f" at --revision {revision}" if revision else ""
+        name, revision = run.starting_model(), earlier["model"]["revision"]
+        pinned = f" at --revision {revision}" if revision and not run.kept_start else ""
         raise OffleashError(
             f"{run.path} began from other weights than these: {name}{pinned}. Give that --model, or another --out."
         )
@@ -251,14 +284,20 @@ def record(
     state: dict[str, Any] = {"id": uuid.uuid4().hex[:16], "model_step": None, "extensions": []}
     if run.config_file.exists():
         earlier = run.config()
+        if run.kept_start and Path(model["name"]).resolve() == run.kept_start.resolve():
+            model |= {name: earlier["model"][name] for name in ("name", "revision")}
         is_same = (
             all(earlier[key] == config[key] for key in ("settings", "data")) and earlier["model"] == model
         )
         if _has_begun(run) or is_same:
-            extensions = _extensions(run, config["settings"], progress)
-            state = {"id": earlier["id"], "model_step": run.model_step(), "extensions": extensions}
+            # What is said of `model/` holds until that is replaced.
+            state = {key: earlier[key] for key in ("id", "kept_step", "best_step") if key in earlier}
+            state |= {
+                "model_step": run.model_step(),
+                "extensions": _extensions(run, config["settings"], progress),
+            }
         else:
-            for folder in (run.evals_folder, run.base_folder):
+            for folder in (run.evals_folder, run.selection_folder, run.checkpoints_folder):
                 shutil.rmtree(folder, ignore_errors=True)
     is_rounded = config["settings"]["precision"] == "bfloat16" and device == "cpu"
     rounding = (
@@ -271,9 +310,12 @@ def record(
 
 def record_model(run: RunFolder, ending: Ending) -> None:
     """Note that `model/` is whole, and belongs to the run as it stands."""
-    how = {"kept_step": ending.kept_step, "stopped_by": ending.stopped_by}
-    known = {name: value for name, value in how.items() if value is not None}
-    write_json(run.config_file, {**run.config(), "model_step": ending.step, **known})
+    run.update_config(
+        model_step=ending.step,
+        kept_step=ending.kept_step,
+        best_step=ending.best_step,
+        stopped_by=ending.stopped_by,
+    )
 
 
 def is_finished(run: RunFolder, settings: TrainSettings) -> bool:

@@ -7,15 +7,17 @@ files are noted in the user's own cache, and only those are loaded without being
 import json
 import shlex
 from collections.abc import Mapping, Sequence
+from itertools import product
 from pathlib import Path
 from typing import Any
 
 from huggingface_hub import constants
 
+from offleash.assembly.sources import COLUMNS, settings_of_like_source, sources_of
 from offleash.audits.resampling import as_flags
 from offleash.errors import OffleashError
 from offleash.records.files import write_json
-from offleash.records.run import RunFolder
+from offleash.records.run import RunFolder, source_names
 from offleash.records.seeds import digest
 from offleash.settings import EvalSettings, TrainSettings, as_json, flag, resolve
 from offleash.tasks.user_code import is_function
@@ -30,7 +32,6 @@ _PROMPTS = (
     "stop_token",
     "max_new_tokens",
 )
-_COLUMNS = ("prompt_column", "answer_column", "prompt_template")
 _EPISODES = ("env", "tool", "max_turns", "max_observation_tokens")
 _GRADING = ("verifier", "verifier_threshold", "sandbox_seconds", "sandbox_gb")
 # These run no code of the user's, and the model's only in the sandbox.
@@ -46,16 +47,19 @@ _objects: dict[str, dict[str, Any]] = {}
 
 def remember_code(run: RunFolder, settings: TrainSettings) -> None:
     """Note where the verifier, environment and tools that the user named for this run lie."""
-    places = {}
-    for name, built_in in _BUILT_IN.items():
-        for choice in _listed(getattr(settings, name)):
+    places, objects = {}, {}
+    for source, (name, built_in) in product(sources_of(settings), _BUILT_IN.items()):
+        for choice in _listed(getattr(source.settings, name)):
             if callable(choice):
-                _objects.setdefault(run.config()["id"], {})[as_json(choice)] = choice
+                # Two lambdas have one name, and then neither is known by it.
+                is_unique = objects.setdefault(as_json(choice), choice) is choice
+                objects[as_json(choice)] = choice if is_unique else None
             elif isinstance(choice, str) and is_function(choice):
                 file, _, function = choice.rpartition(":")
                 places[choice] = f"{Path(file).expanduser().resolve()}:{function}"
             elif isinstance(choice, str) and choice.lower() not in (*built_in, "none"):
                 places[choice] = choice
+    _objects[run.config()["id"]] = objects
     if places:
         try:
             _places_file(run).parent.mkdir(parents=True, exist_ok=True)
@@ -64,9 +68,9 @@ def remember_code(run: RunFolder, settings: TrainSettings) -> None:
             pass  # With a read-only cache, `eval` asks for them.
 
 
-def defaults_from(run: RunFolder, given: EvalSettings) -> list[dict[str, Any]]:
+def defaults_from(run: RunFolder, given: EvalSettings, name: str | None) -> list[dict[str, Any]]:
     """Return the run's settings that `given` leaves open, and then ever fewer, for problems that they do not fit."""
-    stored = dict(run.config()["settings"])
+    stored = _settings_for(run, given, name)
     stored["max_new_tokens"] = stored.get("eval_max_new_tokens") or stored["max_new_tokens"]
     if stored.get("verifier") == "none":
         stored["verifier"] = None
@@ -81,8 +85,8 @@ def defaults_from(run: RunFolder, given: EvalSettings) -> list[dict[str, Any]]:
     if given.task is None or same_task:
         if not replaced("env"):
             names += _GRADING if replaced("tool") and stored.get("env") else (*_EPISODES, *_GRADING)
-        if given.task is None and not any(map(replaced, _COLUMNS)):
-            names += _COLUMNS
+        if given.task is None and not any(map(replaced, COLUMNS)):
+            names += COLUMNS
         elif given.task is None and not replaced("answer_column"):
             names.append("answer_column")
     defaults = {
@@ -101,25 +105,28 @@ def defaults_from(run: RunFolder, given: EvalSettings) -> list[dict[str, Any]]:
         defaults["template_option"] = {**stored["template_option"], **given.template_option}
 
     located = _located_code(run, defaults)
-    choices = [defaults | located, _without(defaults | located, _COLUMNS)]
+    choices = [defaults | located, _without(defaults | located, COLUMNS)]
     if not located:  # A fault in the user's own code is to be shown, and not worked around.
         choices += [
             _without(defaults, (*_EPISODES, *_GRADING)),
-            _without(defaults, (*_EPISODES, *_GRADING, *_COLUMNS)),
+            _without(defaults, (*_EPISODES, *_GRADING, *COLUMNS)),
         ]
     return [choice for index, choice in enumerate(choices) if choice not in choices[:index]]
 
 
-def check_sources_are_described(run: RunFolder, given: Sequence[EvalSettings]) -> None:
-    """Refuse to guess which source of a mixed run the problems resemble, where its sources were asked differently."""
-    stored = run.config()["settings"]["data"]
-    sources = stored if isinstance(stored, list) else []
-    own = [name for name in ("instruction", *_EPISODES, *_GRADING) if any(name in each for each in sources)]
-    if own and not any(name in each.model_fields_set for name in own for each in given):
-        raise OffleashError(
-            f"The sources of the run {run.path} had their own {', '.join(map(flag, own))}. Give those that suit "
-            "these problems, as flags or for each source, or give --no-run-settings."
-        )
+def _settings_for(run: RunFolder, given: EvalSettings, name: str | None) -> dict[str, Any]:
+    """Return the run's settings and, if it mixed sources, those of the one that the problems are like."""
+    config = run.config()
+    stored = dict(config["settings"])
+    if not (names := source_names(config)):
+        return stored
+    remedy = "Give those that suit these problems, as flags or for each source, or give --no-run-settings"
+    sources = dict(zip(names, stored["data"], strict=True))
+    like = settings_of_like_source(sources, stored, name, given, remedy)
+    is_a_source = given.task and any(
+        str(each.get("task")).lower() == given.task.lower() for each in stored["data"]
+    )
+    return stored | like | ({"task": given.task} if is_a_source else {})
 
 
 def with_defaults(given: EvalSettings, defaults: Mapping[str, Any]) -> EvalSettings:

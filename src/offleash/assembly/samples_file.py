@@ -44,6 +44,7 @@ def check_continues(out: Path, stamp: Mapping[str, Any], task: Task, ids: set[st
         raise OffleashError(f"{out} exists, and eval did not write it. Give another --out.")
     if source := task.problems[0].source:
         row, stamp = _of_source(out, row, stamp, source, task)
+    row.setdefault("precision", "float32")
     row |= as_json({"judge": row.get("judge")})  # An older file may hold a key.
     if pinned := style_of(stamp).get("template_date"):  # A file that has no date takes this one.
         row["prompt_style"] = {"template_date": pinned, **style_of(row)}

@@ -11,7 +11,7 @@ from offleash.engine.models import ModelSource
 from offleash.errors import OffleashError
 from offleash.records.files import whole_rows
 from offleash.records.problem import Problem
-from offleash.records.run import RunFolder
+from offleash.records.run import RunFolder, run_of
 from offleash.tasks.environments.base import Environment
 from offleash.tasks.overlap import ProblemHashes, ProblemIndex, hashes_of, id_hashes
 from offleash.training.task import Task
@@ -44,20 +44,9 @@ def copy_record(folder: Path, source: ModelSource) -> None:
     _write(folder, trained_on(source))
 
 
-def run_of(model: Path) -> RunFolder | None:
-    """Return the run whose folder, final model or checkpoint is at this path, or None if there is none."""
-    if not model.is_dir():
-        return None
-    model = model.resolve()
-    for run in map(RunFolder, (model, *model.parents[:3])):
-        belongs = model in (run.path, run.model_folder) or {run.checkpoints_folder, run.models_folder} & {
-            *model.parents
-        }
-        if belongs and run.config_file.is_file():
-            with suppress(OffleashError):
-                run.config()
-                return run
-    return None
+def record_checkpoint(folder: Path, source: ModelSource, run: RunFolder) -> None:
+    """Write the record of a checkpoint's model: all that `source` was trained on, and all that the run has drawn."""
+    _write(folder, trained_on(source).add(_logged_problems(run)))
 
 
 def _of_folder(folder: Path, visited: set[Path]) -> ProblemIndex:
@@ -69,7 +58,7 @@ def _of_folder(folder: Path, visited: set[Path]) -> ProblemIndex:
     index, bases = ProblemIndex(), []
     if run := run_of(folder):
         index.add(_logged_problems(run))
-        bases.append(run.config()["model"]["name"])
+        bases.append(run.starting_model())
     with suppress(OSError, ValueError):
         bases.append(json.loads((folder / "adapter_config.json").read_bytes()).get("base_model_name_or_path"))
     return index.add(_of_folder(Path(base), visited) for base in bases if base)

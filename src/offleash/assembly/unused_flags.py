@@ -30,7 +30,7 @@ def used_settings(settings: TrainSettings, recipes: Iterable[Recipe]) -> set[str
     if not settings.eval_logit_penalty:  # Outside the methods, only that uses the markers.
         used -= set(MarkerSettings.model_fields)
     for recipe in recipes:
-        used.update(recipe.settings.model_fields if recipe.reads is None else recipe.reads)
+        used.update(recipe.settings.model_fields)
     for reward in filter(None, map(named_reward, settings.reward)):
         used.update(reward.settings.model_fields)
     return used

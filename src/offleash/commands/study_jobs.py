@@ -2,9 +2,8 @@
 
 import os
 import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +16,8 @@ from offleash.assembly.problem_sets import read_problems
 from offleash.assembly.recipe_defaults import with_recipe_defaults
 from offleash.assembly.recipes import stages_for
 from offleash.assembly.task_defaults import task_defaults, with_task_defaults
+from offleash.audits.reading import judged_step
+from offleash.commands import caveats
 from offleash.commands.train import train_beside
 from offleash.engine.devices import choose_device
 from offleash.engine.learner import Learner
@@ -75,18 +76,25 @@ def changes(variant: Variant, steps: int | None) -> dict[str, str]:
         return changes_of(_plan(variant, steps or _first_pilot(variant), stack))
 
 
-def check_grades(variant: Variant, steps: int, runs: Sequence[Path], progress: Progress) -> None:
-    """Refuse to set new runs beside finished ones that today's verifier would have graded otherwise."""
-    with ExitStack() as stack, _naming(variant):
-        plan = _plan(variant, steps, stack)
-        for run, eval_set in product(map(RunFolder, runs), plan.eval_sets):
+def check_grades(variant: Variant, steps: int, runs: Mapping[Path, Outcome], progress: Progress) -> None:
+    """Refuse finished runs, of any arm, that this variant's verifier would grade otherwise today."""
+    with ExitStack() as stack:
+        with _naming(variant):
+            eval_sets = _plan(variant, steps, stack).eval_sets
+        today = {
+            each.pipeline.graded_by(problem).get("verifier")
+            for each in eval_sets
+            for problem in each.problems
+        }
+        for path, outcome in runs.items():
             progress.working("checking the finished runs", 0, 0)
-            if any(
-                grades_differ(file, eval_set) for file in run.evaluations().get(eval_set.name, {}).values()
-            ):
+            stored = RunFolder(path).evaluations()
+            files = [(file, each) for each in eval_sets for file in stored.get(each.name, {}).values()]
+            # A run that was deleted cannot be graded again, so its fingerprints decide.
+            if any(grades_differ(*each) for each in files) if files else not today >= set(outcome.verifiers):
                 raise OffleashError(
-                    f"The verifier has changed since {run.path} was graded, so new runs could not be compared "
-                    "with it. Go back to that verifier, or give another --out."
+                    f"The verifier has changed since {path} was graded, or differs between the arms, so the runs "
+                    "could not be compared. Go back to that verifier, or give another --out."
                 )
 
 
@@ -114,7 +122,8 @@ def run(
 ) -> tuple[Variant, int, Outcome]:
     """Train and measure one run. The `others` are the study's runs on the same seed."""
     _train(variant, others, steps=steps, seed=seed, out=folder)
-    outcome = outcome_of(RunFolder(folder), k)
+    finished = RunFolder(folder)
+    outcome = outcome_of(finished, k, caveats.of_run(finished, judged_step(finished) or 0))
     if other_skill:
         settings, problems = settings_of(variant), skill_problems(other_skill)
         outcome.before[OTHER_SKILL] = _loss(settings.model, settings.revision, problems, settings)
@@ -143,7 +152,9 @@ def _loss(model: Any, revision: str | None, problems: tuple[Problem, ...], setti
 
 def _plan(variant: Variant, steps: int, stack: ExitStack) -> Plan:
     settings = settings_of(variant).model_copy(update={"steps": steps})
-    return make_plan(settings, steps, None, TerminalProgress(quiet=True), stack)[0]
+    progress = TerminalProgress(quiet=True)
+    source = locate_model(settings.model, None, settings.revision, progress)
+    return make_plan(settings, source, steps, progress, stack)
 
 
 def _first_pilot(variant: Variant) -> int:

@@ -9,12 +9,14 @@ from typing import Any, Literal, Unpack, overload
 
 from offleash.assembly import run_config, serving
 from offleash.assembly.engines import run_once, start_engine, start_teacher
+from offleash.assembly.locating import locate_model
 from offleash.assembly.memory import training_memory
 from offleash.assembly.planning import make_plan
 from offleash.assembly.recipe_defaults import with_recipe_defaults
 from offleash.assembly.run_defaults import remember_code
-from offleash.assembly.saved_model import keep_base, with_kept_base, write_model
+from offleash.assembly.saved_model import write_model
 from offleash.assembly.shared_evaluation import copy_first_evaluations
+from offleash.assembly.starting_model import keep_start, with_adapter_shape, with_kept_start
 from offleash.assembly.task_defaults import task_defaults_note, with_task_defaults
 from offleash.assembly.tasks import DryRun, describe_dry_run, reward_formulas
 from offleash.audits.comparison import Audit
@@ -165,17 +167,20 @@ def _train(
     others: Sequence[RunFolder] = (),
 ) -> TrainResult | DryRun:
     run = RunFolder((settings.out or Path()).expanduser())
-    of_task = run_config.defaults_of_task(settings, run)
-    settings = with_task_defaults(with_recipe_defaults(settings), of_task)
-    settings, device = run_config.with_stored_defaults(settings, run), choose_device(settings.device)
+    device = choose_device(settings.device)
     with ExitStack() as stack:
         progress = stack.enter_context(TerminalProgress(quiet, PROGRESS_COLUMNS))
         stack.enter_context(time_limit(settings.function_timeout))
+        settings = with_kept_start(settings, run)
+        source = locate_model(settings.model, tokenizer, settings.revision, progress)
+        settings = with_adapter_shape(settings, source)
+        of_task = run_config.defaults_of_task(settings, run)
+        settings = with_task_defaults(with_recipe_defaults(settings), of_task)
+        settings = run_config.with_stored_defaults(settings, run)
         if note := task_defaults_note(settings, settings.task, of_task):
             progress.note(note)
-        settings = with_kept_base(settings, run)
         planned_steps = run_config.planned_steps(run) if settings.out else None
-        plan, source = make_plan(settings, planned_steps, tokenizer, progress, stack)
+        plan = make_plan(settings, source, planned_steps, progress, stack)
         settings = plan.settings
         described = run_config.describe(plan, source) | {"task_defaults": list(of_task)}
         if settings.out:
@@ -212,7 +217,7 @@ def _train(
             fall_back_to_whole_checkpoint(run, plan.timeline, progress)
             run_config.record(run, described, engine, teacher, str(device), progress)
             remember_code(run, settings)
-            keep_base(run, source, settings)
+            keep_start(run, source, settings)
             copy_first_evaluations(run, others)
             sampler = engine.sampler
             if settings.uses_servers and sampled:
@@ -222,7 +227,8 @@ def _train(
                 progress.say(line)
             watcher = Watcher(run, progress)
             ending = loop.run([watcher.after_step, *callbacks], [watcher.after_evaluation, *eval_callbacks])
-            write_model(run, engine, source, plan.task)
+            if not ending.is_written:
+                write_model(run, engine, source, plan.task)
             run_config.record_model(run, ending)
         progress.working("writing the report", 0, 0)
         page = report(run.path)

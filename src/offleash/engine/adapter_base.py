@@ -6,7 +6,8 @@ On any other weights the adapter would load without an error, and give a model t
 import json
 from pathlib import Path
 
-from offleash.records.run import RunFolder
+from offleash.records.files import write_json
+from offleash.records.run import run_holding, run_of
 
 _RECORD, _CONFIG = "base_weights.json", "adapter_config.json"
 
@@ -18,12 +19,12 @@ def record_base_weights(adapter: Path, fingerprint: str | None) -> None:
 
 def point_adapter_at(adapter: Path, base: Path) -> None:
     config = json.loads((adapter / _CONFIG).read_bytes()) | {"base_model_name_or_path": str(base)}
-    (adapter / _CONFIG).write_text(json.dumps(config, indent=2))
+    write_json(adapter / _CONFIG, config)  # This replaces the file, which may be a hard link.
 
 
 def kept_base(adapter: Path) -> Path | None:
     """Return the copy of the base model that the adapter's run keeps, even if the run has been moved."""
-    run = _run_of(adapter)
+    run = run_holding(adapter)
     return run.base_folder if run and run.base_folder.is_dir() else None
 
 
@@ -31,14 +32,9 @@ def expected_base_weights(adapter: Path, base: str) -> str | None:
     """Return the fingerprint of the adapter's base, from its own record or from the run that holds it."""
     if (adapter / _RECORD).is_file():
         return str(json.loads((adapter / _RECORD).read_bytes())["fingerprint"])
-    if (run := _run_of(adapter)) is None:
+    if (run := run_of(adapter)) is None or not Path(base).is_dir():
         return None
     start = run.config()["model"]
     # A run that started from another adapter has only a fingerprint of that adapter and its base together.
     named = [part for part in Path(start["name"]).parts if part != ".."]
     return str(start["weights"]) if named and list(Path(base).parts[-len(named) :]) == named else None
-
-
-def _run_of(adapter: Path) -> RunFolder | None:
-    run = RunFolder(adapter.resolve().parent)
-    return run if adapter.resolve() == run.model_folder and run.is_run() else None

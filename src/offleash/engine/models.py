@@ -90,8 +90,8 @@ def find_model(model: Any, tokenizer: Any = None, revision: str | None = None) -
         processor_files = tuple(filter(None, (_file(base, file, base_revision) for file in wanted)))
     end_ids = _end_ids(config.get_text_config(), generation, tokenizer)
     commit = None if Path(name).is_dir() else folder.name
-    # A model on the hub is pinned by its revision, but a local folder can be overwritten.
-    base_weights = expected_base_weights(folder, base) if adapter and Path(base).is_dir() else None
+    is_pinned = base_revision and not Path(base).is_dir()
+    base_weights = expected_base_weights(folder, base) if adapter and not is_pinned else None
     return ModelSource(
         name,
         config,
@@ -139,7 +139,7 @@ def _from_files(source: ModelSource, precision: torch.dtype) -> Any:
         if source.base_weights and source.base_weights != fingerprint(model):
             raise OffleashError(
                 f"{source.name} is an adapter for other weights than those now in {name}, so the two would make "
-                "a model that was never trained. Put the weights that it was trained on back in that folder."
+                "a model that was never trained. Put back the weights that it was trained on."
             )
         return _with_adapter(model, source) if source.adapter else model
 
@@ -183,6 +183,26 @@ def fingerprint(model: Any) -> str:
         values = weight.detach().flatten()
         digest.update(values[:: len(values) // 4096 | 1].float().cpu().numpy().tobytes())
     return digest.hexdigest()[:16]
+
+
+def equals_its_files(model: Any) -> bool:
+    """Return whether loading a model in memory again, by its name, would give the very same model."""
+
+    def settings_of(each: Any) -> tuple[dict[str, Any], Any]:
+        config = each.config.to_dict() | dict.fromkeys(("dtype", "use_cache"))
+        return config, each.generation_config.eos_token_id
+
+    try:
+        with quiet_progress_bars():
+            stored = type(model).from_pretrained(model.config.name_or_path, local_files_only=True)
+    except (OSError, ValueError, RuntimeError, SafetensorError):
+        return False
+    ours, theirs = model.state_dict(), stored.state_dict()
+    return (
+        settings_of(model) == settings_of(stored)
+        and ours.keys() == theirs.keys()
+        and all(torch.equal(ours[name].cpu().float(), theirs[name].float()) for name in ours)
+    )
 
 
 def find_body(name: str, flag: str) -> tuple[Any, int]:

@@ -2,12 +2,13 @@
 
 import json
 from collections.abc import Collection, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from offleash.errors import OffleashError
-from offleash.records.files import append_rows, drop_torn_line, whole_rows
+from offleash.records.files import append_rows, drop_torn_line, whole_rows, write_json
 
 FORMAT_VERSION = 1
 
@@ -91,6 +92,19 @@ class RunFolder:
         return self.path / "base"
 
     @property
+    def start_folder(self) -> Path:
+        return self.path / "start"
+
+    @property
+    def kept_start(self) -> Path | None:
+        """The run's own copy of the model or adapter that it began from, if it keeps one."""
+        return next(filter(Path.is_dir, (self.start_folder, self.base_folder)), None)
+
+    def starting_model(self) -> str:
+        """Return what to load for the weights that the run began from."""
+        return str(self.kept_start or self.config()["model"]["name"])
+
+    @property
     def selection_folder(self) -> Path:
         return self.path / "selection"
 
@@ -126,6 +140,12 @@ class RunFolder:
                 f"up to {FORMAT_VERSION}. Upgrade it: pip install --upgrade offleash."
             )
         return config
+
+    def update_config(self, **values: Any) -> None:
+        """Set keys of `config.json`. A None removes its key, but for `model_step`, whose absence means an old run."""
+        removed = {name for name, value in values.items() if value is None} - {"model_step"}
+        config = self.config() | values
+        write_json(self.config_file, {name: value for name, value in config.items() if name not in removed})
 
     def metrics(self) -> Iterator[dict[str, Any]]:
         return whole_rows(self.metrics_file)
@@ -178,3 +198,24 @@ class RunFolder:
         """Return the files of the finished evaluations, by eval set and then by step."""
         sets = {folder.name: by_step(folder, ".jsonl") for folder in sorted(self.evals_folder.glob("*/"))}
         return {name: files for name, files in sets.items() if files}
+
+
+def run_of(model: Path) -> RunFolder | None:
+    """Return the run whose folder, final model or checkpoint is at this path, or None if there is none."""
+    if not model.is_dir():
+        return None
+    model = model.resolve()
+    for run in map(RunFolder, (model, *model.parents[:3])):
+        if model in (run.path, run.model_folder) or {run.checkpoints_folder, run.models_folder} & {
+            *model.parents
+        }:
+            with suppress(OffleashError):
+                run.config()
+                return run
+    return None
+
+
+def run_holding(model: Path) -> RunFolder | None:
+    """Return the run that trained the model at this path, or that keeps it as the one that it began from."""
+    run = RunFolder(model.resolve().parent)
+    return run if model.resolve() in (run.base_folder, run.start_folder) and run.is_run() else run_of(model)

@@ -21,7 +21,7 @@ from offleash.settings.base import (
 from offleash.settings.machines import ModelSettings, ScaleSettings, ServerSettings
 from offleash.settings.problems import FUNCTION_TIMEOUT, ProblemSettings, PromptSettings
 from offleash.settings.recipes import HardProblemSettings, MarkerSettings, RecipeSettings
-from offleash.settings.sources import as_mixture
+from offleash.settings.sources import ProblemSetSettings, as_mixture
 
 _INCLUDE_TRAINED = "Also evaluate on problems that --model was trained on, which gives training accuracy."
 _NO_TASK_DEFAULTS = "Do not default to the settings that --task brings, such as its length limit."
@@ -72,10 +72,7 @@ class EvalSettings(_SamplesAModel):
     )
 
 
-class EvalSet(ProblemSettings):
-    """This is a named set to evaluate on. What it leaves unset comes from the run's settings."""
-
-    name: str | None = None
+class EvalSet(ProblemSetSettings):
     samples: int | None = Field(None, ge=1, le=1_000_000)
     limit: int | None = Field(None, ge=1)
     max_new_tokens: int | None = Field(None, ge=1, le=1_000_000)

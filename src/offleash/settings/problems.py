@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Iterable
 from datetime import date
+from pathlib import Path
 from typing import Annotated, Any, Self
 
 from pydantic import (
@@ -19,6 +20,15 @@ from offleash.settings.base import (
 
 FUNCTION_TIMEOUT = 1800.0
 """One call may score a whole step's rollouts with a slow judge, so the default limit is generous."""
+
+TASKS = ("sums", "arithmetic", "word-problems", "terminal", "bugfix", "countdown-code", "countdown")
+ALSO_ENVIRONMENTS = ("bugfix", "stories", "countdown-code")
+"""With `--data`, `--task` may name these in place of `--env`."""
+
+
+def _names_a_task(data: Any) -> bool:
+    is_task = isinstance(data, str) and (data.lower() in TASKS or data.lower().startswith(("gym:", "lab:")))
+    return is_task and not Path(data).exists()
 
 
 class EnvironmentSettings(Settings):
@@ -109,10 +119,15 @@ class ProblemSettings(EnvironmentSettings):
 
     @model_validator(mode="before")
     @classmethod
-    def _task_on_own_data(cls, values: Any) -> Any:
-        """Take `--task` for `--env` where the task is an environment and the user gives the problems."""
-        task = str(values.get("task")).lower() if isinstance(values, dict) else None
-        if task in ("bugfix", "stories", "countdown-code") and values.get("data") is not None:
+    def _task_or_data(cls, values: Any) -> Any:
+        """Take a task's name in `--data` for `--task`, and `--task` for `--env` where the user gives the problems."""
+        if not isinstance(values, dict):
+            return values
+        data, task = values.get("data"), str(values.get("task")).lower()
+        lone = data[0] if isinstance(data, list | tuple) and len(data) == 1 else data
+        if values.get("task") is None and _names_a_task(lone):
+            return {**values, "task": lone, "data": None}
+        if task in ALSO_ENVIRONMENTS and data is not None:
             return {"env": task, **values, "task": None}
         if task == "stories":
             raise ValueError(

@@ -24,10 +24,20 @@ from offleash.settings.base import (
 )
 from offleash.settings.commands import EvalSet
 from offleash.settings.other_names import our_name
+from offleash.settings.problems import ALSO_ENVIRONMENTS
 from offleash.settings.redaction import redacted_setting
 from offleash.settings.sources import DataSource
 
 _PYTHON_FILE = re.compile(r"(?:[^\n]*/)?([^/\n]+\.py(?::\w+)?(?:=.+)?)")
+_ALTERNATIVES = (
+    ({"steps"}, {"epochs"}),
+    ({"warmup_steps"}, {"warmup_ratio"}),
+    ({"data"}, {"task"}),
+    ({"server"}, {"vllm", "vllm_python", "vllm_option"}),
+    ({"no_eval"}, {"eval_data", "eval_every", "metric_for_best_model", "early_stopping_patience"}),
+    ({"max_accuracy_loss"}, {"metric_for_best_model", "early_stopping_patience"}),
+)
+"""The settings on one side of a pair cannot go with those on the other."""
 
 
 def resolve(
@@ -37,7 +47,7 @@ def resolve(
     from_file = read_toml(Path(config)) if config else {}
     given = {name: value for name, value in given.items() if value is not None}
     try:
-        return kind(**{**from_file, **given})
+        return kind(**_overridden(from_file, given))
     except ValidationError as error:
         fault = error.errors()[0]
         if fault["type"] == "value_error":
@@ -54,6 +64,26 @@ def resolve(
         wanted = fault["msg"].replace("Input should", "It must")
         shown = as_json({name: fault["input"]})[name]
         raise OffleashError(f"{' of '.join([*inner, place])} cannot be {shown!r}. {wanted}.") from None
+
+
+def _overridden(from_file: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the file's settings and the given ones, which also override any other way to say the same."""
+    chosen = {
+        name
+        for name, value in given.items()
+        if value is not False and not (isinstance(value, list) and not value)
+    }
+    both = {**from_file, **given}
+    if str(both.get("task")).lower() in ALSO_ENVIRONMENTS:
+        chosen -= {"task", "data"}
+    replaced = {
+        name
+        for pair in _ALTERNATIVES
+        for ours, others in (pair, pair[::-1])
+        if chosen & ours
+        for name in others - given.keys()
+    }
+    return {name: value for name, value in both.items() if name not in replaced}
 
 
 def as_json(value: Any) -> Any:

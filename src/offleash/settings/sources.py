@@ -3,23 +3,28 @@
 import os
 from collections.abc import Mapping
 from contextlib import suppress
-from typing import Any, Self
+from typing import Annotated, Any, Self
 
 from pydantic import Field, ValidationError, model_validator
 
-from offleash.settings.base import with_underscores
+from offleash.settings.base import Several, with_underscores
 from offleash.settings.problems import ProblemSettings
 
 _LOOKED_AT = 20
 _ONLY_IN_ROWS = {"prompt", "question", "problem", "messages", "query", "input", "answer"}
 
 
-class DataSource(ProblemSettings):
-    """This is one of several sources. What it leaves unset comes from the command's settings."""
+class ProblemSetSettings(ProblemSettings):
+    """One of several sets of problems, in training or evaluation. What it leaves unset comes from the command."""
 
     name: str | None = None
-    weight: float | None = Field(None, gt=0)
     instruction: str | None = None
+    raw_prompts: bool = False
+    stop_token: Annotated[list[str], Several] = Field([])
+
+
+class DataSource(ProblemSetSettings):
+    weight: float | None = Field(None, gt=0)
 
     @model_validator(mode="after")
     def _has_problems(self) -> Self:

@@ -122,10 +122,6 @@ def make_task(name: str, *, split: str, size: int, seed: int = 0, options: Mappi
     return ProblemSet(name, tuple(problems.values()), task.verifier, task.instruction, notes)
 
 
-def is_task(name: str) -> bool:
-    return name.lower() in _TASKS or name.lower().startswith(("gym:", "lab:"))
-
-
 def environment_of(name: str) -> str | None:
     """Return the name of the task's default environment, if it has one."""
     return _task(name).environment

@@ -27,7 +27,7 @@ def reopen(
     stack: ExitStack,
 ) -> tuple[History, ProbeSampler]:
     config = run.config()
-    name, revision = config["model"]["name"], config["model"]["revision"]
+    name, revision = run.starting_model(), config["model"]["revision"]
     model = name if asked.model is None else asked.model
     own = {"model": model, "device": asked.device, "sketch": False}
     settings = TrainSettings.model_construct(**with_later_settings(TrainSettings, config["settings"]) | own)

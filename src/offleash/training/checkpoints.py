@@ -75,21 +75,17 @@ class Checkpoints:
         for step in saved.keys() - {*newest, *kept, *self._timeline.origins_after(newest[0])}:
             discard_folder(saved[step])
 
-    def restore(self, keep_start: bool) -> TrainState:
+    def save_start(self) -> None:
+        """Write step 0 afresh. The learner must still have the starting weights."""
+        self._write(TrainState(), ())
+
+    def restore(self) -> TrainState:
         """Load the newest checkpoint, and remove from the run's folder what was written after it."""
-        run, state = self._run, TrainState()
-        step = max(run.checkpoints(), default=0)
-        keep_start = keep_start or 0 in self._timeline.origins_after(step)
-        if step:
-            if keep_start and 0 not in run.checkpoints():
-                self._write(state, ())  # The learner still has the starting weights.
+        state = TrainState()
+        if step := max(self._run.checkpoints(), default=0):
             state = _read_state(self._folder(step))
             load_learner(self._learner, self._folder(step))
-        _roll_back(run, state)
-        if not step:
-            shutil.rmtree(run.checkpoints_folder, ignore_errors=True)
-            if keep_start:
-                self.save(state, ())
+        _roll_back(self._run, state)
         return state
 
     def restore_rewards(self, step: int, rewards: Sequence[LearningReward]) -> None:
@@ -109,6 +105,12 @@ class Checkpoints:
                 f"The run needs the weights of step {step}, but {damage}. Put it back from a copy."
             )
         load_weights(self._learner, self._folder(step))
+
+    def discard_if_damaged(self, step: int) -> bool:
+        folder = self._folder(step)
+        if is_damaged := folder.is_dir() and find_damage(folder) is not None:
+            discard_folder(folder)
+        return is_damaged
 
     def _write(
         self, state: TrainState, rewards: Sequence[LearningReward], average: Learner | None = None

@@ -45,9 +45,13 @@ class Ending:
     """An ending says where a run stopped, and which step's weights are its model."""
 
     step: int
-    kept_step: int | None
-    """This is None if the model is simply the last step's."""
     stopped_by: Literal["patience", "callback"] | None
+    kept_step: int | None = None
+    """This is None if the model is simply the last step's."""
+    best_step: int | None = None
+    """A step that was better than the kept one, and whose weights are gone."""
+    is_written: bool = False
+    """`model/` has the kept step's weights already, and the learner does not."""
 
 
 class Loop:
@@ -68,11 +72,13 @@ class Loop:
         self._extensions = run.config().get("extensions", [])
         self._selector = CheckpointSelector(run, plan.criterion) if plan.criterion else None
         self._checkpoints = Checkpoints(run, learner, plan.timeline, plan.settings.keep_checkpoints)
+        if self._selector or 0 in plan.timeline.origins_after(max(run.checkpoints(), default=0)):
+            self._checkpoints.save_start()
         reference_step = plan.timeline.reference_step
         if plan.timeline.needs_reference and reference_step and reference_step in run.checkpoints():
             self._checkpoints.start_from(reference_step)
         self._take_reference()
-        self._state = self._checkpoints.restore(keep_start=self._selector is not None)
+        self._state = self._checkpoints.restore()
         self._enter(plan.timeline.at(self._state.step))
         self._checkpoints.restore_rewards(self._state.step, self._rewards_with_state())
         self._start_average()
@@ -113,7 +119,7 @@ class Loop:
                     self._evaluate_all(tracker)
             finally:
                 self._save_finished_steps()
-        return Ending(self._state.step, self._take_chosen_weights(), stopped_by)
+        return self._take_chosen_weights(Ending(self._state.step, stopped_by))
 
     def _is_out_of_patience(self) -> bool:
         patience, selector, span = self._settings.early_stopping_patience, self._selector, self._scheduled
@@ -131,23 +137,27 @@ class Loop:
             self._progress.sampled(*pairs[0])
             tracker.log_samples(step, [rollout for pair in pairs for rollout in pair])
 
-    def _take_chosen_weights(self) -> int | None:
-        """Load the weights that become the run's model and return their step, unless they are the present ones."""
+    def _take_chosen_weights(self, ending: Ending) -> Ending:
+        """Load the weights that become the run's model, unless they are the present ones."""
         if self._selector is None:
             if self._scheduled.stage.role == STUDENT or self._state.step == self._settings.steps:
-                return None
-            self._checkpoints.start_from(
-                self._scheduled.origin
-            )  # The run was stopped in an explorer's stage.
-            return self._scheduled.origin
-        chosen = self._selector.best()
+                return ending
+            origin = self._scheduled.origin  # The run was stopped in an explorer's stage.
+            self._checkpoints.start_from(origin)
+            return replace(ending, kept_step=origin)
+        while (chosen := self._selector.best_saved()) and self._checkpoints.discard_if_damaged(chosen):
+            pass
+        best = self._selector.best()
+        ending = replace(ending, kept_step=chosen, best_step=None if best == chosen else best)
         # The chosen step and the start are evaluated again on fresh samples, to avoid selection bias.
         for step in dict.fromkeys((0, chosen)):
+            if step not in self._run.checkpoints():
+                return replace(ending, is_written=True)
             self._checkpoints.start_from(step)
             for eval_set in self._plan.eval_sets:
                 self._selector.reserve_for_selection(eval_set.name, step)
                 self._evaluate(eval_set, step)
-        return chosen
+        return ending
 
     def _take_reference(self) -> None:
         """Freeze a copy of the present weights as the reference, if any stage needs one."""
@@ -349,7 +359,7 @@ class Loop:
             with self._interrupts.deferred():
                 self._saved_step = self._state.step
                 self._progress.working("saving", 0, 0)
-                kept = (0, self._selector.best()) if self._selector else ()
+                kept = (0, self._selector.best_saved()) if self._selector else ()
                 self._checkpoints.save(self._state, self._rewards_with_state(), kept, self._average)
                 self._saved_at = time.monotonic()
 

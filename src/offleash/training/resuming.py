@@ -14,8 +14,6 @@ def fall_back_to_whole_checkpoint(run: RunFolder, timeline: Timeline, progress: 
     """Discard the newest checkpoints that cannot be resumed from, if an earlier one can."""
     damage = cache(lambda step: find_damage(run.checkpoints_folder / step_name(step)))
     faults: list[str] = []
-    if 0 in run.checkpoints() and damage(0):
-        discard_folder(run.checkpoints()[0])  # The starting weights are written again from the model.
     saved = {step: folder for step, folder in run.checkpoints().items() if step}
     for step in reversed(saved):
         needed = (step, *sorted(origin for origin in timeline.origins_after(step) if 0 < origin < step))

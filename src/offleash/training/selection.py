@@ -77,12 +77,20 @@ class CheckpointSelector:
         return self._tallies
 
     def best(self) -> int:
-        """Return the chosen step, which may be 0."""
-        # Grading again can favour a step whose checkpoint is no longer there.
-        saved = self._run.checkpoints()
-        candidates = {
-            step: each for step, each in self.tallies().items() if not (saved and step) or step in saved
-        }
+        """Return the best step, which may be 0."""
+        return self._best_of(self.tallies())
+
+    def best_saved(self) -> int:
+        """Return the best of the steps whose weights are in a checkpoint or in `model/`.
+
+        The best one's may have been deleted: by the user, or before it was graded again or a measure was added.
+        """
+        saved = {0, *self._run.checkpoints()}
+        if self._run.model_folder.is_dir():
+            saved.add(self._run.config().get("kept_step", 0))
+        return self._best_of({step: each for step, each in self.tallies().items() if step in saved})
+
+    def _best_of(self, candidates: Mapping[int, Tally]) -> int:
         return self._criterion.choose(candidates) if candidates else 0
 
     def evaluations_since_best(self) -> int:

@@ -52,6 +52,8 @@ class Request:
     """This many of the prompt's first tokens were the previous turn's prompt and completion."""
     may_go_on: bool = False
     """The episode may have another turn, so its KV cache is worth keeping."""
+    stop_ids: tuple[int, ...] = ()
+    """These end the completion, as do the sampler's own, which are the model's end-of-text ids."""
 
     def limit(self, sampling: Sampling) -> int:
         return self.room or sampling.max_new_tokens
@@ -146,7 +148,7 @@ def stop_of(
     ids: Sequence[int], request: Request, sampling: Sampling, stop_ids: Collection[int]
 ) -> Stop | None:
     """Return why a completion with these ids has stopped, or None if it goes on."""
-    if ids[-1] in stop_ids or (sampling.stop and sampling.stop.end(ids)):
+    if ids[-1] in stop_ids or ids[-1] in request.stop_ids or (sampling.stop and sampling.stop.end(ids)):
         return "end"
     return "length" if len(ids) == request.limit(sampling) else None
 
