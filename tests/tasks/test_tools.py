@@ -76,7 +76,7 @@ def test_the_calculator(expression, result):
     ids=lambda value: str(value)[:20],
 )
 def test_the_calculator_refuses_the_rest(expression, reason):
-    assert re.match(f"Error: .*({reason})", Tool(calculator)({"expression": expression}))
+    assert re.match(f"Error: .*({reason})", Tool(calculator)({"expression": expression}).text)
 
 
 async def weather(city: str, days: int = 1, unit=None):
@@ -91,30 +91,31 @@ def test_a_plain_function_is_described_checked_and_called():
     assert (described["name"], described["description"]) == ("weather", "The forecast.")
     assert described["parameters"]["required"] == ["city"]
     assert described["parameters"]["properties"]["days"] == {"type": "integer", "default": 1}
-    assert tool({"city": "Oslo", "days": "3"}) == '{"rain": 3}'
-    assert tool({"city": "Rome"}) == "Error: KeyError: 'Rome'"
-    assert tool({"town": "Oslo"}).startswith("Error: city: Missing required argument; town: Unexpected")
+    assert tool({"city": "Oslo", "days": "3"}).text == '{"rain": 3}'
+    assert tool({"city": "Rome"}).text == "Error: KeyError: 'Rome'"
+    assert tool({"town": "Oslo"}).text.startswith("Error: city: Missing required argument; town: Unexpected")
 
 
 def test_a_result_that_json_cannot_hold_is_still_text():
     def grid():
         return {(0, 1): "x"}
 
-    assert Tool(grid)({}) == "{(0, 1): 'x'}"
+    assert Tool(grid)({}).text == "{(0, 1): 'x'}"
 
 
 def test_a_list_may_come_as_text():
     def total(numbers: list[int]):
         return sum(numbers)
 
-    assert Tool(total)({"numbers": "[1, 2]"}) == Tool(total)({"numbers": [1, 2]}) == "3"
+    assert Tool(total)({"numbers": "[1, 2]"}).text == Tool(total)({"numbers": [1, 2]}).text == "3"
 
 
 def test_the_python_runner_is_in_the_sandbox(sandbox, tmp_path):
     run = Tool(python_runner(sandbox))
-    assert run({"code": "x = 6\nprint('a')\nx * 7"}) == "a\n42"
-    assert "NameError" in run({"code": "x"}) and "FileNotFoundError" in run(
-        {"code": f"import os; os.listdir('{tmp_path}')"}
+    assert run({"code": "x = 6\nprint('a')\nx * 7"}).text == "a\n42"
+    assert (
+        "NameError" in run({"code": "x"}).text
+        and "FileNotFoundError" in run({"code": f"import os; os.listdir('{tmp_path}')"}).text
     )
 
 

@@ -1,14 +1,18 @@
 """A run records the changes that its methods had had when it began, and is not resumed across a later one."""
 
-from collections.abc import Mapping
+import math
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from offleash.engine.families import active_experts, is_multimodal
 from offleash.errors import OffleashError
 from offleash.records.run import RunFolder
 from offleash.settings import is_address
+from offleash.tasks.hints import SHARES
+from offleash.training.hints import hint_ids
 from offleash.training.plan import Plan
 from offleash.training.stage import Change
+from offleash.training.task import Task
 
 _LASTING_REWARDS = Change(
     "lasting rewards",
@@ -21,6 +25,16 @@ _WHOLE_MODEL = Change(
 _FROZEN_EXPERTS = Change("lora on experts", 1, "A new LoRA now leaves a mixture's experts and routers alone.")
 _UNLIMITED_JUDGE = Change(
     "endpoint judge", 1, "A judge at an endpoint is no longer cut off after 1,024 tokens."
+)
+_FINISHED_TURNS = Change(
+    "demonstrations",
+    1,
+    "A demonstration is now written as the chat template writes a finished turn, with its reasoning block closed.",
+)
+_TEMPLATED_HINTS = Change("hints", 1, "A hint now begins as the chat template begins a reply's reasoning.")
+_STOPS_AFTER_HINTS = Change("hints", 2, "A --stop string within a hint no longer cuts off the reply.")
+_TOOL_CALLS = Change(
+    "tool calls", 1, "A TRL function now gets a reply's tool calls and reasoning apart from its content."
 )
 
 
@@ -39,7 +53,50 @@ def changes_of(plan: Plan) -> dict[str, str]:
         changes.append(_FROZEN_EXPERTS)
     if is_address(settings.judge):
         changes.append(_UNLIMITED_JUDGE)
+    for task in plan.task.sources:
+        if any(stage.needs_demonstrations for stage in stages) and _rewrites_demonstrations(task):
+            changes.append(_FINISHED_TURNS)
+        if settings.hints:
+            changes += _changes_to_hints(task)
+        if any(
+            function.sees_tool_calls(each) for function in task.pipeline.functions for each in task.problems
+        ):
+            changes.append(_TOOL_CALLS)
     return {f"{change.algorithm} {change.number}": change.sentence for change in sorted(set(changes))}
+
+
+def _rewrites_demonstrations(task: Task) -> bool:
+    """Return whether any demonstration has other tokens than its bare text and the first stop token."""
+    prompter = task.prompter
+    for problem, prompt in zip(task.problems, prompter.render_all(task.problems), strict=True):
+        for text in (*problem.earlier_replies, problem.demonstration or ""):
+            # Tokenising is slow, and one problem shows whether the stop token differs.
+            may_differ = problem is task.problems[0] or prompter.as_turn(text, prompt) != text
+            if may_differ and prompter.encode_demonstration(text, prompt) != prompter.encode_reply(
+                text, prompt
+            ):
+                return True
+    if not any(problem.earlier_replies for problem in task.problems):
+        return False
+    observation = {"role": "tool" if task.environment.tools else "user", "name": "tool", "content": "?"}
+    return prompter.dialogue.end_before([observation]) not in ((), prompter.stop_ids[:1])
+
+
+def _changes_to_hints(task: Task) -> Iterator[Change]:
+    prompter, stop = task.prompter, task.prompter.stop_ids[:1]
+    solved = [problem for problem in task.problems if problem.demonstration]
+    for problem, prompt in zip(solved, prompter.render_all(solved), strict=True):
+        # Finding every problem's hints is slow, so the longest that one could be stands in for them.
+        words = (problem.demonstration or "").split(" ")
+        start = " ".join(words[: math.ceil(SHARES[-1] * len(words))]).rstrip()
+        if (*prompter.encode_hint(start, prompt), *stop) != prompter.encode_reply(start, prompt):
+            yield _TEMPLATED_HINTS
+            break
+    texts = prompter.stop_strings.texts if prompter.stop_strings else ()
+    suspects = (each for each in solved if any(text in str(each.demonstration) for text in texts))
+    hints = (ids for problem in suspects for ids in hint_ids(task, problem))
+    if any(prompter.decode(ids) != prompter.decode(ids, given=len(ids)) for ids in hints):
+        yield _STOPS_AFTER_HINTS
 
 
 def check_changes(run: RunFolder, earlier: Mapping[str, Any], plan: Plan) -> None:

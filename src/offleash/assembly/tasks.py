@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from itertools import islice
 from typing import Any
 
 from offleash.engine.memory import Memory
@@ -23,6 +24,8 @@ from offleash.training.progress import Progress
 from offleash.training.setup import JOINING_TOKENS
 from offleash.training.task import GroupRequest, Task
 from offleash.training.timeline import ScheduledStage
+
+_TRIAL_REPLIES = ("The answer is 1.", "I do not know.")
 
 
 @dataclass(frozen=True, repr=False)
@@ -69,7 +72,9 @@ def describe_dry_run(
     prompt = first.prompter.render(problem)
     sizes = {task.name: len(task.problems) for task in tasks}
     sizes |= {f"{first.name} from {name}": len(part.problems) for name, part in first.parts.items()}
-    shown = problem.demonstration if any(span.stage.needs_demonstrations for span in spans) else None
+    shown = None
+    if problem.demonstration is not None and any(span.stage.needs_demonstrations for span in spans):
+        shown = first.prompter.as_turn(problem.demonstration, prompt)
     return DryRun(
         model,
         sizes,
@@ -124,7 +129,7 @@ def make_task(
             for written in (
                 (*problem.earlier_replies, problem.demonstration or "") if needs_demonstrations else ()
             ):
-                reply += len(prompter.encode_reply(written, prompt))
+                reply += len(prompter.encode_demonstration(written, prompt))
             _check_fits(problem, len(prompt.ids) + opening, reply, source, needs_demonstrations)
             fitting.append(problem)
             longest = max(longest, len(prompt.ids) + opening + reply)
@@ -133,8 +138,7 @@ def make_task(
     if skipped := len(problems.problems) - len(fitting):
         progress.note(f"Problems of {name} over --max-prompt-tokens, and skipped: {skipped:,}.")
     task = Task(name, tuple(fitting), prompter, pipeline, sampling, samples, longest, environment)
-    if pipeline.functions:
-        try_functions(task)
+    try_functions(task)
     if environment.opens:
         task.first_requests([GroupRequest("trial", fitting[0], [0])], 0)
     return task
@@ -179,8 +183,20 @@ def _check_fits(
         )
 
 
-def try_functions(task: Task) -> None:
-    """Call the user's functions once, so that one which raises or miscounts is found before the model loads."""
-    problem = task.problems[0]
-    replies = ("The answer is 1.", "I do not know.")
-    task.pipeline([tuple(task.scripted(problem, reply) for reply in replies)])
+def try_functions(*tasks: Task) -> None:
+    """Give the user's functions the columns of all these tasks, as if their rows were in one table, and call them.
+
+    So one that raises or miscounts is found before the model loads, even if only where a cell is missing.
+    """
+    if not (graded := [task for task in tasks if task.pipeline.functions]):
+        return
+    columns = dict.fromkeys(name for task in tasks for problem in task.problems for name in problem.columns)
+    for task in graded:
+        for function in task.pipeline.functions:
+            function.columns |= columns
+        tried = {task.problems[0].id: task.problems[0]}
+        for name in columns:
+            lacking = (problem for problem in task.problems if problem.columns.get(name) is None)
+            tried |= {problem.id: problem for problem in islice(lacking, 1)}
+        for problem in tried.values():  # One at a time, so that an error names the row.
+            task.pipeline([tuple(task.scripted(problem, reply) for reply in _TRIAL_REPLIES)])

@@ -20,7 +20,7 @@ class ChatPrompter(Prompter):
     def encode_reply(self, text: str, prompt: Rendered) -> tuple[int, ...]:
         return tuple(map(ord, text))
 
-    def decode(self, ids: Sequence[int]) -> str:
+    def decode(self, ids: Sequence[int], given: int = 0) -> str:
         return "".join(map(chr, ids))
 
     def _additions(self, opening: str | None, privileged: str | None) -> list[str]:

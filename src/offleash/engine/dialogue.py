@@ -10,9 +10,10 @@ from typing import Any
 
 from jinja2 import TemplateError
 
+from offleash.engine.turns import TurnFormat
 from offleash.errors import OffleashError
 from offleash.records.problem import Message
-from offleash.text.reasoning import opens_reasoning
+from offleash.text.reasoning import opening_of
 from offleash.text.tool_calls import Call, Schema, calls_in, manual
 
 _ASKED, _REPLIED, _RESULT, _CALL_ID = "?", "REPLY-7c1d", "RESULT-7c1d", "call00001"
@@ -53,8 +54,21 @@ class Dialogue:
         kept = max(1, (most_tokens - len(self._encode(_CUT))) // 2)
         return _CUT.join(self._tokenizer.decode(list(part)) for part in (ids[:kept], ids[-kept:]))
 
-    def between_turns(self, observations: Sequence[Message]) -> tuple[tuple[int, ...], bool]:
-        """Return the ids between a reply's stop token and the next reply, and whether they open reasoning."""
+    @cached_property
+    def turn_format(self) -> TurnFormat:
+        return TurnFormat(
+            self._render if self._templated else None, self._tools if self._has_tool_format else ()
+        )
+
+    def between_turns(self, observations: Sequence[Message]) -> tuple[tuple[int, ...], str]:
+        """Return the ids between a reply's stop token and the next reply, and any reasoning tag that they open."""
+        return self._after_reply(observations)[1:]
+
+    def end_before(self, observations: Sequence[Message]) -> tuple[int, ...]:
+        """Return the stop token, if any, with which the template ends a reply that these observations follow."""
+        return self._after_reply(observations)[0]
+
+    def _after_reply(self, observations: Sequence[Message]) -> tuple[tuple[int, ...], tuple[int, ...], str]:
         called = self._has_tool_format and observations[0]["role"] == "tool"
         if not called:
             texts = (
@@ -65,7 +79,7 @@ class Dialogue:
             )
             observations = [{"role": "user", "content": "\n".join(texts)}]
         if not self._templated:
-            return self._encode(f"\n{observations[0]['content']}\n"), False
+            return (), self._encode(f"\n{observations[0]['content']}\n"), ""
         try:
             after = self._exchange(observations, called).partition(_REPLIED)[2]
         except (TemplateError, ValueError, TypeError) as error:
@@ -77,7 +91,7 @@ class Dialogue:
         # before the observation is searched for the reply's stop token: a later one ends the next turn.
         header = self._encode(after.partition(observations[0]["content"].strip() or after[-1:])[0])
         start = next((place + 1 for place, token in enumerate(header) if token in self._stop_ids), 0)
-        return ids[start:], opens_reasoning(after)
+        return ids[:start][-1:], ids[start:], opening_of(after)
 
     def _exchange(self, observations: Sequence[Message], called: bool) -> str:
         """Render a placeholder question and reply, followed by the observations."""
@@ -89,8 +103,10 @@ class Dialogue:
                 "tool_calls": [{"id": _CALL_ID, "type": "function", "function": function}],
             }
             observations = [{**each, "tool_call_id": _CALL_ID} for each in observations]
-        messages = [{"role": "user", "content": _ASKED}, reply, *observations]
-        options = {"tokenize": False, "add_generation_prompt": True, **self.template_options}
+        return self._render([{"role": "user", "content": _ASKED}, reply, *observations], True)
+
+    def _render(self, messages: list[Message], add_generation_prompt: bool) -> str:
+        options = {"tokenize": False, "add_generation_prompt": add_generation_prompt, **self.template_options}
         return str(self._tokenizer.apply_chat_template(messages, **options))
 
     def _template_calls_tools(self) -> bool:

@@ -15,11 +15,12 @@ from offleash.engine.models import ModelSource
 from offleash.engine.sampling.stop_strings import StopStrings
 from offleash.engine.spellings import Spellings, spellings_of, token_spans
 from offleash.engine.tokenizations import Tokenizations
+from offleash.engine.turns import TurnFormat
 from offleash.errors import OffleashError
 from offleash.records.chat_markup import messages_in
 from offleash.records.problem import Message, Problem
 from offleash.settings import PromptSettings
-from offleash.text.reasoning import opens_reasoning, without_opening
+from offleash.text.reasoning import opening_of, opens_reasoning, without_opening
 from offleash.text.tool_calls import Schema
 
 _CLOCK = "strftime_now"  # transformers gives chat templates the time by this name.
@@ -27,6 +28,7 @@ _READ_BY_TEMPLATES = re.compile(r"\A\s|\s\Z|<[|/a-z]|think|\r")
 _HALF_A_CHARACTER = re.compile("[\ud800-\udfff]")
 _QUESTION = "QUESTION-7c1d"
 _PROMPTS_AT_ONCE = 1024
+_NO_TEMPLATE = TurnFormat(None)
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,8 @@ class Rendered:
 
     text: str
     ids: tuple[int, ...]
+    starts_turn: bool = False
+    """The text ends with the chat template's start of a reply, and no part of one is filled in."""
 
     @property
     def in_reasoning(self) -> bool:
@@ -120,24 +124,36 @@ class Prompter:
             encoded = self._tokenizer(
                 texts, add_special_tokens=False, return_attention_mask=False, verbose=False
             )
-            yield from map(Rendered, texts, map(tuple, encoded["input_ids"]))
+            for text, ids in zip(texts, encoded["input_ids"], strict=True):
+                yield Rendered(text, tuple(ids), starts_turn=True)
 
     def encode_reply(self, text: str, prompt: Rendered) -> tuple[int, ...]:
-        """Return the ids that the model would have to sample to write this text, including the stop token."""
-        if prompt.in_reasoning:
-            text = without_opening(text)
-        # Encoded alone, a reply may gain a leading space that it would not have after the prompt.
-        before, joined = self._encode(prompt.text), self._encode(prompt.text + text)
-        ids = joined[len(before) :] if joined[: len(before)] == before else self._encode(text)
-        return (*ids, *self.stop_ids[:1])
+        """Return the ids that the model would have to sample to write this very text, including the stop token."""
+        text = without_opening(text) if prompt.in_reasoning else text
+        return (*self._encode_after(prompt, text), *self.stop_ids[:1])
 
-    def decode(self, ids: Sequence[int]) -> str:
-        """Decode a completion up to its stop. Special tokens stay, since some are reasoning tags."""
+    def as_turn(self, text: str, prompt: Rendered) -> str:
+        """Return a demonstration as the chat template writes a finished turn, up to the stop token."""
+        return self._format_after(prompt).finished(text, opening_of(prompt.text))
+
+    def encode_demonstration(self, text: str, prompt: Rendered) -> tuple[int, ...]:
+        return (*self._encode_after(prompt, self.as_turn(text, prompt)), *self._end_of_demonstration)
+
+    def encode_hint(self, text: str, prompt: Rendered) -> tuple[int, ...]:
+        """Return the ids of a turn that has got as far as this text."""
+        return self._encode_after(prompt, self._format_after(prompt).begun(text, opening_of(prompt.text)))
+
+    def decode(self, ids: Sequence[int], given: int = 0) -> str:
+        """Decode a completion up to its stop. Special tokens stay, since some are reasoning tags.
+
+        The first `given` tokens were not sampled, so a stop string in them ends nothing.
+        """
         shown = ids[:-1] if ids and ids[-1] in self.stop_ids else ids
-        text: str = self._tokenizer.decode(
-            list(shown), skip_special_tokens=False, clean_up_tokenization_spaces=False
-        )
-        return self.stop_strings.cut(text) if self.stop_strings else text
+        text = self._decode(shown)
+        if not self.stop_strings:
+            return text
+        start = len(self._decode(shown[:given]))
+        return text[:start] + self.stop_strings.cut(text[start:])
 
     def spellings(self, markers: Iterable[str]) -> Spellings:
         return spellings_of(markers, self._tokenizer)
@@ -149,6 +165,29 @@ class Prompter:
     def tokenizations(self) -> Tokenizations:
         """Return what lists the ways to write a completion, before its stop token."""
         return Tokenizations(self._tokenizer, self.stop_ids)
+
+    def _format_after(self, prompt: Rendered) -> TurnFormat:
+        # A switch in a message, such as /no_think, may start the turn otherwise than the template usually does.
+        is_usual = prompt.starts_turn and opening_of(prompt.text) == self.dialogue.turn_format.opened
+        return self.dialogue.turn_format if is_usual else _NO_TEMPLATE
+
+    @cached_property
+    def _end_of_demonstration(self) -> tuple[int, ...]:
+        """Return the stop token. In a template without one, such as GLM's, the next question's header ends a reply."""
+        if not (self._settings.stop_token or self._end_of_turn()):
+            with suppress(OffleashError):
+                return self.dialogue.end_before([{"role": "user", "content": _QUESTION}]) or self.stop_ids[:1]
+        return self.stop_ids[:1]
+
+    def _encode_after(self, prompt: Rendered, text: str) -> tuple[int, ...]:
+        # Encoded alone, a reply may gain a leading space that it would not have after the prompt.
+        before, joined = self._encode(prompt.text), self._encode(prompt.text + text)
+        return joined[len(before) :] if joined[: len(before)] == before else self._encode(text)
+
+    def _decode(self, ids: Sequence[int]) -> str:
+        return str(
+            self._tokenizer.decode(list(ids), skip_special_tokens=False, clean_up_tokenization_spaces=False)
+        )
 
     def _stop_id(self, text: str) -> int:
         # Encoded alone, the text may gain a leading space.
@@ -192,11 +231,12 @@ class Prompter:
             changed = self._settings.system_prompt is not None or self.dialogue.template_options or earlier
             if not (turns and changed):
                 end = len(written[: written.rindex(closing)].rstrip()) if added else len(written)
-                return self._as_written("\n\n".join((written[:end], *added)) + written[end:])
+                text = "\n\n".join((written[:end], *added)) + written[end:]
+                return replace(self._as_written(text), starts_turn=True)
         if turns:
             problem = replace(problem, prompt=[*earlier, *turns])
         text = self._chat(self.messages_of(problem, opening, privileged), problem.origin)
-        return Rendered(text, self._encode(text))
+        return Rendered(text, self._encode(text), starts_turn=problem.messages[-1]["role"] != "assistant")
 
     @cached_property
     def _after_question(self) -> str:

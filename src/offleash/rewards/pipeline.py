@@ -58,6 +58,17 @@ class RewardPipeline:
             fingerprints["true_check"] = self.true_check.fingerprint
         if functions := [each for each in self.rewards if isinstance(each, FunctionReward)]:
             fingerprints["rewards"] = digest([(each.function.fingerprint, each.weight) for each in functions])
+        # With tools, a TRL function reads the same replies in another form.
+        for name, parts in (
+            ("verifier", [self.verifier]),
+            ("true_check", [self.true_check]),
+            ("rewards", functions),
+        ):
+            if any(
+                isinstance(part, FunctionVerifier | FunctionReward) and part.function.sees_tool_calls(problem)
+                for part in parts
+            ):
+                fingerprints[name] = digest(fingerprints[name], "tool_calls")
         return fingerprints
 
     def __call__(self, groups: Sequence[Group]) -> list[Group]:

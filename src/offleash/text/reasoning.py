@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 
 # This maps each opening delimiter to the ones that close it.
-DELIMITERS = {
+_OF_MODELS = {
     "<think>": ("</think>",),  # DeepSeek, Qwen, GLM, OLMo and Nemotron
     "[THINK]": ("[/THINK]",),  # Mistral
     "<|channel>thought": ("<channel|>",),  # Gemma 4
@@ -18,6 +18,9 @@ DELIMITERS = {
     "◁think▷": ("◁/think▷",),  # Kimi-VL
     "<thought>": ("</thought>",),  # EXAONE Deep
     "<|START_THINKING|>": ("<|END_THINKING|><|START_RESPONSE|>", "<|END_THINKING|>"),  # Command A
+}
+DELIMITERS = {
+    **_OF_MODELS,
     # Prompts and public data sets ask for the rest.
     "<thinking>": ("</thinking>",),
     "<reasoning>": ("</reasoning>",),
@@ -55,6 +58,26 @@ _DELIMITER = re.compile(
 def opens_reasoning(prompt: str) -> bool:
     """Return whether the prompt ends by opening a reasoning block, as many chat templates do."""
     return prompt.rstrip().endswith(_OPENINGS)
+
+
+def opening_of(prompt: str) -> str:
+    """Return the delimiter with which the prompt opens a reasoning block at its end, or ""."""
+    return next(filter(prompt.rstrip().endswith, _OPENINGS), "")
+
+
+def split_reasoning(text: str, opened: str = "") -> tuple[str | None, str | None]:
+    """Return the reasoning, or None without any, and the text after it, or None if it is never closed.
+
+    Only a model's own delimiters count, and the one that the prompt `opened`. Tags that a prompt asks for are text.
+    """
+    for opening in filter(None, (opened, *_OF_MODELS)):
+        for closing in DELIMITERS[opening]:
+            thought, closed, answer = text.rpartition(closing)
+            if closed:
+                return thought.strip().removeprefix(opening).strip(), answer.lstrip()
+        if text.lstrip().startswith(opening):
+            return without_opening(text), None
+    return None, text
 
 
 def without_opening(text: str) -> str:

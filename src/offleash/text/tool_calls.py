@@ -9,15 +9,25 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
+from offleash.records.problem import Message
+from offleash.text.reasoning import reasoning_bounds, reply_of, split_reasoning
+
 Schema = dict[str, Any]
 """A schema holds a function's name, description and parameters, as chat templates take them."""
 
 MOST_CALLS = 8
 _MOST_CANDIDATES = 64
+_JSON_CONSTANTS = {"True": "true", "False": "false", "None": "null"}
 _MARKS = ("<tool_call>", "<|tool_call|>", "[TOOL_CALLS]", "<|tool_call_start|>", "<function_calls>")
 _JSON_START = re.compile(r'\{\s*"(?:name|arguments|parameters)"\s*:')
 _NAME_THEN_JSON = re.compile(r"\[TOOL_CALLS\](\w+)(?:\[CALL_ID\]\w+)?\[ARGS\]\s*")
 _PYTHON_START = re.compile(r"(<\|tool_call_start\|>|<function_calls>)")
+_ENCLOSED_CALL = re.compile(
+    r"\n?(?:<tool_call>.*?(?:</tool_call>|\Z)|<function=.*?(?:</function>|\Z)"
+    r"|<\|tool_call_start\|>.*?(?:<\|tool_call_end\|>|\Z)|<function_calls>.*?(?:</function_calls>|\Z)"
+    r"|(?:\[TOOL_CALLS\]|<\|tool_call\|>|<\|python_tag\|>).*)",
+    re.DOTALL,
+)
 
 
 @dataclass(frozen=True)
@@ -46,6 +56,35 @@ def calls_in(reply: str) -> list[Call]:
     return []
 
 
+def parsed_message(completion: str, in_reasoning: bool, tools: Sequence[Schema]) -> Message:
+    """Return a completion as an assistant's message, with its reasoning and tool calls apart from its content."""
+    message: Message = {"role": "assistant"}
+    reply = reply_of(completion, in_reasoning)
+    if in_reasoning or split_reasoning(completion)[0] is not None:
+        if thought := completion[slice(*reasoning_bounds(completion, in_reasoning))].strip():
+            message["reasoning_content"] = thought
+        completion = reply.lstrip()
+    return message | with_tool_calls(completion, reply, tools)
+
+
+def with_tool_calls(content: str, reply: str, tools: Sequence[Schema]) -> Message:
+    """Return a message's `content` and `tool_calls`, if any. `reply` is the part of the content that may call."""
+    if not (calls := calls_in(reply)):
+        return {"content": content}
+    content, enclosed = _ENCLOSED_CALL.subn("", content)
+    parameters = {tool["function"]["name"]: tool["function"]["parameters"] for tool in tools}
+    return {
+        "content": (content if enclosed else _JSON_START.split(content, maxsplit=1)[0]).rstrip(),
+        "tool_calls": [
+            {
+                "type": "function",
+                "function": {"name": call.name, "arguments": _typed(call, parameters.get(call.name, {}))},
+            }
+            for call in calls
+        ],
+    }
+
+
 def written_call(function: Mapping[str, Any]) -> str:
     """Render a message's structured tool call as text in Offleash's own format, which is also Qwen's."""
     arguments: Any = function.get("arguments") or {}
@@ -57,6 +96,18 @@ def written_call(function: Mapping[str, Any]) -> str:
 def tries_to_call(reply: str) -> bool:
     """Return whether the reply has a tool-call marker, even if no call can be parsed."""
     return any(mark in reply for mark in _MARKS)
+
+
+def _typed(call: Call, parameters: Schema) -> dict[str, Any]:
+    """Give the arguments their parameters' types, since some formats write every value as text."""
+    arguments = dict(call.arguments)
+    for name, value in call.arguments.items():
+        schema = parameters.get("properties", {}).get(name, {})
+        types = {each.get("type") for each in schema.get("anyOf", [schema])}
+        if isinstance(value, str) and types.isdisjoint(("string", None)):
+            with suppress(ValueError, RecursionError):
+                arguments[name] = json.loads(_JSON_CONSTANTS.get(value, value))
+    return arguments
 
 
 def _json_calls(reply: str) -> Iterator[Call]:

@@ -1,7 +1,7 @@
 """This module runs multi-turn episodes. The next turns of all open episodes are sampled in one batch."""
 
 from collections import deque
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import Future
 from contextlib import closing
 from dataclasses import dataclass
@@ -40,7 +40,7 @@ class EpisodeState:
         self._turns: list[Turn] = []
         self._ids: tuple[int, ...] = ()
         self._history: list[Message] = []
-        self._text, self._in_reasoning = "", prompt.in_reasoning
+        self._text, self._before_reply = "", prompt
         self._stop: Stop = "end"
         self._entropy: float | None = 0.0
         self._steps_behind = 0
@@ -64,7 +64,7 @@ class EpisodeState:
     def take_hint(self, ids: tuple[int, ...]) -> None:
         """Start the first reply with these tokens, which count towards the length limit."""
         self._turns, self._ids = [Turn(ids, by_policy=False)], ids
-        self._fields["hint"] = self._limits.prompter.decode(ids)
+        self._fields["hint"] = self._limits.prompter.decode(ids, given=len(ids))
 
     def take(self, completion: Completion) -> None:
         """Append a sampled reply."""
@@ -74,10 +74,14 @@ class EpisodeState:
         )
         self._stop, self._steps_behind = completion.stop, max(self._steps_behind, completion.steps_behind)
 
-    def take_written(self, reply: str) -> None:
+    def take_written(self, reply: str, encode: Callable[[str, Rendered], tuple[int, ...]]) -> None:
         """Append a reply that is given as text, such as a demonstration."""
-        before = Rendered("<think>" * self._in_reasoning, ()) if self._turns else self._prompt
-        self._add_reply(Turn(self._limits.prompter.encode_reply(reply, before)), None)
+        self._add_reply(Turn(encode(reply, self._before_reply)), None)
+
+    def end_reply_before(self, observations: list[Message]) -> None:
+        """End the last reply, a written one, with the stop token that the template puts before these observations."""
+        if observations and (end := self._limits.prompter.dialogue.end_before(observations)):
+            self._turns[-1], self._ids = Turn(self._turns[-1].ids[:-1] + end), self._ids[:-1] + end
 
     def act(self) -> list[Message]:
         """Send the last reply to the environment, unless it was truncated, and return the observations."""
@@ -92,14 +96,14 @@ class EpisodeState:
             {**each, "content": dialogue.as_text(each["content"], rules.max_observation_tokens)}
             for each in observations
         ]
-        ids, in_reasoning = dialogue.between_turns(observations)
+        ids, opened = dialogue.between_turns(observations)
         replies = sum(turn.by_policy for turn in self._turns)
         if replies == rules.max_turns or len(self._ids) + len(ids) >= rules.max_tokens:
             self._stop = "length"
             return False
         self._history += [{"role": "assistant", "content": self._text}, *observations]
         self._turns.append(Turn(ids, by_policy=False))
-        self._ids, self._in_reasoning = self._ids + ids, in_reasoning
+        self._ids, self._before_reply = self._ids + ids, Rendered(opened, (), starts_turn=True)
         return True
 
     def conclude(self) -> Verdict | None:
@@ -123,13 +127,19 @@ class EpisodeState:
         )
 
     @property
+    def _in_reasoning(self) -> bool:
+        return self._before_reply.in_reasoning
+
+    @property
     def _has_replied(self) -> bool:
         return any(turn.by_policy for turn in self._turns)
 
     def _add_reply(self, turn: Turn, entropy: float | None) -> None:
         hint = () if self._has_replied else self._ids
         self._turns.append(turn)
-        self._ids, self._text = self._ids + turn.ids, self._limits.prompter.decode(hint + turn.ids)
+        reply = hint + turn.ids
+        given = len(reply) if turn.logprobs is None else len(hint)
+        self._ids, self._text = self._ids + turn.ids, self._limits.prompter.decode(reply, given)
         self._entropy = None if entropy is None or self._entropy is None else self._entropy + entropy
 
 

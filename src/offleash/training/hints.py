@@ -48,9 +48,8 @@ def hint_ids(task: Task, problem: Problem) -> list[tuple[int, ...]]:
     """Return the tokens of those of the problem's hints that leave room within the length limit."""
     prompter, verifier = task.of(problem).prompter, task.of(problem).pipeline.verifier
     assert verifier
-    prompt, stop = prompter.render(problem), len(prompter.stop_ids[:1])
-    replies = (prompter.encode_reply(hint, prompt) for hint in hints_for(problem, verifier))
-    starts = (reply[: len(reply) - stop] for reply in replies)
+    prompt = prompter.render(problem)
+    starts = (prompter.encode_hint(hint, prompt) for hint in hints_for(problem, verifier))
     return [ids for ids in starts if 0 < len(ids) < task.sampling.max_new_tokens]
 
 

@@ -113,22 +113,25 @@ class Task:
 
     def demonstration(self, problem: Problem) -> Rollout:
         """Return the problem's demonstration as a rollout. The environment answers its earlier replies."""
+        encode = self.of(problem).prompter.encode_demonstration
         [state] = self._episodes([GroupRequest("", problem, [0])], 0)
         with closing(state.episode):
             for reply in problem.earlier_replies:
-                state.take_written(reply)
-                if not state.observe(state.act()):
+                state.take_written(reply, encode)
+                observations = state.act()
+                state.end_reply_before(observations)
+                if not state.observe(observations):
                     return state.rollout(None)
-            state.take_written(problem.demonstration or "")
+            state.take_written(problem.demonstration or "", encode)
         return state.rollout(None)
 
     def scripted(self, problem: Problem, reply: str) -> Rollout:
-        """Return a single-turn rollout with the given reply, which is not sent to any environment."""
+        """Return a single-turn rollout with this very reply, which is not sent to any environment."""
         own = self.of(problem)
         state = EpisodeState(
             own._limits, Episode(), own.prompter.render(problem), 0, key="", problem=problem, sample=0
         )
-        state.take_written(reply)
+        state.take_written(reply, own.prompter.encode_reply)
         return state.rollout(None)
 
     @property

@@ -7,11 +7,12 @@ import operator
 from collections.abc import Callable, Mapping
 from contextlib import closing
 from fractions import Fraction
-from typing import Any
+from typing import Any, NamedTuple
 
 from pydantic import ConfigDict, PydanticUserError, TypeAdapter, ValidationError
 
 from offleash.errors import OffleashError
+from offleash.tasks.logged_values import plain
 from offleash.tasks.sandbox.bubblewrap import Sandbox
 from offleash.tasks.sandbox.shell import Shell
 from offleash.tasks.user_code import awaited, name_of, running
@@ -39,6 +40,17 @@ for part, mode in ((tree, "exec"), (ast.Interactive(last), "single")):
 """
 
 
+class Result(NamedTuple):
+    text: str
+    """The model reads this."""
+    returned: Any
+    """TRL gives this to reward functions: a list as it is, and anything else through `str`."""
+
+    @classmethod
+    def error(cls, text: str, message: str) -> "Result":
+        return cls(f"Error: {text}", str({"error": message}))
+
+
 class Tool:
     """A tool wraps a function with the JSON schema that the model sees, and validates each call's arguments."""
 
@@ -63,23 +75,23 @@ class Tool:
             "function": {"name": self.name, "description": description, "parameters": parameters},
         }
 
-    def __call__(self, arguments: Mapping[str, Any]) -> str:
-        """Call the function, and return its result as text. Errors are returned too, for the model to correct."""
+    def __call__(self, arguments: Mapping[str, Any]) -> Result:
+        """Call the function. Errors are returned too, for the model to correct."""
         try:
             with running(f"The tool {self.name}"):
                 result = awaited(self._checked.validate_python(self._typed(arguments)))
         except OffleashError:
             raise
         except ValidationError as error:
-            return "Error: " + "; ".join(
-                f"{'.'.join(map(str, each['loc']))}: {each['msg']}" for each in error.errors()
-            )
+            faults = "; ".join(f"{'.'.join(map(str, each['loc']))}: {each['msg']}" for each in error.errors())
+            return Result.error(faults, faults)
         except Exception as error:
-            return f"Error: {type(error).__name__}: {error}"
+            return Result.error(f"{type(error).__name__}: {error}", str(error))
         try:
-            return result if isinstance(result, str) else json.dumps(result, ensure_ascii=False, default=str)
+            text = result if isinstance(result, str) else json.dumps(result, ensure_ascii=False, default=str)
         except (TypeError, ValueError):  # JSON has no tuples as keys, and no cycles.
-            return str(result)
+            return Result(str(result), str(result))
+        return Result(text, plain(result) if isinstance(result, list) else str(result))
 
     def _typed(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
         """Parse list and object arguments from JSON, since some tool-call formats give every value as text."""

@@ -1,18 +1,21 @@
 """In `--env tools`, the model calls functions until it replies without a call. The verifier grades that reply."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 from offleash.errors import OffleashError
-from offleash.records.problem import Message, Problem
+from offleash.records.problem import Message, Problem, ProblemSet
 from offleash.tasks.environments.base import Environment, Episode
-from offleash.tasks.environments.toolbox import Tool, calculator, python_runner
+from offleash.tasks.environments.toolbox import Result, Tool, calculator, python_runner
 from offleash.tasks.sandbox.bubblewrap import Sandbox
 from offleash.tasks.user_code import load
+from offleash.tasks.verifiers.base import ProblemWithTools
 from offleash.tasks.verifiers.code import cores
 from offleash.text.tool_calls import calls_in, tries_to_call
 
 _UNREADABLE = "Error: the call could not be read. Write it in the format that you were given."
+_LONGEST_LOGGED_RESULT = 16_384
 
 
 class Tools(Environment):
@@ -31,6 +34,10 @@ class Tools(Environment):
         ]
         self.workers = cores() if "python" in built_in and len(built_in) == len(choices) else 1
 
+    def pose(self, problems: ProblemSet) -> ProblemSet:
+        posed = (ProblemWithTools(**vars(each), tools=self.tools) for each in problems.problems)
+        return replace(problems, problems=tuple(posed))
+
     def open(self, problem: Problem, seed: int) -> Episode:
         return self._calls
 
@@ -40,16 +47,24 @@ class _Calls(Episode):
         self._tools = tools
 
     def step(self, reply: str) -> list[Message]:
-        unknown = f"Error: there is no such tool. Choose from {', '.join(self._tools)}."
+        unknown = f"there is no such tool. Choose from {', '.join(self._tools)}."
         results = []
         for call in calls_in(reply):
             if call.name in self._tools:
                 results.append((call.name, self._tools[call.name](call.arguments)))
             else:
-                results.append(("unknown", unknown))
+                results.append(("unknown", Result.error(unknown, f"Tool {call.name} not found.")))
         if not results and tries_to_call(reply):
-            results = [("unknown", _UNREADABLE)]
-        return [{"role": "tool", "name": name, "content": content} for name, content in results]
+            results = [("unknown", Result(_UNREADABLE, _UNREADABLE))]
+        return [_message(name, result) for name, result in results]
+
+
+def _message(name: str, result: Result) -> Message:
+    """Samples store the message, so that a reward function gets the same when they are graded again."""
+    message = {"role": "tool", "name": name, "content": result.text}
+    if result.returned != result.text and len(result.text) <= _LONGEST_LOGGED_RESULT:
+        message["returned"] = result.returned
+    return message
 
 
 def _function(choice: str | Callable[..., Any], sandbox: Sandbox) -> Callable[..., Any]:

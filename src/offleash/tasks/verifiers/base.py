@@ -9,8 +9,19 @@ from offleash.records.graded_by import rules_fingerprint
 from offleash.records.problem import AnyProblemSet, Message, Problem, question_in
 from offleash.records.rollout import Verdict
 from offleash.text.reasoning import reply_of
+from offleash.text.tool_calls import Schema
 
 __all__ = ["Attempt", "Verdict", "Verifier"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class ProblemWithTools(Problem):
+    tools: Sequence[Schema]
+    """The model may call these."""
+
+
+def tools_of(problem: Problem) -> Sequence[Schema]:
+    return problem.tools if isinstance(problem, ProblemWithTools) else ()
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from typing import Any
 from offleash.errors import OffleashError
 from offleash.records.columns import structured
 from offleash.records.files import whole_rows
-from offleash.records.problem import Problem, Prompt
+from offleash.records.problem import Message, Problem, Prompt
 from offleash.records.seeds import digest
 from offleash.settings.base import listed
 from offleash.tasks.fingerprints import fingerprint_of
@@ -28,8 +28,9 @@ from offleash.tasks.user_code import (
     running,
     source_of,
 )
-from offleash.tasks.verifiers.base import Attempt, Verdict, Verifier
+from offleash.tasks.verifiers.base import Attempt, Verdict, Verifier, tools_of
 from offleash.text.answers import gold_text, math_answer, text_answer
+from offleash.text.tool_calls import parsed_message
 
 _VERL_GOLD_COLUMNS = ("reward_model", "reward_model.ground_truth", "ground_truth", "gts")
 
@@ -80,6 +81,16 @@ class UserFunction:
         self.trainer_state = TrainerState()
         self.logged: dict[str, list[Any]] = {}
         """This holds what the function passed to TRL's `log_metric` in its latest call."""
+        self.columns: dict[str, None] = {}
+        """A TRL function gets these columns in every call, with None for a row that lacks one."""
+
+    def sees_tool_calls(self, problem: Problem) -> bool:
+        """Return whether the function gets the problem's replies as messages with `tool_calls`."""
+        if not tools_of(problem) or isinstance(_trl_prompt(problem), str):
+            return False
+        return (
+            inspect.signature(self.callable).parameters.keys().isdisjoint(("solution_str", "solution_strs"))
+        )
 
     def __call__(self, attempts: Sequence[Attempt]) -> list[Score]:
         self.logged = {}
@@ -137,15 +148,15 @@ class UserFunction:
 
     def _trl_arguments(self, attempts: Sequence[Attempt]) -> dict[str, Any]:
         rows = [{"answer": attempt.problem.answer, **attempt.problem.columns} for attempt in attempts]
-        names = dict.fromkeys(name for row in rows for name in row if name not in ("prompt", "completion"))
-        columns = {name: [row.get(name) for row in rows] for name in names}
+        names = dict.fromkeys(name for row in (*rows, self.columns) for name in row)
+        columns = {
+            name: [row.get(name) for row in rows] for name in names if name not in ("prompt", "completion")
+        }
         columns["prompts"] = [_trl_prompt(attempt.problem) for attempt in attempts]
         return {
             **copy.deepcopy(columns),
             "completions": [
-                attempt.completion
-                if isinstance(prompt, str)
-                else [*map(dict, attempt.history), {"role": "assistant", "content": attempt.completion}]
+                attempt.completion if isinstance(prompt, str) else _trl_messages(attempt)
                 for attempt, prompt in zip(attempts, columns["prompts"], strict=True)
             ],
             "completion_ids": [list(attempt.token_ids) for attempt in attempts],
@@ -200,6 +211,24 @@ def _trl_prompt(problem: Problem) -> Prompt:
     """Return the prompt as TRL would: as text if the file has text, even with a system message or history."""
     text: str = problem.messages[-1]["content"]
     return text if problem.was_text else problem.prompt
+
+
+def _trl_messages(attempt: Attempt) -> list[Message]:
+    """Return the episode's turns. TRL takes a reply apart only where the model has tools."""
+    messages = copy.deepcopy([*attempt.history, {"role": "assistant", "content": attempt.completion}])
+    tools = tools_of(attempt.problem)
+    # Stored samples may be graded without their environment.
+    if not (tools or any(message["role"] == "tool" for message in messages)):
+        return messages
+    names: list[str] = []
+    for place, message in enumerate(messages):
+        if message["role"] == "assistant":
+            messages[place] = parsed_message(message["content"], attempt.in_reasoning, tools)
+            names = [call["function"]["name"] for call in messages[place].get("tool_calls", ())]
+        else:
+            message["content"] = message.pop("returned", message["content"])
+            message |= {"name": names.pop(0)} if names else {}
+    return messages
 
 
 def _verl_arguments(attempt: Attempt) -> dict[str, Any]:
