@@ -32,4 +32,4 @@ def _name(reason: Any) -> str:
     """Read the name, also from SGLang's `{"type": "stop"}` and from a printed enum's `FinishReason.STOP`."""
     if isinstance(fields := structured(reason), Mapping):
         reason = fields.get("type")
-    return plain_name(str(reason).rpartition(".")[2])
+    return plain_name(str(reason).rstrip(". ").rpartition(".")[2])

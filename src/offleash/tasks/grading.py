@@ -229,8 +229,12 @@ def _as_sampled(row: Row, problem: Problem, completion: str, in_reasoning: bool,
     values = row.values
     # In any other row, `history` is the problem's own column.
     is_episode = not is_missing(values.get("played_in")) or "prompt_ids" in values
-    history = as_messages(values.get("history"), row.origin) if is_episode else None
+    stored = structured(values.get("history") if is_episode else None)
+    history = as_messages(stored, row.origin) or []
+    # A tool may have returned None. Where Parquet has padded every message with nulls, they mean nothing.
+    if history and history[0] == stored[0]:
+        history = stored
     ids, tokens = structured(values.get("completion_ids")), str(values.get("tokens"))
     if not isinstance(ids, list):
         ids = bytes(min(int(tokens), _MOST_TOKENS) if tokens.isdecimal() else 0)
-    return Attempt(problem, completion, ids, in_reasoning, truncated, history or ())
+    return Attempt(problem, completion, ids, in_reasoning, truncated, history)
