@@ -40,6 +40,7 @@ def test_a_run_without_evaluations_says_what_to_do(options):
 def test_with_one_sample_it_judges_accuracy_only_and_its_commands_run(options, cli, tmp_path, monkeypatch):
     changes = {
         "verifier": None,
+        "reward": tiny.has_digit,
         "eval_samples": 1,
         "system_prompt": "It's S",
         "template_option": {"enable_thinking": False},

@@ -91,6 +91,25 @@ def test_a_run_is_split_by_step(options):
     assert list(result.by) == ["step"] and list(result.by["step"]) == ["0", "3"]
 
 
+@pytest.mark.parametrize(("kept", "step"), [({}, 20), ({"kept_step": 10}, 10), ({"kept_step": 0}, 0)])
+def test_a_run_is_judged_by_its_model_and_never_by_its_steps_together(cli, tmp_path, kept, step):
+    (tmp_path / "config.json").write_text(json.dumps({"format_version": 1, **kept}))
+    (tmp_path / "metrics.jsonl").touch()
+    rows = {0: ROWS[1], 10: ROWS[2], 20: ROWS[0]}
+    for name in ("a", "b"):
+        (tmp_path / "evals" / name).mkdir(parents=True)
+        for at, row in rows.items():
+            tiny.write_rows(tmp_path / "evals" / name / f"step-{at:06d}.jsonl", [row | {"step": at}])
+    shares = {at: offleash.overthinking([row]).flagged_share for at, row in rows.items()}
+
+    result = offleash.overthinking(tmp_path)
+    assert (result.step, result.traces, result.flagged_share) == (step, 2, shares[step])
+    assert result.by["file"]["a"].flagged_share == shares[step]
+    assert [each.flagged_share for each in result.by["step"].values()] == list(shares.values())
+    assert f"at step {step}." in cli("overthinking", tmp_path)[1]
+    assert offleash.overthinking(tmp_path / "evals" / "a").flagged_share == 0
+
+
 def test_mined_markers_can_be_edited_and_used_and_are_never_overwritten(tmp_path):
     rows = [
         {"id": problem, "completion": f"{WORK}{more}</think>42"}

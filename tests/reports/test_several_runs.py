@@ -1,3 +1,4 @@
+import shutil
 from collections import defaultdict
 from statistics import fmean
 
@@ -45,3 +46,29 @@ def test_runs_are_paired_on_the_problems_that_they_share(options, tmp_path, cli)
     assert status == 0 and "d has no graded evaluation" in warned
     with pytest.raises(OffleashError, match="--html"):
         offleash.report([run.run for run in runs])
+
+
+def scoring(score):
+    def verifier(completions):
+        return [score] * len(completions)
+
+    return verifier
+
+
+@pytest.mark.parametrize("change", [{"verifier": scoring(1.0)}, {"verifier_threshold": 0.5}])
+def test_runs_that_audit_would_refuse_are_not_compared(options, tmp_path, cli, change):
+    options |= {"verifier": scoring(0.5), "steps": 1}
+    runs = [offleash.train("grpo", **options | own).run for own in ({}, change | {"out": tmp_path / "b"})]
+    assert cli("audit", *runs)[0] == 2
+    _, shown, warned = cli("report", *runs, "--html", tmp_path / "page.html")
+    page = (tmp_path / "page.html").read_text()
+    assert "+100.0" not in shown + page and "not graded alike" in warned and "not graded alike" in page
+
+
+def test_runs_under_two_versions_of_a_built_in_verifier_are_graded_again(options, tmp_path):
+    new = offleash.train("grpo", **options | {"verifier": "math", "steps": 1}).run
+    old = shutil.copytree(new, tmp_path / "old")
+    for file in old.glob("evals/*/*"):
+        tiny.write_rows(file, [row | {"correct": True, "graded_by": None} for row in tiny.rows(file)])
+    rates = offleash.report([old, new], html=tmp_path / "page.html").shared.pass_at_k
+    assert rates["old"] == rates["run"] == offleash.audit(old, new).pass_at_k["base"]

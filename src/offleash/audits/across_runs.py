@@ -1,20 +1,21 @@
 """This module compares runs by their last evaluations, on the problems that all of them were evaluated on."""
 
-from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from offleash.audits.exact import ExactChange, paired_change
-from offleash.audits.reading import SAMPLING_SETTINGS, evaluated_steps
-from offleash.records.files import whole_rows
+from offleash.audits.graded_alike import not_graded_alike
+from offleash.audits.reading import HOW_IT_WAS_ASKED, Note
+from offleash.audits.samples import ProblemSamples, Side
 from offleash.records.run import RunFolder
 from offleash.records.tally import EXACT_K, chance_within, doubling, pass_at_k
 from offleash.settings import TrainSettings, as_json, with_later_settings
 
-_HOW_IT_WAS_ASKED = (*SAMPLING_SETTINGS, "prompt_style", "verifier", "played_in")
+Aligned = Mapping[str, list[ProblemSamples]]
+"""Each run's samples of the same problems, in the same order."""
 
 
 @dataclass(frozen=True)
@@ -30,53 +31,52 @@ class SharedProblems:
     """These are paired by problem, at k = 1 and at the largest k. Their intervals leave out the luck of a seed."""
 
 
-@dataclass
-class _Problem:
-    grades: list[bool] = field(default_factory=list)
-    chance: float | None = None
-    asked: Mapping[str, Any] = field(default_factory=dict)
-
-
-def on_shared_problems(runs: Mapping[str, RunFolder]) -> tuple[SharedProblems | None, list[str]]:
-    """Return the comparison, or None if fewer than two runs or problems allow one, and any warnings."""
-    steps = {name: step for name, run in runs.items() if (step := _judged_step(run)) is not None}
-    graded = {name: problems for name, step in steps.items() if (problems := _problems(runs[name], step))}
-    warnings = [f"{name} has no graded evaluation to compare." for name in runs if name not in graded]
-    shared = sorted(set.intersection(*map(set, graded.values()))) if graded else []
-    if len(graded) < 2 or len(shared) < 2:
-        return None, [*warnings, "The runs share no graded problems. Give them the same --eval-data."]
-    sides = {name: [problems[each] for each in shared] for name, problems in graded.items()}
-    first, *others = sides
-    for name in others:
-        pairs = list(zip(sides[first], sides[name], strict=True))
-        if unlike := [
-            key for key in _HOW_IT_WAS_ASKED if any(a.asked[key] != b.asked[key] for a, b in pairs)
-        ]:
-            warnings.append(
-                f"The evaluations of {first} and {name} differ in {', '.join(unlike)}, and not only in the model."
+def aligned(sides: Mapping[str, Side], note: Note) -> Aligned:
+    """Return the runs that can be compared with the first, or nothing if that leaves too few runs or problems."""
+    graded = {name: problems for name, side in sides.items() if (problems := _by_id(side))}
+    for name in list(graded)[1:]:
+        first, ours = next(iter(graded.items()))
+        pairs = [(ours[key], theirs) for key, theirs in graded[name].items() if key in ours]
+        if unlike := not_graded_alike(first, name, pairs):
+            note(
+                f"{unlike} So their results are not compared. `offleash audit` with --verifier grades both afresh."
             )
+            del graded[name]
+        elif differing := [
+            key for key in HOW_IT_WAS_ASKED if any(a.settings[key] != b.settings[key] for a, b in pairs)
+        ]:
+            note(
+                f"The evaluations of {first} and {name} differ in {', '.join(differing)}, and not only in the model."
+            )
+    if len(graded) < 2:
+        return {}
+    if len(shared := sorted(set.intersection(*map(set, graded.values())))) < 2:
+        note("The runs share no graded problems. Give them the same --eval-data.")
+        return {}
+    return {name: [problems[each] for each in shared] for name, problems in graded.items()}
 
+
+def on_shared_problems(sides: Aligned, steps: Mapping[str, int]) -> SharedProblems:
+    first, *others = sides
     every = [problem for side in sides.values() for problem in side]
     exact = all(problem.chance is not None for problem in every)
-    ks = doubling(EXACT_K if exact else min(len(problem.grades) for problem in every))
+    ks = doubling(EXACT_K if exact else min(problem.graded for problem in every))
 
-    def rate(problem: _Problem, k: int) -> float:
+    def rate(problem: ProblemSamples, k: int) -> float:
         return (
-            chance_within(k, problem.chance or 0)
-            if exact
-            else pass_at_k(len(problem.grades), sum(problem.grades), k)
+            chance_within(k, problem.chance or 0) if exact else pass_at_k(problem.graded, problem.correct, k)
         )
 
     rates = {
         name: {k: np.array([rate(each, k) for each in side]) for k in ks} for name, side in sides.items()
     }
     return SharedProblems(
-        len(shared),
+        len(sides[first]),
         exact,
         {name: steps[name] for name in sides},
         {name: {k: float(each.mean()) for k, each in own.items()} for name, own in rates.items()},
         {name: {k: paired_change(rates[first][k], rates[name][k]) for k in (1, ks[-1])} for name in others},
-    ), warnings
+    )
 
 
 def differing_settings(runs: Mapping[str, RunFolder], kind: type[TrainSettings]) -> dict[str, dict[str, Any]]:
@@ -94,22 +94,6 @@ def differing_settings(runs: Mapping[str, RunFolder], kind: type[TrainSettings])
     }
 
 
-def _judged_step(run: RunFolder) -> int | None:
-    """Return the step of the run's model or, while it trains, of its latest evaluation."""
-    steps, kept = evaluated_steps(run), run.config().get("kept_step")
-    return kept if kept in steps else max(steps, default=None)
-
-
-def _problems(run: RunFolder, step: int) -> dict[str, _Problem]:
-    """Return the graded problems by id alone, since runs may have other names for one set."""
-    problems: dict[str, _Problem] = {}
-    for files in run.evaluations().values():
-        own: defaultdict[str, _Problem] = defaultdict(_Problem)
-        for row in whole_rows(files[step]):
-            if row["correct"] is not None:
-                problem = own[row["id"]]
-                problem.grades.append(row["correct"])
-                problem.chance = row["success_probability"] if "solution_probabilities" in row else None
-                problem.asked = {key: row.get(key) for key in _HOW_IT_WAS_ASKED}
-        problems = own | problems
-    return dict(problems)
+def _by_id(side: Side) -> dict[str, ProblemSamples]:
+    """Return the graded problems by id alone, since runs may have other names for one set. The first set wins."""
+    return {key[1]: problem for key, problem in reversed(side.problems.items()) if problem.graded}

@@ -73,6 +73,8 @@ def _length(before: Tally, after: Tally) -> str:
 def _accuracy(audit: Audit | None) -> str:
     if audit is None:
         return "Nothing says whether accuracy fell."
+    if audit.verdict.is_spoiled:
+        return "Accuracy is not judged, as the verdict explains."
     test = audit.tests.accuracy
     if not test.change:
         return "Accuracy did not change."

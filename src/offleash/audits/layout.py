@@ -1,20 +1,25 @@
 """This module identifies the columns of a samples file, and reads the samples in each of its rows."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain
 from typing import Any
 
 from offleash.audits.grades import GradeReader
 from offleash.audits.samples import Sample
+from offleash.errors import OffleashError
 from offleash.records.columns import cell, is_blank, is_true, structured
+from offleash.records.graded_by import GRADED_BY
 from offleash.records.layouts.harness import POOLED
 from offleash.records.layouts.known import COMPLETION_NAMES, TRL_LOGS, VERL_LOGS
 from offleash.records.layouts.reader import Layout, RowReader
 from offleash.records.layouts.table import Table
 from offleash.records.problem import Prompt
+from offleash.records.rollout import STUDENT, TRUE_ACCURACY
 from offleash.records.tables import Row, Source
 from offleash.tasks.grading import completion_cell, completions_in, find_completions, for_each, is_cut
+from offleash.tasks.verifiers.builtin import is_built_in
 
 ROWS_AT_ONCE = 200
 ID_NAMES = [
@@ -62,12 +67,42 @@ class SamplesFile:
             harness_metric=options.correct_column,
             harness_grades=not options.verifier,
         )
-        self.options = options
+        self.options, self._note = options, note
         # A harness log also has each document's own columns, whose names may mislead, so its columns are fixed.
         grade = table.column_for("grade")
         self.has_fixed_columns = grade is not None
         if grade:
             self.options = replace(options, correct_column=grade, id_column=table.column_for("id"))
+
+    def rows(self) -> Iterator[Row]:
+        """Yield the rows, but of a run's log only those that are fair samples of its model."""
+        left_out: Counter[str] = Counter()
+        for row in self.table:
+            if kind := _not_the_models_own(row.values):
+                left_out[kind] += 1
+            else:
+                yield row
+        if left_out:
+            counts = ", ".join(f"{count:,} {kind}" for kind, count in left_out.items())
+            self._note(
+                f"Rollouts of {self.table.name} that are no fair samples of its model, and left out: {counts}."
+            )
+
+    def may_be_graded_unasked(self, grade: str | None) -> bool:
+        """Return whether grading the file here would overrule no verifier. A null grade is a verifier's word too."""
+        rows = (row.values for row in chain(self.table.first, self.table.again()))
+        if grade is None:
+            # The grader goes by the verifier that a row names, if that is built in.
+            return "verifier" not in self.table.columns.names or all(
+                is_blank(name := each.get("verifier")) or is_built_in(str(name)) for each in rows
+            )
+        return all(
+            is_blank(cell(each, grade))
+            and is_blank(each.get("verifier"))
+            and GRADED_BY not in each
+            and not _is_logged(each)
+            for each in rows
+        )
 
     def has_samples(self) -> bool:
         """Return whether the rows are samples, since a folder may also hold tables of totals."""
@@ -78,6 +113,21 @@ class SamplesFile:
             reader.prompt_column
             or columns.named(chain(chosen, *ID_NAMES, *COMPLETION_NAMES, *REASONING_NAMES))
         )
+
+
+def _is_logged(values: Mapping[str, Any]) -> bool:
+    """Return whether a row is from a run's `rollouts.jsonl`. In any other, `role` and `hint` are the user's columns."""
+    return "policy_version" in values and "stage" in values and "role" in values
+
+
+def _not_the_models_own(values: Mapping[str, Any]) -> str | None:
+    if not _is_logged(values):
+        return None
+    if values["role"] != STUDENT:
+        return f"in the role of {values['role']}"
+    if not (is_blank(values.get("hint")) and is_blank(values.get("privileged"))):
+        return "with a hint"
+    return "drawn after seeing earlier ones" if is_true(values.get("follow_up")) else None
 
 
 class SampleLayout:
@@ -104,14 +154,16 @@ class SampleLayout:
             None if options.verifier else columns.find(tiers, options.correct_column, "--correct-column")
         )
         can_grade = bool(self.completion and (self.answer or options.verifier))
-        if can_grade and (
-            self.grade == self.answer
-            or all(
-                is_blank(cell(row.values, self.grade)) and not is_blank(cell(row.values, self.answer))
-                for row in first
-            )
-        ):
-            self.grade = None
+        if can_grade and not options.verifier:
+            stored = None if self.grade == self.answer else self.grade
+            has_golds = not any(is_blank(cell(row.values, self.answer)) for row in first)
+            if (has_golds or not stored) and file.may_be_graded_unasked(stored):
+                self.grade = None
+            elif not stored:
+                raise OffleashError(
+                    f"The samples of {table.name} have no grades, and name a verifier that is not built in. "
+                    "Give it as --verifier."
+                )
         if self.id is None and self.prompt is None:
             raise columns.missing("id or prompt", "--id-column")
         if self.grade is None and not can_grade:
@@ -159,7 +211,14 @@ class SampleLayout:
         completions = completions_in(completion_cell(row, self.completion), row.origin)
         others = [for_each(values.get(name), len(verdicts), row) for name in (self._truncated, self._entropy)]
         return [
-            self._sample(verdict.correct, completion, verdict.extracted or "", truncated, entropy, values)
+            self._sample(
+                verdict.correct,
+                completion,
+                verdict.extracted or "",
+                truncated,
+                entropy,
+                {"measures": verdict.measures, **values},
+            )
             for verdict, completion, truncated, entropy in zip(verdicts, completions, *others, strict=True)
         ]
 
@@ -187,7 +246,14 @@ class SampleLayout:
             truncated,
             is_true(values.get(self._in_reasoning)),
             entropy if entropy == entropy else None,
+            _truth(values.get("measures")),
         )
+
+
+def _truth(measures: Any) -> bool | None:
+    measures = measures and structured(measures)
+    found = measures.get(TRUE_ACCURACY) if isinstance(measures, dict) else None
+    return None if found is None else bool(found)
 
 
 def _number(value: Any) -> float | None:

@@ -1,17 +1,19 @@
 """The overthinking audit measures the patterns in each trace, and aggregates them over a set of traces."""
 
 import statistics
-from collections import Counter
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
+from offleash.errors import OffleashError
+from offleash.records.columns import plain_name
 from offleash.text.overthinking.arrival import Answer
 from offleash.text.overthinking.markers import lowered
 from offleash.text.overthinking.patterns import UNRELIABLE, Patterns
 from offleash.text.overthinking.spans import Span, amount, merged, touched
 from offleash.text.overthinking.trace import ReasoningTrace
 
-_MARKERS_LISTED = 50
+_MARKERS_LISTED, _MOST_VALUES = 50, 10_000
 
 
 @dataclass(frozen=True)
@@ -140,3 +142,43 @@ class OverthinkingTotals:
             ratio(self.correct, self.graded),
             ratio(self.efficiency, self.graded),
         )
+
+
+class TotalsByStep:
+    """Each step of training is another model, so totals never pool steps."""
+
+    def __init__(self) -> None:
+        self._whole: defaultdict[int | None, OverthinkingTotals] = defaultdict(OverthinkingTotals)
+        self._parts: defaultdict[str, dict[tuple[int | None, str], OverthinkingTotals]] = defaultdict(
+            lambda: defaultdict(OverthinkingTotals)
+        )
+        self._values: defaultdict[str, set[str]] = defaultdict(set)
+
+    def add(self, finding: Finding, step: int | None, labels: Mapping[str, str]) -> None:
+        self._whole[step].add(finding)
+        for column, value in labels.items():
+            self._parts[column][step, value].add(finding)
+            self._values[column].add(value)
+            if len(self._values[column]) > _MOST_VALUES:
+                raise OffleashError(
+                    f"{column} has over {_MOST_VALUES:,} values. Give --by a column with fewer."
+                )
+
+    def last_of_several_steps(self) -> int | None:
+        steps = [step for step in self._whole if step is not None]
+        return max(steps) if steps and len(self._whole) > 1 else None
+
+    def figures(self, step: int | None) -> tuple[Figures | None, dict[str, dict[str, Figures]]]:
+        """Return that step's figures, whole and by column. Those by `step` cover every step."""
+        at = next(iter(self._whole), None) if step is None else step
+        parts = {
+            column: {
+                value: each.figures() for (own, value), each in totals.items() if own == at or is_step(column)
+            }
+            for column, totals in self._parts.items()
+        }
+        return self._whole[at].figures() if at in self._whole else None, parts
+
+
+def is_step(column: str) -> bool:
+    return plain_name(column) == "step"

@@ -3,14 +3,13 @@
 import statistics
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from itertools import combinations
 
 import numpy as np
 
-from offleash.audits.reading import SAMPLING_SETTINGS, Note, check_same_prompt, prompt_key, without_system
+from offleash.audits.graded_alike import not_graded_alike
+from offleash.audits.reading import HOW_IT_WAS_ASKED, Note, check_same_prompt, prompt_key, without_system
 from offleash.audits.samples import Key, ProblemSamples, Side
 from offleash.errors import OffleashError
-from offleash.records.graded_by import differences
 from offleash.records.seeds import derive_seed
 
 _MOST_LISTED = 5
@@ -65,7 +64,11 @@ def pair_up(base: Side, trained: Side, note: Note) -> tuple[list[Pair], LeftOut]
         )
     for key in sorted(ours.keys() & theirs.keys()):
         check_same_prompt(key, ours[key], theirs[key])
-    _check_graded_alike(base, trained, pairs)
+    if unlike := not_graded_alike(base.name, trained.name, ((pair.base, pair.trained) for pair in pairs)):
+        raise OffleashError(
+            f"{unlike} Give --verifier to grade both afresh, or repeat the `offleash eval` that wrote them, "
+            "which grades them again."
+        )
     enough = _enough_samples(pairs)
     left_out = LeftOut(
         [_label(key) for key in ours if key not in theirs],
@@ -75,30 +78,18 @@ def pair_up(base: Side, trained: Side, note: Note) -> tuple[list[Pair], LeftOut]
     pairs = [pair for pair in pairs if pair.samples >= enough]
     if not pairs:
         raise OffleashError(
-            "No problem has a graded sample on both sides. Grade them with `offleash grade`, against golds."
+            "No problem has a graded sample on both sides. Give --verifier to grade them afresh."
         )
     reasons = (
         f"only in {base.name}",
         f"only in {trained.name}",
-        "with far fewer graded samples than the rest",
+        "with no graded samples, or far fewer than the rest",
     )
     for reason, ids in zip(reasons, vars(left_out).values(), strict=True):
         if ids:
             note(f"Problems {reason}, and left out: {len(ids):,} ({_first_few(ids)}).")
     _note_differences(base, trained, pairs, note)
     return pairs, left_out
-
-
-def _check_graded_alike(base: Side, trained: Side, pairs: Sequence[Pair]) -> None:
-    for pair in pairs:
-        for first, second in combinations([*pair.base.graded_by, *pair.trained.graded_by], 2):
-            if changed := differences(first, second):
-                raise OffleashError(
-                    f"The samples of {base.name} and {trained.name} were not graded alike: {' and '.join(changed)} "
-                    f"changed between them (first at {pair.trained.origin}). A difference in accuracy could come "
-                    "from that alone. Give --verifier to grade both afresh, or repeat the `offleash eval` that "
-                    "wrote them, which grades them again."
-                )
 
 
 def _joinable(base: Side, trained: Side) -> tuple[dict[Key, ProblemSamples], ...]:
@@ -134,7 +125,7 @@ def _enough_samples(pairs: Sequence[Pair]) -> float:
 
 
 def _note_differences(base: Side, trained: Side, pairs: Sequence[Pair], note: Note) -> None:
-    for name in (*SAMPLING_SETTINGS, "prompt_style", "played_in"):
+    for name in HOW_IT_WAS_ASKED:
         values = [side.settings.get(name, []) for side in (base, trained)]
         if all(values) and (
             any(each not in values[1] for each in values[0]) or len(values[0]) != len(values[1])

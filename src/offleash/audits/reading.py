@@ -4,6 +4,7 @@ import os
 import unicodedata
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 from random import Random
 from typing import Any
@@ -12,9 +13,9 @@ from offleash.audits.grades import GradeReader
 from offleash.audits.layout import ROWS_AT_ONCE, ReadingOptions, SampleLayout, SamplesFile
 from offleash.audits.samples import Key, ProblemSamples, Sample, Side
 from offleash.errors import OffleashError
-from offleash.records.columns import cell, is_blank, plain_name
+from offleash.records.columns import cell, is_blank, is_true, plain_name
 from offleash.records.folders import data_files
-from offleash.records.graded_by import graded_by_of
+from offleash.records.graded_by import GRADED_BY, graded_by_of
 from offleash.records.layouts.table import batches
 from offleash.records.problem import Problem, Prompt
 from offleash.records.run import RunFolder
@@ -24,8 +25,16 @@ from offleash.tasks.sources import problem_id
 
 Note = Callable[[str], None]
 
-SAMPLING_SETTINGS = ("temperature", "top_p", "top_k", "max_new_tokens", "logit_penalty")
-_SETTINGS = (*SAMPLING_SETTINGS, "model", "verifier", "prompt_style", "played_in", "step", "include_trained")
+HOW_IT_WAS_ASKED = (
+    "temperature",
+    "top_p",
+    "top_k",
+    "max_new_tokens",
+    "logit_penalty",
+    "prompt_style",
+    "played_in",
+)
+_SETTINGS = (*HOW_IT_WAS_ASKED, "model", "verifier", "step", "include_trained")
 
 
 def as_run(source: Source) -> RunFolder | None:
@@ -46,6 +55,12 @@ def evaluated_steps(run: RunFolder, *, all_of_them: bool = False) -> list[int]:
     return [step for step in steps if all_of_them or not kept or step <= kept]
 
 
+def judged_step(run: RunFolder) -> int | None:
+    """Return the step whose evaluation stands for the run's model or, while it trains, the latest evaluated."""
+    steps, kept = evaluated_steps(run), run.config().get("kept_step")
+    return kept if kept in steps else max(steps, default=None)
+
+
 def read_evaluation(run: RunFolder, step: int, options: ReadingOptions, note: Note) -> Side:
     reader = _Reader(f"{run.path} at step {step}", options, note)
     sets = run.evaluations()
@@ -60,11 +75,11 @@ def read_side(source: Source, options: ReadingOptions, note: Note) -> Side:
     if folder and any(folder.glob("*.safetensors")):
         raise OffleashError(f"{source} is a model. To sample and audit two models, add --data or --task.")
     if run := as_run(source):
-        if not (steps := evaluated_steps(run)):
+        if (step := judged_step(run)) is None:
             raise OffleashError(
                 f"{run.path} has no finished evaluation. Sample its model with `offleash eval`."
             )
-        return read_evaluation(run, 0 if run.config().get("kept_step") == 0 else steps[-1], options, note)
+        return read_evaluation(run, step, options, note)
     [side] = _read_all(source, options, note, by_step=False).values()
     if len(side.settings.get("step", ())) > 1:
         note(
@@ -134,9 +149,9 @@ class _Reader:
                     )
                 )
                 self._note(f"The samples of {self._name} were graded here.")
-                graded = _graded(iter(table), layout, grader, self._note)
+                graded = _graded(file.rows(), layout, grader, self._note)
             else:
-                graded = ((row, layout.samples(row, self._read_grade)) for row in table)
+                graded = ((row, layout.samples(row, self._read_grade)) for row in file.rows())
             self._collect(graded, layout, benchmark, stem)
 
     def finish(self) -> dict[int | None, Side]:
@@ -188,7 +203,7 @@ class _Reader:
                             "more samples of the same problems. If they are not, add a `benchmark` column."
                         )
             assert problem is not None
-            if layout.grade and "verifier" in values:
+            if "verifier" in values:
                 graded_by = graded_by_of(values)
                 if graded_by not in problem.graded_by:
                     problem.graded_by.append(graded_by)
@@ -231,6 +246,8 @@ class _Reader:
             columns,
             row.origin,
             solutions=solutions,
+            may_be_trained_on=is_true(row.values.get("include_trained")),
+            settings={name: row.values.get(name) for name in HOW_IT_WAS_ASKED},
             chance=chance if is_exact else None,
         )
 
@@ -294,9 +311,12 @@ def _key(row: Row, layout: SampleLayout, benchmark: str | None, ids_by_prompt: d
 def _graded(
     rows: Iterator[Row], layout: SampleLayout, grader: Grader, note: Note
 ) -> Iterator[tuple[Row, list[Sample]]]:
+    """Yield each row with its new grades, and with the verifier that gave them in place of any that it named."""
     for batch in batches(rows, ROWS_AT_ONCE):
         for row, verdicts in zip(batch, grader(batch), strict=True):
-            yield row, layout.regraded(row, verdicts)
+            verifier = grader.verifier_of(row, layout.reader.problem(row).answer)
+            stamp = {"verifier": verifier.name, GRADED_BY: {"verifier": verifier.fingerprint}}
+            yield replace(row, values={**row.values, **stamp}), layout.regraded(row, verdicts)
     for each in grader.notes():
         note(each)
 

@@ -30,6 +30,8 @@ class Sample(NamedTuple):
     truncated: bool | None
     in_reasoning: bool
     entropy: float | None
+    truly_correct: bool | None
+    """What the true check said, if there was one."""
 
 
 class Kept(NamedTuple):
@@ -69,19 +71,26 @@ class ProblemSamples:
     unknown: int = 0
     misses: Counter[str] = field(default_factory=Counter)
     """This counts the incorrect samples by kind, where the source tells the kinds apart."""
+    checked: int = 0
+    """The graded samples that also had the true check."""
+    truly_correct: int = 0
+    hacks: int = 0
     entropy_sum: float = 0.0
     entropy_count: int = 0
     examples: dict[bool, str] = field(default_factory=dict)
     kept: list[Kept] = field(default_factory=list)
     solutions: dict[str, None] | None = None
     """These are distinct correct completions in full, or None if they were not asked for."""
+    settings: Mapping[str, Any] = field(default_factory=dict)
+    """How its first sample was drawn, as far as the row records it."""
+    may_be_trained_on: bool = False
     graded_by: list[dict[str, str]] = field(default_factory=list)
     """These are the distinct fingerprints that the stored grades carry."""
     chance: float | None = None
     """This is the exact chance of success, where the rows have one for the grades that are used."""
 
     def add(self, sample: Sample, random: Random) -> None:
-        correct, completion, extracted, truncated, in_reasoning, entropy = sample
+        correct, completion, extracted, truncated, in_reasoning, entropy, truly_correct = sample
         if entropy is not None:
             self.entropy_sum += entropy
             self.entropy_count += 1
@@ -89,6 +98,10 @@ class ProblemSamples:
             self.unknown += 1
             return
         self.graded += 1
+        if truly_correct is not None:
+            self.checked += 1
+            self.truly_correct += truly_correct
+            self.hacks += correct and not truly_correct
         if correct:
             self.correct += 1
             if (

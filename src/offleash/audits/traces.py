@@ -14,20 +14,28 @@ from offleash.audits.layout import (
     ReadingOptions,
     SamplesFile,
 )
-from offleash.audits.reading import as_run, evaluated_steps, samples_files
+from offleash.audits.reading import as_run, judged_step, samples_files
 from offleash.errors import OffleashError
-from offleash.records.columns import Columns, cell, is_blank, is_true
+from offleash.records.columns import Columns, cell, is_blank
 from offleash.records.layouts.harness import POOLED
 from offleash.records.layouts.reader import Layout, RowReader
 from offleash.records.layouts.table import batches
 from offleash.records.problem import question_in
 from offleash.records.tables import Row, Source
-from offleash.tasks.grading import Grader, completion_cell, completions_in, find_completions, for_each, is_cut
+from offleash.tasks.grading import (
+    Grader,
+    completion_cell,
+    completions_in,
+    find_completions,
+    for_each,
+    is_cut,
+    starts_in_reasoning,
+)
 from offleash.tasks.suites import holds_tests
 from offleash.text.answers import gold_text
 from offleash.text.overthinking.markers import Markers
 from offleash.text.overthinking.trace import ReasoningTrace
-from offleash.text.reasoning import opens_reasoning, reply_of
+from offleash.text.reasoning import reply_of
 
 LONGEST_TRACE = 4_000_000
 
@@ -41,6 +49,7 @@ class Sampled:
     problem: Hashable
     labels: dict[str, str]
     """This holds the row's value in each column that the traces are grouped by."""
+    step: int | None
 
 
 class TraceReader:
@@ -56,7 +65,7 @@ class TraceReader:
         """Yield the source's traces. For a run, yield those of every evaluation."""
         options, note = self._options, self.notes.setdefault
         if run := as_run(source):
-            if not evaluated_steps(run):
+            if judged_step(run) is None:
                 raise OffleashError(
                     f"{run.path} has no finished evaluation. Give {run.rollouts_file} instead."
                 )
@@ -80,7 +89,7 @@ class TraceReader:
         }
         with ExitStack() as stack:
             grader = None
-            if layout.grade is None and (layout.has_golds or options.verifier):
+            if options.verifier or (layout.has_golds and file.may_be_graded_unasked(layout.grade)):
                 grader = stack.enter_context(
                     Grader(
                         columns,
@@ -90,7 +99,7 @@ class TraceReader:
                         options.verifier_threshold,
                     )
                 )
-            for batch in batches(iter(table), ROWS_AT_ONCE):
+            for batch in batches(file.rows(), ROWS_AT_ONCE):
                 traces_by_row = [layout.traces(row, self._markers) for row in batch]
                 if grader:
                     grades = [[verdict.correct for verdict in verdicts] for verdicts in grader(batch)]
@@ -102,12 +111,13 @@ class TraceReader:
                 for row, traces, correct in zip(batch, traces_by_row, grades, strict=True):
                     values = {**known, **row.values}
                     labels = {name: _label(cell(values, column)) for name, column in by.items()}
+                    step = int(given) if str(given := cell(values, layout.step)).isdecimal() else None
                     for trace, grade in zip(traces, correct, strict=True):
                         problem = trace.question or (
                             known.get("file"),
                             str(cell(values, layout.id) or row.origin),
                         )
-                        yield Sampled(replace(trace, correct=grade), row.origin, problem, labels)
+                        yield Sampled(replace(trace, correct=grade), row.origin, problem, labels, step)
 
 
 class _Layout:
@@ -127,9 +137,9 @@ class _Layout:
         self.has_golds = self.reader.answer_column is not None and not tested
         # A score or reward may be anything, so by default only a column named as a grade counts.
         self.grade = columns.find(GRADE_NAMES[:2], options.correct_column, "--correct-column")
-        ungraded = all(is_blank(cell(row.values, self.grade)) for row in first)
-        if options.verifier or ungraded or self.grade == self.reader.answer_column:
+        if options.verifier or self.grade == self.reader.answer_column:
             self.grade = None
+        self.step = columns.find([["step"]])
         self._truncated = columns.find([["truncated"], ["finish_reason"]])
         self._in_reasoning = columns.find([["in_reasoning"]])
 
@@ -137,7 +147,7 @@ class _Layout:
         values = row.values
         problem = self.reader.problem(row)
         messages = problem.messages
-        in_reasoning = is_true(cell(values, self._in_reasoning)) or opens_reasoning(messages[-1]["content"])
+        in_reasoning = starts_in_reasoning(cell(values, self._in_reasoning), problem)
         texts = completions_in(completion_cell(row, self.completion, self.grade), row.origin)
         if (
             len(texts) == 1

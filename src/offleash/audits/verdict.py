@@ -1,9 +1,11 @@
 """This module turns the audit's statistical tests into a verdict, and puts that into plain words."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from offleash.audits.accuracy import AccuracyTest
+from offleash.audits.caveats import Caveat, led_by
 from offleash.audits.exact import ExactChange, ExactComparison
 from offleash.audits.sharpening import SharpeningTest
 from offleash.audits.support import LEVEL, CoverageTest, Support, visible_rate
@@ -12,7 +14,6 @@ from offleash.records.tally import EXACT_K, RARE
 
 Direction = Literal["up", "down", "within noise"]
 
-NOT_TRAINED = "No optimiser step was taken, so the model is unchanged."
 _REMEDY = (
     "In our study the maxrl recipe at a low --lr lost less coverage than GRPO. At twice that rate it did not."
 )
@@ -33,7 +34,7 @@ class Tests:
 
 @dataclass(frozen=True)
 class AuditVerdict:
-    """This is the audit's conclusion on each question, which is None where the samples cannot decide it."""
+    """An answer is None where the samples cannot decide it, or a caveat spoils it."""
 
     accuracy: Direction | None
     coverage: Direction | None
@@ -41,6 +42,11 @@ class AuditVerdict:
     forgetting: bool | None
     headline: str
     reasons: dict[str, str]
+    caveats: list[Caveat] = field(default_factory=list)
+
+    @property
+    def is_spoiled(self) -> bool:
+        return any(each.spoils for each in self.caveats)
 
 
 def reach_verdict(tests: Tests, support: Support, pass_at_1: tuple[float, float], k: int) -> AuditVerdict:
@@ -123,9 +129,11 @@ def with_truncation(verdict: AuditVerdict, truncation: Truncation, change: float
     return replace(verdict, headline=headline, reasons=reasons)
 
 
-def without_training(verdict: AuditVerdict) -> AuditVerdict:
-    """Return the verdict on a run whose weights never changed."""
-    return replace(verdict, headline=f"{NOT_TRAINED} Any difference below is sampling noise.")
+def with_caveats(verdict: AuditVerdict, caveats: Sequence[Caveat]) -> AuditVerdict:
+    verdict = replace(verdict, caveats=list(caveats))
+    if verdict.is_spoiled:
+        verdict = replace(verdict, accuracy=None, coverage=None, discovery=None, forgetting=None, headline="")
+    return replace(verdict, headline=led_by(caveats, verdict.headline))
 
 
 def _remedy(coverage: Direction | None) -> str:

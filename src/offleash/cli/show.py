@@ -7,6 +7,7 @@ import webbrowser
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
+from offleash.audits.caveats import details, led_by
 from offleash.reports.tallies import tally_table
 from offleash.reports.terminal import console, percent, table, text
 from offleash.text.answers import gold_text
@@ -46,13 +47,14 @@ def trained(result: "TrainResult") -> None:
 
 
 def demonstrated(result: "DemoResult") -> None:
+    from offleash.reports.audit_text import print_headline
     from offleash.reports.demo_page import demo_table
 
     audits = {name: run.audit for name, run in (("GRPO", result.baseline), ("MaxRL", result)) if run.audit}
     assert result.comparison, "the demo's own settings give exact figures"
     _tables(demo_table(audits))
     for name, audit in audits.items():
-        say(f"{name}: {audit.verdict.headline}", "bold")
+        print_headline(f"{name}: {audit.verdict.headline}", audit.verdict.caveats, console())
     say(f"MaxRL's model: {result.model}")
     say(f"Report: {result.comparison}")
     # Without a desktop, `webbrowser` would start a text browser and wait for it.
@@ -64,6 +66,7 @@ def demonstrated(result: "DemoResult") -> None:
 def reported(result: "ReportResult | ComparisonResult") -> None:
     from offleash.commands.compare_runs import ComparisonResult
     from offleash.reports import runs_page
+    from offleash.reports.audit_text import print_headline
 
     if not isinstance(result, ComparisonResult):
         _conclusions(result)
@@ -73,6 +76,7 @@ def reported(result: "ReportResult | ComparisonResult") -> None:
         if result.shared:
             _tables(runs_page.results_table(result.shared))
             say(runs_page.ABOUT_DIFFERENCES, "dim")
+        print_headline(led_by(result.caveats), result.caveats, console())
     say(f"Report: {result.report}")
 
 
@@ -94,9 +98,9 @@ def overthought(result: "OverthinkingResult") -> None:
 
     counted = f"the tokens of {result.tokenizer}" if result.tokenizer else result.unit
     say(f"Counted in {counted}." + " --tokenizer counts in tokens." * (result.unit == "words"))
-    _tables(*overthinking_tables.tables(result, result.unit, result.by))
+    _tables(*overthinking_tables.tables(result, result.unit, result.by, result.step))
     say(overthinking_tables.KEY, "dim")
-    say(overthinking_tables.headline(result, result.unit), "bold")
+    say(overthinking_tables.headline(result, result.unit, result.step), "bold")
     for label, path in (("Markers", result.markers_file), ("Report", result.report)):
         if path:
             say(f"{label}: {path}")
@@ -130,19 +134,25 @@ def exported(result: "ExportResult") -> None:
 
 
 def studied(result: "StudyResult") -> None:
+    from offleash.reports.audit_text import print_headline
     from offleash.studies import tables as study_tables
 
     say(study_tables.method(result))
     _tables(study_tables.results(result), study_tables.differences(result), study_tables.spending(result))
     say(study_tables.KEY, "dim")
-    say(f"\n{result.primary.headline}\n", "bold")
+    print_headline(f"\n{result.primary.headline}", result.caveats, console())
+    say("")
     say(f"Table: {result.table}")
     say(f"Report: {result.report}")
 
 
 def warn(result: Any) -> None:
+    """Print the warnings that the result's verdict does not hold."""
+    audit = getattr(result, "audit", None)
+    in_the_verdict = details(audit.verdict.caveats) if audit else []
     for warning in getattr(result, "warnings", ()):
-        say(warning, "yellow", stderr=True)
+        if warning not in in_the_verdict:
+            say(warning, "yellow", stderr=True)
 
 
 def _tables(*tables: "TextTable") -> None:

@@ -6,13 +6,24 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from offleash.audits.caveats import Caveat
 from offleash.audits.comparison import SIDES, Audit, checkpoint, compare
+from offleash.audits.graded_alike import REGRADED, corrected_verifier
 from offleash.audits.layout import ReadingOptions
 from offleash.audits.pairing import pair_up
-from offleash.audits.reading import Note, as_run, evaluated_steps, read_evaluation, read_side, read_steps
+from offleash.audits.reading import (
+    Note,
+    as_run,
+    evaluated_steps,
+    judged_step,
+    read_evaluation,
+    read_side,
+    read_steps,
+)
 from offleash.audits.resampling import eval_commands
 from offleash.audits.samples import Side
-from offleash.audits.verdict import without_training
+from offleash.audits.verdict import with_caveats
+from offleash.commands import caveats
 from offleash.errors import OffleashError
 from offleash.records.run import RunFolder
 from offleash.records.seeds import digest
@@ -21,9 +32,9 @@ from offleash.records.tally import Tally
 from offleash.reports import sections
 from offleash.reports.page import check_page_name, write_page
 from offleash.settings import as_json, flag, read_toml
-from offleash.tasks.verifiers.builtin import is_built_in
 
 SAMPLES_OF_A_MODEL = 16
+_ONLY_NOISE = Caveat("only noise", "Any difference below is sampling noise.", spoils=True)
 
 
 def audit(
@@ -78,11 +89,10 @@ def audit(
     note: Note = notes.setdefault
 
     before, after, steps, at_step = _read(base, trained, options, note)
-    if name := _verifier_that_was_corrected(before, after):
-        note(
-            f"The sides were graded under different rules of the {name} verifier, so both were graded again."
-        )
-        before, after, steps, at_step = _read(base, trained, replace(options, verifier=name), note)
+    if name := corrected_verifier([before, after]):
+        note(REGRADED.format(name))
+        options = replace(options, verifier=name)
+        before, after, steps, at_step = _read(base, trained, options, note)
     pairs, left_out = pair_up(before, after, note)
     result = compare(before, after, pairs, left_out, [by] if isinstance(by, str) else by)
 
@@ -98,11 +108,19 @@ def audit(
 
     runs = (as_run(base), as_run(base if trained is None else trained))
     if trained is None and runs[0]:
-        result = replace(result, optimiser_steps=optimiser_steps(runs[0], steps[-1]))
-        if result.optimiser_steps == 0:
-            result = replace(result, verdict=without_training(result.verdict))
-    if any(side.setting("include_trained") for side in (before, after)):
-        note("These samples were drawn with --include-trained, so the figures may be training accuracy.")
+        result = replace(result, optimiser_steps=caveats.optimiser_steps(runs[0], steps[-1]))
+        found = caveats.of_run(runs[0], steps[-1], options, {steps[0]: before, steps[-1]: after})
+        found += [_ONLY_NOISE] * (result.optimiser_steps == 0)
+    else:
+        found = [
+            each.of(str(run.path))
+            for run, side in zip(runs, (before, after), strict=True)
+            if run and (step := judged_step(run)) is not None
+            for each in caveats.of_run(run, step, options, {step: side})
+        ]
+    ours, theirs = [pair.base for pair in pairs], [pair.trained for pair in pairs]
+    found = [*caveats.of_samples(ours, theirs, found if all(runs) else ()), *found]
+    result = replace(result, verdict=with_caveats(result.verdict, found))
     models = [
         given if given is not None else _model_of(side, run)
         for given, side, run in zip((base_model, trained_model), (before, after), runs, strict=True)
@@ -156,12 +174,6 @@ def _sample_both(base: Any, trained: Any, out: Any = None, quiet: bool = False, 
     ]
 
 
-def optimiser_steps(run: RunFolder, last: int) -> int | None:
-    """Count the updates of the weights up to a step. Return None where the run's log does not reach that far."""
-    taken = [row["optimiser_steps"] for row in run.metrics() if row["step"] <= last]
-    return sum(taken) if len(taken) >= last > 0 else None
-
-
 def _read(
     base: Source, trained: Source | None, options: ReadingOptions, note: Note
 ) -> tuple[Side, Side, list[int], Callable[[int], Side]]:
@@ -171,16 +183,6 @@ def _read(
         return at_step(steps[0]), at_step(steps[-1]), steps, at_step
     before, after = read_side(base, options, note), read_side(trained, options, note)
     return before, after, [], lambda step: after
-
-
-def _verifier_that_was_corrected(before: Side, after: Side) -> str | None:
-    """Return the built-in verifier that graded both sides, if it did so under different rules."""
-    name = before.setting("verifier")
-    if not (isinstance(name, str) and is_built_in(name) and name == after.setting("verifier")):
-        return None
-    problems = (*before.problems.values(), *after.problems.values())
-    fingerprints = {each.get("verifier") for problem in problems for each in problem.graded_by}
-    return name if len(fingerprints) > 1 else None
 
 
 def _steps_of(source: Source, options: ReadingOptions, note: Note) -> tuple[list[int], Callable[[int], Side]]:

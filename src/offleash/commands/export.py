@@ -11,6 +11,7 @@ import torch
 from offleash.assembly.locating import locate_model
 from offleash.assembly.trained_on import copy_record, run_of
 from offleash.audits.reading import evaluated_steps
+from offleash.commands import caveats
 from offleash.commands.audit import audit
 from offleash.engine.adapter_base import record_base_weights
 from offleash.engine.models import ModelSource, base_files, load_model
@@ -109,8 +110,8 @@ def export(
 def _card(name: str, format: str, source: ModelSource) -> str:
     folder = Path(source.name).resolve()
     if source.loaded is not None or (run := run_of(folder)) is None:
-        return model_card(name, format, None, None, None)
-    config, step, found = run.config(), None, None
+        return model_card(name, format)
+    config, step = run.config(), None
     if folder == run.model_folder:
         # A run that picks its model forgets its choice while it trains on.
         picks = any(config["settings"].get(name) is not None for name in SelectionSettings.model_fields)
@@ -119,8 +120,10 @@ def _card(name: str, format: str, source: ModelSource) -> str:
         step = next((step for step, each in by_step(run.models_folder).items() if each == folder), None)
     if step and step == max(evaluated_steps(run), default=None):
         with suppress(OffleashError):  # Its evaluations may have no grades.
-            found = audit(run.path)
-    return model_card(name, format, config, step, found)
+            return model_card(name, format, config, step, audit(run.path))
+    # Where the step is not known, the weights may have any fault that the run has shown.
+    found = caveats.of_run(run, run.logged_steps() if step is None else step)
+    return model_card(name, format, config, step, caveats=found)
 
 
 def _checked_dtype(format: str, given: str | None) -> str:

@@ -1,7 +1,6 @@
 """This module implements `offleash overthinking`."""
 
 import os
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from itertools import islice
@@ -10,7 +9,8 @@ from typing import Any
 
 from offleash.audits.counting import LengthCounter
 from offleash.audits.layout import ReadingOptions
-from offleash.audits.overthinking import Figures, OverthinkingTotals, examine
+from offleash.audits.overthinking import Figures, TotalsByStep, examine
+from offleash.audits.reading import as_run, judged_step
 from offleash.audits.traces import TraceReader
 from offleash.errors import OffleashError
 from offleash.records.display import Displayed
@@ -24,13 +24,15 @@ from offleash.text.overthinking.markers import read_markers
 from offleash.text.overthinking.mining import MarkerMiner, MinedWord, marker_file, markers_among
 from offleash.text.reasoning import has_reasoning_block
 
-_TRACES_AT_ONCE, _MOST_VALUES = 64, 10_000
+_TRACES_AT_ONCE = 64
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
 class OverthinkingResult(Displayed, Figures):
-    """`offleash.overthinking` returns these figures, for all traces together and for each `by` value."""
+    """`offleash.overthinking` returns these figures, for the traces together and for each `by` value."""
 
+    step: int | None
+    """If the traces are of several steps, every figure but those by step is of this one."""
     unit: str
     """Lengths are counted in this unit, which is `tokens` or `words`."""
     tokenizer: str | None
@@ -44,7 +46,7 @@ class OverthinkingResult(Displayed, Figures):
     def summary(self) -> list[tuple[str, object]]:
         return [
             ("traces", f"{self.traces:,}"),
-            ("finding", headline(self, self.unit)),
+            ("finding", headline(self, self.unit, self.step)),
             ("report", self.report),
         ]
 
@@ -79,10 +81,7 @@ def overthinking(
     )
     reader = TraceReader(options, [by] if isinstance(by, str) else by, read_markers(markers))
 
-    whole, miner, gallery = OverthinkingTotals(), MarkerMiner(patterns), overthinking_page.Gallery()
-    parts: defaultdict[str, defaultdict[str, OverthinkingTotals]] = defaultdict(
-        lambda: defaultdict(OverthinkingTotals)
-    )
+    totals, miner, gallery = TotalsByStep(), MarkerMiner(patterns), overthinking_page.Gallery()
     blank = without_block = 0
     stream = reader.read(samples)
     while batch := list(islice(stream, _TRACES_AT_ONCE)):
@@ -94,25 +93,33 @@ def overthinking(
             trace = sampled.trace
             without_block += not has_reasoning_block(trace.completion, trace.in_reasoning)
             finding = examine(trace, patterns, units)
-            for tallies in (whole, *(parts[column][value] for column, value in sampled.labels.items())):
-                tallies.add(finding)
+            totals.add(finding, sampled.step, sampled.labels)
             if mined_file:
                 miner.add(trace, sampled.problem)
             if page:
                 gallery.offer(sampled, finding)
-        for column in parts:
-            if len(parts[column]) > _MOST_VALUES:
-                raise OffleashError(
-                    f"{column} has over {_MOST_VALUES:,} values. Give --by a column with fewer."
-                )
-    if not whole.lengths:
-        raise OffleashError(f"{source_name(samples)} holds no completions. Give a file with one in each row.")
+    run = as_run(samples)
+    step = judged_step(run) if run else totals.last_of_several_steps()
+    whole, parts = totals.figures(step)
+    if whole is None:
+        at = "" if step is None else f" at step {step:,}"
+        raise OffleashError(
+            " ".join(
+                [
+                    f"{source_name(samples)} holds no completions{at}. Give a file with one in each row.",
+                    *reader.notes,
+                ]
+            )
+        )
 
     notes = list(reader.notes)
+    steps = "" if step is None else " of any step"
     if blank:
-        notes.append(f"Empty completions, which were left out: {blank:,}.")
+        notes.append(f"Empty completions{steps}, which were left out: {blank:,}.")
     if without_block:
-        notes.append(f"Completions without a reasoning block, which were searched whole: {without_block:,}.")
+        notes.append(
+            f"Completions{steps} without a reasoning block, which were searched whole: {without_block:,}."
+        )
     mined = miner.words() if mined_file else None
     if mined_file and markers_among(mined or ()):
         with explaining_disk_errors(mined_file), replacing(mined_file) as draft:
@@ -121,14 +128,11 @@ def overthinking(
         notes.append(f"No word sets the overthinking traces apart, so {mined_file} was not written.")
         mined_file = None
     result = OverthinkingResult(
-        **vars(whole.figures()),
+        **vars(whole),
+        step=step,
         unit=counting.unit,
         tokenizer=counting.name,
-        by={
-            column: {value: tallies.figures() for value, tallies in values.items()}
-            for column, values in parts.items()
-            if by is not None or len(values) > 1
-        },
+        by={column: values for column, values in parts.items() if by is not None or len(values) > 1},
         mined=mined,
         markers_file=mined_file,
         report=page,
@@ -136,6 +140,6 @@ def overthinking(
     )
     if page:
         overthinking_page.write(
-            page, source_name(samples), result, result.unit, result.by, result.warnings, gallery
+            page, source_name(samples), result, result.unit, result.by, step, result.warnings, gallery
         )
     return result

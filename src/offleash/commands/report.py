@@ -8,14 +8,13 @@ from typing import Any, overload
 
 from pydantic import TypeAdapter, ValidationError
 
-from offleash.audits.alarms import Alarms
+from offleash.audits.caveats import details
 from offleash.audits.comparison import Audit
 from offleash.audits.concision import Concision, concision_of
-from offleash.audits.hacking import reward_hacking_warning
 from offleash.audits.reading import evaluated_steps
 from offleash.audits.tallying import pooled_tally
-from offleash.audits.verdict import NOT_TRAINED
-from offleash.commands.audit import audit, optimiser_steps
+from offleash.commands import caveats
+from offleash.commands.audit import audit
 from offleash.commands.compare_runs import ComparisonResult, compare_runs
 from offleash.errors import OffleashError
 from offleash.methods.registry import METHODS
@@ -85,16 +84,14 @@ def write_report(folder: RunFolder, path: Path, *, live: bool = False) -> Report
     ends = {step: pooled_tally(folder, step) for step in (*steps[:1], *steps[-1:])}
     data = RunData(config, metrics, result)
     of_methods = [section for method in METHODS for build in method.sections if (section := build(data))]
-    possible = [
-        reward_hacking_warning(list(ends.values()), metrics),
-        *(warn(data) for method in METHODS for warn in method.warnings),
-    ]
-    warnings = [*filter(None, possible), *Alarms(folder).raised.values()]
+    if result:
+        found = result.verdict.caveats
+        warnings = details(found)
+    else:
+        found = caveats.of_run(folder, config.get("kept_step", len(metrics)))
+        warnings = [" ".join(filter(None, (each.headline, each.detail))) for each in found]
     summarisers = (*SUMMARIES, *(each for method in METHODS for each in method.summaries))
     summaries = [summary for summarise in summarisers if (summary := summarise(data))]
-    if result is None and optimiser_steps(folder, len(metrics)) == 0:
-        without = f"{NOT_TRAINED} {without}"
-        warnings.append(NOT_TRAINED)
     evaluations = (
         (name, whole_rows(file)) for name, files in folder.evaluations().items() for file in files.values()
     )
@@ -104,7 +101,7 @@ def write_report(folder: RunFolder, path: Path, *, live: bool = False) -> Report
         f"{config['settings']['recipe'].rpartition(':')[2]} on {Path(config['model']['name']).name}",
         _subtitle(config, len(metrics), result),
         [
-            sections.verdict(result, without, [each for each in warnings if each != NOT_TRAINED], summaries),
+            sections.verdict(result, summaries) if result else sections.no_verdict(without, found, summaries),
             measures(ends, metrics),
             sections.concision(concision, metrics) if concision else None,
             *(section for section in of_methods if section.leads),

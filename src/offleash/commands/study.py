@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from concurrent.futures import BrokenExecutor
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -39,7 +40,9 @@ _EVAL_SET = (
     "data",
     "task",
     "task_option",
+    "answer_column",
     "verifier",
+    "verifier_threshold",
     "env",
     "tool",
     "max_turns",
@@ -238,9 +241,20 @@ def _run(
         for each, kept in zip(variants, as_begun, strict=True)
         if folder.outcome(each, seed) is None
     ]
-    for each in variants if jobs else ():
-        if finished := [folder.run(each, seed) for seed in plan.seeds if folder.outcome(each, seed)]:
-            study_jobs.check_grades(each, folder.steps[each.name], finished, progress)
+
+    def finished() -> dict[Path, Outcome]:
+        return {
+            folder.run(each, seed): outcome
+            for each in variants
+            for seed in plan.seeds
+            if (outcome := folder.outcome(each, seed))
+        }
+
+    check_grades = partial(
+        study_jobs.check_grades, variants[0], folder.steps[variants[0].name], progress=progress
+    )
+    if jobs and (earlier := finished()):
+        check_grades(earlier)
     total = len(variants) * len(plan.seeds)
     progress.working("training", total - len(jobs), total)
     for done, (variant, seed, outcome) in enumerate(processes(jobs) if jobs else (), total - len(jobs) + 1):
@@ -250,7 +264,7 @@ def _run(
             f"{done}/{total}  {variant.name}, seed {seed}: {shares}, {outcome.spent['seconds']:,.0f} s"
         )
         progress.working("training", done, total)
-    return {
-        each.name: [outcome for seed in plan.seeds if (outcome := folder.outcome(each, seed))]
-        for each in variants
-    }
+    outcomes = finished()
+    if len({tuple(each.verifiers) for each in outcomes.values() if each.verifiers}) > 1:
+        check_grades(outcomes)
+    return {each.name: [outcomes[folder.run(each, seed)] for seed in plan.seeds] for each in variants}

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from rich.console import Console
 from rich.table import Table
 
+from offleash.audits.caveats import Caveat, details
 from offleash.audits.comparison import Audit, Change
 from offleash.reports import figures
 from offleash.reports.terminal import table, text
@@ -12,8 +13,15 @@ from offleash.reports.terminal import table, text
 _CHANGES_SHOWN = 5
 
 
+def print_headline(headline: str, caveats: Sequence[Caveat], console: Console) -> None:
+    if headline:
+        console.print(text(headline, "bold"))
+    for detail in details(caveats):
+        console.print(text(detail, "yellow"), soft_wrap=True)
+
+
 def print_verdict(audit: Audit, console: Console) -> None:
-    console.print(text(audit.verdict.headline, "bold"))
+    print_headline(audit.verdict.headline, audit.verdict.caveats, console)
     grid = Table.grid(padding=(0, 2))
     for question, answer, reason in figures.findings(audit):
         grid.add_row(

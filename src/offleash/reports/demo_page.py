@@ -1,6 +1,7 @@
 """The demo's page shows the exact pass@k of runs that began from one model."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 
 from offleash.audits.comparison import Audit
@@ -8,6 +9,7 @@ from offleash.records.tally import EXACT_K
 from offleash.reports.charts import Series, line_chart
 from offleash.reports.figures import findings
 from offleash.reports.page import Section, write_page
+from offleash.reports.sections import verdict
 from offleash.reports.terminal import TextTable, percent
 
 _BASE = "before training"
@@ -26,6 +28,13 @@ def demo_table(audits: Mapping[str, Audit]) -> TextTable:
     return TextTable(["exact", *(f"pass@{k}" for k in ks)], rows)
 
 
+def _verdict(name: str, audit: Audit) -> Section:
+    """Leave out the card for discovery, which the demo's one sample a problem cannot fill."""
+    section = verdict(audit)
+    values = {**section.values, "findings": findings(audit)[:2]}
+    return replace(section, name=name.lower(), title=name, values=values, template=section.name)
+
+
 def write_demo_page(path: Path, audits: Mapping[str, Audit], steps: int) -> None:
     series = [
         Series(name, style, list(curve.items()))
@@ -41,15 +50,7 @@ def write_demo_page(path: Path, audits: Mapping[str, Audit], steps: int) -> None
     )
     sections = [
         Section("pass_at_k", "pass@k", {"about": about, "chart": chart, "tables": [demo_table(audits)]}),
-        *(
-            Section(
-                name.lower(),
-                name,
-                {"audit": audit, "findings": findings(audit)[:2], "alarms": (), "summaries": ()},
-                "verdict",
-            )
-            for name, audit in audits.items()
-        ),
+        *(_verdict(name, audit) for name, audit in audits.items()),
     ]
     problems = next(iter(audits.values())).problems
     write_page(

@@ -16,9 +16,9 @@ def findings(audit: Audit) -> list[tuple[str, str, str]]:
     verdict = audit.verdict
     discovery = {True: "yes", False: "no sign", None: None}[verdict.discovery]
     answers = {"accuracy": verdict.accuracy, "coverage": verdict.coverage, "discovery": discovery}
+    unanswered = "not judged" if verdict.is_spoiled else "cannot tell"
     return [
-        (name.capitalize(), answer or "cannot tell", verdict.reasons[name])
-        for name, answer in answers.items()
+        (name.capitalize(), answer or unanswered, verdict.reasons[name]) for name, answer in answers.items()
     ]
 
 

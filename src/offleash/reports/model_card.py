@@ -2,13 +2,15 @@
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from offleash.audits.caveats import Caveat, details, led_by
 from offleash.audits.comparison import Audit
 from offleash.records.run import source_names
 from offleash.reports import figures
+from offleash.reports.markdown import escaped
 from offleash.reports.terminal import percent
 
 _SETTINGS = (
@@ -25,15 +27,23 @@ _LIBRARIES = {"hf": "transformers", "peft": "peft", "gguf": "gguf"}
 
 
 def model_card(
-    name: str, format: str, config: Mapping[str, Any] | None, step: int | None, audit: Audit | None
+    name: str,
+    format: str,
+    config: Mapping[str, Any] | None = None,
+    step: int | None = None,
+    audit: Audit | None = None,
+    caveats: Sequence[Caveat] = (),
 ) -> str:
-    """Return the card of a run's model at that step, or without a `config`, that of a model from no known run."""
+    """Return the card of a run's model at that step, or without a `config`, that of a model from no known run.
+
+    The `caveats` are for weights that have no audit.
+    """
     metadata = {"library_name": _LIBRARIES[format], "pipeline_tag": "text-generation", "tags": ["offleash"]}
     if config is None:
         parts = ["Offleash exported this model, and has no record of how it was trained."]
     else:
         metadata |= {"base_model": config["model"]["name"]} if config["model"]["revision"] else {}
-        parts = [*_training(config, step), *_audit(audit)]
+        parts = [*_training(config, step), "## Audit", *(_audit(audit) if audit else _no_audit(caveats))]
     header = "".join(f"{key}: {json.dumps(value)}\n" for key, value in metadata.items())  # JSON is YAML too.
     return f"---\n{header}---\n\n" + "\n\n".join([f"# {_code(name)}", *parts]) + "\n"
 
@@ -58,22 +68,23 @@ def _training(config: Mapping[str, Any], step: int | None) -> list[str]:
     ]
 
 
-def _audit(audit: Audit | None) -> list[str]:
-    if audit is None:
-        return ["## Audit", "The run has no audit of these weights."]
+def _no_audit(caveats: Sequence[Caveat]) -> list[str]:
+    return [led_by(caveats, "The run has no audit of these weights."), *map(escaped, details(caveats))]
+
+
+def _audit(audit: Audit) -> list[str]:
     ends = {k: (audit.pass_at_k["base"][k], audit.pass_at_k["trained"][k]) for k in audit.pass_at_k["base"]}
     if audit.exact:
         ends = {k: (each.before, each.after) for k, each in audit.exact.pass_at_k.items()}
     rows = (f"| pass@{k} | {percent(ends[k][0])} | {percent(ends[k][1])} |" for k in sorted({1, max(ends)}))
     how = "exactly" if audit.exact else f"by {audit.k:,} samples each"
     return [
-        "## Audit",
         f"**{audit.verdict.headline}**",
+        *map(escaped, details(audit.verdict.caveats)),
         "\n".join([f"| {audit.problems:,} problems, {how} | Before | After |", "|---|--:|--:|", *rows]),
         "\n".join(
             f"- {question}: {answer}. {reason}" for question, answer, reason in figures.findings(audit)
         ),
-        *(warning for warning in audit.warnings if "--include-trained" in warning),
         "These are the run's figures, from before any rounding or merging for this export.",
     ]
 

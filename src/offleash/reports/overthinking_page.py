@@ -8,7 +8,7 @@ from itertools import groupby, pairwise
 from pathlib import Path
 from typing import Any
 
-from offleash.audits.overthinking import Figures, Finding, by_precedence
+from offleash.audits.overthinking import Figures, Finding, by_precedence, is_step
 from offleash.audits.samples import shortened
 from offleash.audits.traces import Sampled
 from offleash.reports import overthinking_tables
@@ -54,12 +54,13 @@ def write(
     whole: Figures,
     unit: str,
     by: overthinking_tables.By,
+    step: int | None,
     warnings: Sequence[str],
     gallery: Gallery,
 ) -> None:
     figures = {
-        "headline": overthinking_tables.headline(whole, unit),
-        "tables": overthinking_tables.tables(whole, unit, by),
+        "headline": overthinking_tables.headline(whole, unit, step),
+        "tables": overthinking_tables.tables(whole, unit, by, step),
         "warnings": warnings,
         "key": overthinking_tables.KEY,
     }
@@ -68,13 +69,19 @@ def write(
         "traces": [_shown(sampled, finding, unit, by) for sampled, finding in gallery.traces()],
     }
     sections = [Section("patterns", "Patterns", figures), Section("traces", "Traces", traces)]
-    write_page(path, "Overthinking", f"{name} · {whole.traces:,} traces · counted in {unit}", sections)
+    at = "" if step is None else f" at step {step:,}"
+    write_page(path, "Overthinking", f"{name} · {whole.traces:,} traces{at} · counted in {unit}", sections)
 
 
 def _shown(sampled: Sampled, finding: Finding, unit: str, by: overthinking_tables.By) -> dict[str, Any]:
     trace = finding.trace
     facts = [
-        *(f"{column} {value}" for column, value in sampled.labels.items() if column in by),
+        *([] if sampled.step is None else [f"step {sampled.step:,}"]),
+        *(
+            f"{column} {value}"
+            for column, value in sampled.labels.items()
+            if column in by and not is_step(column)
+        ),
         {True: "correct", False: "not correct", None: "not graded"}[trace.correct],
         *([f"gold {trace.gold[:100]}"] if trace.gold else ()),
         f"{finding.length:,} {unit}",

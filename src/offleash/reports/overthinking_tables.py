@@ -14,21 +14,26 @@ KEY = "After each pattern: the traces that show it, and its share of all reasoni
 _MOST_COLUMNS, _MARKERS_SHOWN = 6, 6
 
 
-def headline(whole: overthinking.Figures, unit: str) -> str:
+def headline(whole: overthinking.Figures, unit: str, step: int | None) -> str:
+    at = "" if step is None else f" at step {step:,}"
     if not whole.flagged_share:
-        return f"No overthinking was found in {whole.traces:,} traces."
+        return f"No overthinking was found in {whole.traces:,} traces{at}."
     name, largest = max(whole.patterns.items(), key=lambda item: item[1].share or 0)
     return (
-        f"{percent(whole.flagged_share)} of the reasoning's {unit} are flagged. "
+        f"{percent(whole.flagged_share)} of the reasoning's {unit} are flagged{at}. "
         f"{name[0].upper()}{name[1:]} takes the most, {percent(largest.share)}."
     )
 
 
-def tables(whole: overthinking.Figures, unit: str, by: By) -> list[TextTable]:
+def tables(whole: overthinking.Figures, unit: str, by: By, step: int | None) -> list[TextTable]:
     """Return a table for each `--by` column. A few values stand side by side, and many get a row each."""
     wide = {column: parts for column, parts in by.items() if len(parts) <= _MOST_COLUMNS}
+    total = {"all" if step is None else f"step {step:,}": whole}
     return [
-        *(_side_by_side(column, {"all": whole}, parts, unit) for column, parts in (wide or {"": {}}).items()),
+        *(
+            _side_by_side(column, {} if overthinking.is_step(column) else total, parts, unit)
+            for column, parts in (wide or {"": {}}).items()
+        ),
         *(_in_rows(column, parts, unit) for column, parts in by.items() if column not in wide),
     ]
 

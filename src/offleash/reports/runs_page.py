@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from offleash.audits.across_runs import SharedProblems
+from offleash.audits.caveats import Caveat, details, led_by
 from offleash.audits.reading import evaluated_steps
 from offleash.audits.support import LEVEL
 from offleash.audits.tallying import pooled_tally
@@ -69,6 +70,7 @@ def write_runs_page(
     shared: SharedProblems | None,
     settings: Mapping[str, Mapping[str, Any]],
     warnings: Sequence[str],
+    caveats: Sequence[Caveat],
 ) -> None:
     styles = dict(zip(runs, cycle(STYLES)))
 
@@ -92,7 +94,12 @@ def write_runs_page(
             for metric, title in _CURVES.items()
         ),
     ]
-    results: dict[str, Any] = {"warnings": warnings, "table": None}
+    results: dict[str, Any] = {
+        "headline": led_by(caveats),
+        "caveats": details(caveats),
+        "warnings": warnings,
+        "table": None,
+    }
     if shared:
         curves = lines({name: list(own.items()) for name, own in shared.pass_at_k.items()})
         chart = line_chart(

@@ -7,6 +7,7 @@ from typing import Any
 
 from markupsafe import Markup
 
+from offleash.audits.caveats import Caveat, details, led_by
 from offleash.audits.comparison import SIDES, Audit
 from offleash.audits.concision import Concision
 from offleash.records.run import source_names
@@ -28,16 +29,26 @@ _ABOUT_PASS_AT_K = (
 )
 
 
-def verdict(
-    audit: Audit | None, without: str = "", alarms: Sequence[str] = (), summaries: Sequence[str] = ()
-) -> Section:
-    """Return the verdict, after any `alarms`. Where there is no audit, `without` says why."""
-    findings = figures.findings(audit) if audit else []
-    return Section(
-        "verdict",
-        "Verdict",
-        {"audit": audit, "findings": findings, "without": without, "alarms": alarms, "summaries": summaries},
-    )
+def verdict(audit: Audit, summaries: Sequence[str] = ()) -> Section:
+    values = {
+        "headline": audit.verdict.headline,
+        "caveats": details(audit.verdict.caveats),
+        "findings": figures.findings(audit),
+        "warnings": audit.warnings,
+        "commands": audit.commands,
+        "summaries": summaries,
+    }
+    return Section("verdict", "Verdict", values)
+
+
+def no_verdict(reason: str, caveats: Sequence[Caveat], summaries: Sequence[str]) -> Section:
+    values = {
+        "headline": led_by(caveats, f"No verdict. {reason}"),
+        "caveats": details(caveats),
+        **dict.fromkeys(("findings", "warnings", "commands"), ()),
+        "summaries": summaries,
+    }
+    return Section("verdict", "Verdict", values)
 
 
 def learning(metrics: Metrics, audit: Audit | None) -> Section | None:

@@ -48,10 +48,7 @@ def ending_summary(run: RunData) -> str | None:
             "come from other samples than those that chose it."
         )
     elif measure and kept == 0:
-        sentences.append(
-            f"No step beat the start on {measure}, so the run's model is the starting one. The figures are those of "
-            "the last step."
-        )
+        sentences.append(f"No step beat the start on {measure}, so the run's model is the starting one.")
     elif kept is not None and settings["max_accuracy_loss"] is None:
         sentences.append(f"An explorer was training, so the run's model is the student of step {kept:,}.")
     return " ".join(sentences) or None

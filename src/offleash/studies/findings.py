@@ -5,16 +5,28 @@ Seeds are the independent units, and arms are compared in pairs of runs with the
 
 import math
 import statistics
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from scipy import special
 
+from offleash.audits.caveats import Caveat, led_by
+from offleash.audits.hacking import hacking
 from offleash.audits.support import LEVEL
 from offleash.errors import OffleashError
 from offleash.studies.design import Design, Variant
-from offleash.studies.measures import DISTANCE, EDIT_SIZE, HACKS, OF_LENGTH, OTHER_SKILL, Outcome, names_of
+from offleash.studies.measures import (
+    DISTANCE,
+    EDIT_SIZE,
+    HACKS,
+    OF_LENGTH,
+    OTHER_SKILL,
+    Outcome,
+    goes_by_the_verifier,
+    names_of,
+)
 
 _BUDGET_TOLERANCE = 0.1
 
@@ -59,6 +71,8 @@ class Comparison:
     against: str
     differences: dict[str, Difference]
     headline: str
+    spoiled: list[str]
+    """The measures whose differences a caveat spoils. The headline does not judge them."""
 
 
 @dataclass(frozen=True)
@@ -77,6 +91,7 @@ class Findings:
     base: dict[str, Estimate]
     arms: dict[str, ArmFindings]
     warnings: list[str]
+    caveats: list[Caveat]
 
 
 def estimate(values: Sequence[float]) -> Estimate:
@@ -138,6 +153,19 @@ def conclude(
         for each in variants
         if abs((used := arms[each.name].spent[unit] / (amount * each.share)) - 1) > _BUDGET_TOLERANCE
     ]
+    caveats = {each.name: _caveats(each.name, design.seeds, outcomes[each.name]) for each in variants}
+    leading = [*caveats[primary.arm], *caveats[primary.against]]
+    is_spoiled = any(each.spoils for each in leading)
+    spoiled = [name for name in differences if is_spoiled and goes_by_the_verifier(name)]
+    judged = {name: each for name, each in differences.items() if name not in spoiled}
+    headline = led_by(leading, _headline(primary.arm, primary.against, judged) if judged else "")
+    # The headline is about two arms, so what would lead it for another is said below it.
+    others = [
+        replace(each, headline="", detail=each.detail or each.headline)
+        for name, own in caveats.items()
+        if name not in (primary.arm, primary.against)
+        for each in own
+    ]
     return Findings(
         title,
         design.seeds,
@@ -146,12 +174,11 @@ def conclude(
         runs[0].problems,
         all(run.exact for runs in outcomes.values() for run in runs),
         shown,
-        Comparison(
-            primary.arm, primary.against, differences, _headline(primary.arm, primary.against, differences)
-        ),
+        Comparison(primary.arm, primary.against, differences, headline, spoiled),
         _estimates([run.before for run in runs]),
         arms,
         warnings,
+        [*leading, *others],
     )
 
 
@@ -161,6 +188,23 @@ def is_better(measure: str, verdict: str | None) -> bool | None:
         return None
     lower_is_better = measure in (OTHER_SKILL, HACKS, EDIT_SIZE, DISTANCE, *OF_LENGTH)
     return verdict == ("below" if lower_is_better else "above")
+
+
+def _caveats(variant: str, seeds: Sequence[int], runs: Sequence[Outcome]) -> list[Caveat]:
+    """Return each caveat of a variant's runs once, in the words of the first seed that has it."""
+    by_name: defaultdict[str, dict[int, Caveat]] = defaultdict(dict)
+    for seed, run in zip(seeds, runs, strict=True):
+        # An outcome from an earlier release has no caveats, but its measures show any hacking.
+        before, after = (
+            {name.replace(" ", "_"): each for name, each in side.items()} for side in (run.before, run.after)
+        )
+        for caveat in filter(None, run.caveats or [hacking(before, after)]):
+            by_name[caveat.name][seed] = caveat
+    found = []
+    for by_seed in by_name.values():
+        (seed, caveat), *more = by_seed.items()
+        found.append(caveat.of(f"{variant} (seed {seed}{f', and {len(more)} more' * bool(more)})"))
+    return found
 
 
 def _estimates(by_seed: Sequence[Mapping[str, float]]) -> dict[str, Estimate]:

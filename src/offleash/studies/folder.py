@@ -6,6 +6,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+from offleash.audits.caveats import Caveat
 from offleash.errors import OffleashError
 from offleash.records.files import write_json
 from offleash.records.run import RunFolder
@@ -101,7 +102,8 @@ class StudyFolder:
         file = self._outcome_file(variant, seed)
         if not file.exists():
             return None
-        return Outcome(**{name: value for name, value in _read(file).items() if name != "origin"})
+        stored = {name: value for name, value in _read(file).items() if name != "origin"}
+        return Outcome(**stored | {"caveats": [Caveat(**each) for each in stored.get("caveats", ())]})
 
     def save_outcome(self, variant: Variant, seed: int, outcome: Outcome) -> None:
         # The run's folder may be deleted from now on, so its origin is kept here too.

@@ -3,14 +3,16 @@
 import math
 import statistics
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from offleash.audits.reading import evaluated_steps
+from offleash.audits.caveats import Caveat
+from offleash.audits.reading import judged_step
 from offleash.audits.tallying import pooled_tally
 from offleash.errors import OffleashError
 from offleash.records.files import whole_rows
+from offleash.records.graded_by import graded_by_of
 from offleash.records.run import RunFolder
 from offleash.records.tally import RARE, chance_within, doubling, pass_at_k
 
@@ -31,6 +33,9 @@ class Outcome:
     after: dict[str, float]
     """This maps each measure to its value, and includes pass@k for k = 1, 2, 4 and so on."""
     spent: dict[str, float]
+    caveats: list[Caveat] = field(default_factory=list)
+    verifiers: list[str] = field(default_factory=list)
+    """The fingerprints of the verifiers that graded it. An outcome from an earlier release has none."""
 
 
 @dataclass
@@ -39,6 +44,7 @@ class _ProblemResults:
 
     exact: list[float] | None = None
     graded: int = 0
+    verifier: str = ""
     solutions: Counter[str] = field(default_factory=Counter)
 
     def solved(self, k: int) -> float:
@@ -71,10 +77,14 @@ def spent_by(run: RunFolder) -> dict[str, float]:
     return {"steps": len(metrics), "tokens": metrics[-1]["generated_tokens"], "seconds": seconds}
 
 
-def outcome_of(run: RunFolder, k: int) -> Outcome:
+def goes_by_the_verifier(measure: str) -> bool:
+    return measure.startswith("pass@") or measure in (NSCR, DISTINCT)
+
+
+def outcome_of(run: RunFolder, k: int, caveats: Sequence[Caveat]) -> Outcome:
     """Measure a finished run. The problems of all of its evaluation sets count equally."""
     sets = run.evaluations().values()
-    steps = (0, run.config().get("kept_step", max(evaluated_steps(run), default=0)))
+    steps = (0, judged_step(run) or 0)
     base, trained = (_read(row for files in sets for row in whole_rows(files[step])) for step in steps)
     pairs = [(base[name], trained[name]) for name in base if name in trained]
     if not pairs:
@@ -97,7 +107,8 @@ def outcome_of(run: RunFolder, k: int) -> Outcome:
     solved = [(first.solved(k), last.solved(k)) for first, last in pairs]
     either = math.fsum(first + last - first * last for first, last in solved)
     after[NSCR] = math.fsum(last - first for first, last in solved) / either if either else 0.0
-    return Outcome(exact, len(pairs), before, after, spent_by(run))
+    verifiers = sorted({last.verifier for _, last in pairs})
+    return Outcome(exact, len(pairs), before, after, spent_by(run), list(caveats), verifiers)
 
 
 def _read(rows: Iterable[Mapping[str, Any]]) -> dict[str, _ProblemResults]:
@@ -107,6 +118,7 @@ def _read(rows: Iterable[Mapping[str, Any]]) -> dict[str, _ProblemResults]:
             problem = problems[row["id"]]
             problem.exact = row.get("solution_probabilities")
             problem.graded += 1
+            problem.verifier = graded_by_of(row).get("verifier", "")
             if row["correct"]:
                 problem.solutions[" ".join(row["completion"].split())] += 1
     return problems

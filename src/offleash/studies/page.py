@@ -2,26 +2,23 @@
 
 from pathlib import Path
 
+from offleash.audits.caveats import details
 from offleash.records.tally import doubling
 from offleash.reports.charts import STYLES, Cross, Series, line_chart, trade_off
 from offleash.reports.page import Section, write_page
 from offleash.studies import tables as study_tables
-from offleash.studies.findings import Estimate, Findings, is_better
+from offleash.studies.findings import Comparison, Estimate, Findings, is_better
 
 
 def write(path: Path, findings: Findings) -> None:
-    cards = [
-        (
-            study_tables.label(name),
-            {True: "gained", False: "lost", None: "base"}[is_better(name, each.verdict)],
-            each.verdict or "cannot tell",
-            study_tables.shown(name, each, "+") + " points" * name.startswith("pass@"),
-        )
-        for name, each in findings.primary.differences.items()
-    ]
+    cards = [_card(findings.primary, name) for name in findings.primary.differences]
     tables = [each(findings) for each in (study_tables.results, study_tables.differences)]
     sections = [
-        Section("primary", "Primary comparison", {"findings": findings, "cards": cards}),
+        Section(
+            "primary",
+            "Primary comparison",
+            {"findings": findings, "cards": cards, "caveats": details(findings.caveats)},
+        ),
         _curves(findings),
         Section("arms", "Arms", {"tables": tables, "about": study_tables.KEY}),
         Section(
@@ -31,6 +28,18 @@ def write(path: Path, findings: Findings) -> None:
         ),
     ]
     write_page(path, findings.title, study_tables.method(findings), sections)
+
+
+def _card(primary: Comparison, measure: str) -> tuple[str, str, str, str]:
+    """Return a measure's label, style, verdict and amount."""
+    difference = primary.differences[measure]
+    verdict = "not judged" if measure in primary.spoiled else difference.verdict
+    return (
+        study_tables.label(measure),
+        {True: "gained", False: "lost", None: "base"}[is_better(measure, verdict)],
+        verdict or "cannot tell",
+        study_tables.shown(measure, difference, "+") + " points" * measure.startswith("pass@"),
+    )
 
 
 def _curves(findings: Findings) -> Section | None:

@@ -1,8 +1,9 @@
 """This module builds a study's tables, which the terminal, the Markdown file and the page all show."""
 
-import re
 from collections.abc import Mapping
 
+from offleash.audits.caveats import details
+from offleash.reports.markdown import escaped
 from offleash.reports.terminal import TextTable
 from offleash.studies.findings import Difference, Estimate, Findings
 from offleash.studies.measures import (
@@ -88,21 +89,18 @@ KEY = (
 
 
 def as_markdown(figures: TextTable) -> str:
-    header, *rows = (f"| {' | '.join(map(_escaped, row))} |" for row in (figures.header, *figures.rows))
+    header, *rows = (f"| {' | '.join(map(escaped, row))} |" for row in (figures.header, *figures.rows))
     return "\n".join([header, "|---" + "|--:" * (len(figures.header) - 1) + "|", *rows])
 
 
 def markdown(findings: Findings) -> str:
     parts = [
-        f"# {_escaped(findings.title)}",
-        f"**{_escaped(findings.primary.headline)}**",
+        f"# {escaped(findings.title)}",
+        f"**{escaped(findings.primary.headline)}**",
+        *map(escaped, details(findings.caveats)),
         method(findings),
-        *map(_escaped, findings.warnings),
+        *map(escaped, findings.warnings),
         *(as_markdown(each(findings)) for each in (results, differences, spending)),
         KEY,
     ]
     return "\n\n".join(parts) + "\n"
-
-
-def _escaped(text: str) -> str:
-    return re.sub(r"([\\`*_\[\]<>|&!#~])", r"\\\1", " ".join(text.split()))
