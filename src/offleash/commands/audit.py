@@ -115,8 +115,8 @@ def audit(
         found = [
             each.of(str(run.path))
             for run, side in zip(runs, (before, after), strict=True)
-            if run and (step := judged_step(run)) is not None
-            for each in caveats.of_run(run, step, options, {step: side})
+            if run and (judged := judged_step(run)) is not None
+            for each in caveats.of_run(run, judged, options, {judged: side})
         ]
     ours, theirs = [pair.base for pair in pairs], [pair.trained for pair in pairs]
     found = [*caveats.of_samples(ours, theirs, found if all(runs) else ()), *found]

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from offleash.assembly.locating import locate_model
-from offleash.assembly.trained_on import copy_record, run_of
+from offleash.assembly.trained_on import copy_record
 from offleash.audits.reading import evaluated_steps
 from offleash.commands import caveats
 from offleash.commands.audit import audit
@@ -20,7 +20,7 @@ from offleash.engine.weights import save_pretrained
 from offleash.errors import OffleashError
 from offleash.exporting import gguf_file, hub
 from offleash.records.files import explaining_disk_errors, replacing, replacing_folder
-from offleash.records.run import by_step
+from offleash.records.run import by_step, run_of
 from offleash.reports.model_card import model_card
 from offleash.reports.progress import TerminalProgress
 from offleash.settings import PromptSettings, SelectionSettings

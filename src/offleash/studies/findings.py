@@ -198,7 +198,7 @@ def _caveats(variant: str, seeds: Sequence[int], runs: Sequence[Outcome]) -> lis
         before, after = (
             {name.replace(" ", "_"): each for name, each in side.items()} for side in (run.before, run.after)
         )
-        for caveat in filter(None, run.caveats or [hacking(before, after)]):
+        for caveat in run.caveats or filter(None, [hacking(before, after)]):
             by_name[caveat.name][seed] = caveat
     found = []
     for by_seed in by_name.values():

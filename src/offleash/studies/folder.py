@@ -103,7 +103,8 @@ class StudyFolder:
         if not file.exists():
             return None
         stored = {name: value for name, value in _read(file).items() if name != "origin"}
-        return Outcome(**stored | {"caveats": [Caveat(**each) for each in stored.get("caveats", ())]})
+        stored["caveats"] = [Caveat(**each) for each in stored.get("caveats", ())]
+        return Outcome(**stored)
 
     def save_outcome(self, variant: Variant, seed: int, outcome: Outcome) -> None:
         # The run's folder may be deleted from now on, so its origin is kept here too.
