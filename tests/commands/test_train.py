@@ -18,8 +18,15 @@ def logged(result):
     return tiny.rows(result.run / "rollouts.jsonl")
 
 
+@pytest.fixture(scope="module")
+def finishing_model(tmp_path_factory):
+    """A third of its tokens end a reply. ExpDis learns nothing from the replies that the limit cuts off."""
+    return tiny.save(tmp_path_factory.mktemp("finishing"), eos_token_id=[tiny.END, *range(70, 102)])
+
+
 @pytest.mark.parametrize("recipe", [name for name in RECIPES if name not in tiny.UNREWARDED])
-def test_each_recipe_learns_from_reward(options, recipe):
+def test_each_recipe_learns_from_reward(options, finishing_model, recipe):
+    options["model"] = finishing_model
     options["reward"] = [
         (lambda completions: tiny.has_digit(completions), 2)
     ]  # It outweighs a length penalty.

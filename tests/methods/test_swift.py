@@ -100,6 +100,7 @@ def test_the_world_has_needless_checks_and_needed_ones_and_the_detectors_tell_wh
 
 
 def test_swift_mines_the_habit_trains_it_out_and_says_what_that_did(lab, cli):
+    lab["prompts_per_step"] = 16  # With fewer traces, some seeds mine only one of the three markers.
     result = offleash.train("swift", **lab | {"steps": 8, "sampling_share": 0.67, "finetune_lr_factor": 2})
     assert [row["stage"] for row in result.metrics] == [
         *["sampling"] * 4,

@@ -14,7 +14,7 @@ from offleash.settings import PromptSettings
 from offleash.tasks.environments.toolbox import Tool, calculator, python_runner
 from offleash.tasks.environments.tools import Tools
 from offleash.tasks.sandbox.bubblewrap import Sandbox
-from offleash.text.tool_calls import MOST_CALLS, Call, calls_in
+from offleash.text.tool_calls import MOST_CALLS, Call, calls_in, parsed_message
 
 CALL = '{"name": "add", "arguments": {"a": 1, "b": "}"}}'
 
@@ -34,6 +34,26 @@ CALL = '{"name": "add", "arguments": {"a": 1, "b": "}"}}'
 )
 def test_calls_in_each_format(reply):
     assert calls_in(reply) == [Call("add", {"a": 1, "b": "}"})]
+
+
+@pytest.mark.parametrize(
+    "written",
+    [
+        '[TOOL_CALLS]look_up[ARGS]{"key": "a"}',
+        '[TOOL_CALLS] [{"name": "look_up", "arguments": {"key": "a"}}]',
+        "<|tool_call_start|>[look_up(key='a')]<|tool_call_end|>",
+        '<function_calls>look_up(key="a")</function_calls>',
+        '{"name": "look_up", "parameters": {"key": "a"}}',
+        "<tool_call>look_up\n<arg_key>key</arg_key>\n<arg_value>a</arg_value>\n</tool_call>",
+    ],
+)
+def test_a_call_in_any_format_leaves_the_content(written):
+    assert parsed_message(f"{CALL}</think>So.\n{written}", True, []) == {
+        "role": "assistant",
+        "reasoning_content": CALL,
+        "content": "So.",
+        "tool_calls": [{"type": "function", "function": {"name": "look_up", "arguments": {"key": "a"}}}],
+    }
 
 
 def test_xml_calls_data_that_is_no_call_and_floods():

@@ -9,7 +9,6 @@ import offleash
 from offleash import OffleashError
 from offleash.engine.sampling.base import Completion
 from offleash.engine.sampling.fast import FastSampler
-from offleash.text.tool_calls import parsed_message
 
 ASKED = [{"prompt": [{"role": "user", "content": "Q"}], "answer": "7"}]
 
@@ -88,26 +87,6 @@ def test_a_last_call_that_is_never_run_is_shown_with_its_parameters_types(play):
 def test_without_tools_a_reply_stays_whole(play):
     reply = f"<think>R</think>{tagged(key='rows')}"
     assert play(reply, tool=None) == [{"role": "assistant", "content": reply}]
-
-
-@pytest.mark.parametrize(
-    "written",
-    [
-        '[TOOL_CALLS]look_up[ARGS]{"key": "a"}',
-        '[TOOL_CALLS] [{"name": "look_up", "arguments": {"key": "a"}}]',
-        "<|tool_call_start|>[look_up(key='a')]<|tool_call_end|>",
-        '<function_calls>look_up(key="a")</function_calls>',
-        '{"name": "look_up", "parameters": {"key": "a"}}',
-        "<tool_call>look_up\n<arg_key>key</arg_key>\n<arg_value>a</arg_value>\n</tool_call>",
-    ],
-)
-def test_a_call_in_any_format_leaves_the_content(written):
-    assert parsed_message(f"R {tagged(key='b')}</think>So.\n{written}", True, []) == {
-        "role": "assistant",
-        "reasoning_content": f"R {tagged(key='b')}",
-        "content": "So.",
-        "tool_calls": [call(key="a")],
-    }
 
 
 def calls_a_tool(completions, **_):
