@@ -15,6 +15,7 @@ import tempfile
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from functools import partial
 from itertools import product
 from pathlib import Path
@@ -73,12 +74,12 @@ def with_offleash(model: str, counts: list[int], precision: str | None) -> dict[
     # The settings must name problems and a file, though the engine uses neither.
     options = {"model": model, "data": [{"prompt": "?"}], "out": "unused.jsonl", "max_new_tokens": LONGEST}
     progress, sampling = TerminalProgress(quiet=True), Sampling(LONGEST)
-    source = locate_model(model, None, None, progress)
+    source = replace(locate_model(model, None, None, progress), end_ids=())  # The job sets each length.
     given = resolve(EvalSettings, None, options | {"device": "cpu", "precision": precision})
     settings = with_precision(given, source)
 
     def program(workers: Any) -> list[float]:
-        engine = start_engine(workers, source, (), settings, progress)
+        engine = start_engine(workers, source, settings, progress)
 
         def sample(job: Job) -> list[int]:
             # Like a training step, each call makes its own copy of the weights.

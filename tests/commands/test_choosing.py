@@ -29,7 +29,13 @@ def stop_at(step):
 
 
 def test_a_run_stops_when_its_measure_no_longer_rises_and_keeps_the_best_step(options):
-    options |= {"steps": 30, "eval_every": 1, "eval_samples": 8, "early_stopping_patience": 2, "lr": 5e-3}
+    options |= {
+        "steps": 30,
+        "eval_every": 1,
+        "eval_samples": 32,
+        "early_stopping_patience": 2,
+        "group_size": 16,
+    }
     seen = []
     run = offleash.train("grpo", **options, eval_callbacks=[seen.append])
     curve = [each["eval/held-out/pass@1"] for each in seen]

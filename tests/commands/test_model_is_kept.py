@@ -76,9 +76,9 @@ def test_an_adapter_on_a_model_that_was_changed_in_memory_exports_that_model(opt
     given = change(transformers.AutoModelForCausalLM.from_pretrained(folder))
     run = offleash.train("grpo", **options | {"model": given, "lr": 0, "steps": 1}, lora_rank=2).run
     shutil.rmtree(folder)
-    torch.testing.assert_close(
-        logits(merged(run, tmp_path / "out")), logits(given.float()), atol=1e-4, rtol=0
-    )
+    exported = merged(run, tmp_path / "out")
+    torch.testing.assert_close(logits(exported), logits(given), atol=1e-4, rtol=0)
+    assert "`loaded`, as changed in memory" in (exported / "README.md").read_text()
 
 
 @pytest.mark.parametrize("lora_rank", [0, 2])

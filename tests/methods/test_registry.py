@@ -110,8 +110,22 @@ def test_a_users_recipe_has_the_means_of_a_built_in_one(options):
     rows = tiny.rows(result.run / "rollouts.jsonl")
     assert len(rows) == 5 * options["group_size"] and len({row["id"] for row in rows}) == 1
     assert result.metrics[0]["repeats"] == 5
-    with pytest.raises(OffleashError, match="--queue-size is for varl"):
-        offleash.train(repeats, **options, queue_size=3, dry_run=True)
+
+
+class Repeating:
+    def __init__(self, settings):
+        self.settings = settings
+
+    def collect(self, step):
+        return step.sample(step.next_problems(self.settings.queue_size))
+
+
+def test_a_users_recipe_may_read_a_flag_anywhere(options):
+    def recipe(settings):
+        return kit.Stage("own", lambda groups: [], Repeating(settings).collect)
+
+    run = offleash.train(recipe, **options | {"steps": 1}, queue_size=7).run
+    assert len({row["id"] for row in tiny.rows(run / "rollouts.jsonl")}) == 7
 
 
 TRIAL = """

@@ -10,7 +10,7 @@ import tiny
 import offleash
 from offleash import OffleashError
 from offleash.assembly.problem_sets import read_problems, with_verifier
-from offleash.audits.hacking import reward_hacking_warning
+from offleash.audits.hacking import hacking_in_training
 from offleash.methods.varl.features import make_features
 from offleash.records.problem import Problem
 from offleash.rewards.pipeline import RewardPipeline
@@ -145,7 +145,7 @@ def test_the_generated_demonstrations_hack_as_often_as_asked(sandbox):
 
 
 def is_seven(completions):
-    return [float("7" in text) for text in completions]
+    return [float(text == "7=") for text in completions]
 
 
 def test_a_true_check_is_logged_and_never_trained_on_and_the_report_flags_the_parting(options, cli, tmp_path):
@@ -158,14 +158,14 @@ def test_a_true_check_is_logged_and_never_trained_on_and_the_report_flags_the_pa
         plain.model / "model.safetensors"
     ).read_bytes()
     rows = tiny.rows(checked.run / "evals/held-out/step-000012.jsonl")
-    hacks = sum(row["correct"] and "7" not in row["completion"] for row in rows) / len(rows)
+    hacks = sum(row["correct"] and row["completion"] != "7=" for row in rows) / len(rows)
     assert checked.evaluations["held-out"][12].measures["hack_rate"] == hacks > 0.5
     assert "measures/true_accuracy" in checked.metrics[0] and not plain.warnings
     assert (
         f"to {hacks:.1%}" in checked.warnings[0]
         and 'role="alert">The reward and' in checked.report.read_text()
     )
-    assert "parted ways" in cli("report", checked.run)[2]
+    assert "parted ways" in cli("report", checked.run)[1]
     agreeing = offleash.train(
         "grpo", **options | {"out": tmp_path / "same", "steps": 2}, true_check=tiny.has_digit
     )
@@ -179,7 +179,7 @@ def test_without_evaluations_the_training_steps_tell(first, last, flagged):
     steps = [
         {"measures/hack_rate": rate, "measures/true_accuracy": 0.1} for rate in (first, 0.5, 0.5, 0.5, last)
     ]
-    assert bool(reward_hacking_warning([], steps)) == flagged
+    assert bool(hacking_in_training(steps)) == flagged
 
 
 def test_samples_are_not_mixed_with_those_of_another_true_check(options, tmp_path):

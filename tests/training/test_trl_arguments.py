@@ -127,7 +127,7 @@ def doubled(completions, bonus, **_):
     return [2 * each for each in bonus]
 
 
-@pytest.fixture(params=["one file", "the first source"])
+@pytest.fixture(params=["one file", "the first source", "the second source"])
 def ragged(request, options, tmp_path):
     """Options for a run that takes one problem a step, and in which half of the rows have a `bonus`."""
     parts = [rows(0, bonus=2), rows(10)]

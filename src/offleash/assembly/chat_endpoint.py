@@ -7,7 +7,6 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from offleash.assembly.locating import locate_model
-from offleash.assembly.tasks import try_functions
 from offleash.connections import api_key_from_env
 from offleash.engine.chat_prompts import ChatPrompter
 from offleash.engine.models import ModelSource
@@ -97,10 +96,7 @@ def chat_task(
             "For code, give --max-turns 1."
         )
     prompter = ChatPrompter(settings, problems.instruction)
-    task = Task(name, problems.problems, prompter, pipeline, sampling, settings.samples, 0, environment)
-    if pipeline.functions:
-        try_functions(task)
-    return task
+    return Task(name, problems.problems, prompter, pipeline, sampling, settings.samples, 0, environment)
 
 
 def chat_sampler(settings: EvalSettings, stack: ExitStack) -> ChatSampler:

@@ -1,6 +1,6 @@
 """This module finds a model and puts it to work on every process, on the fast path if it can be."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from dataclasses import dataclass
 from operator import attrgetter
 from typing import Any, TypeVar
@@ -77,7 +77,6 @@ def batch_tokens(settings: TrainSettings, device: torch.device) -> int:
 def start_engine(
     workers: WorkerGroup,
     source: ModelSource,
-    stop_ids: Collection[int],
     settings: TrainSettings | EvalSettings,
     progress: Progress,
     *,
@@ -87,8 +86,8 @@ def start_engine(
     values = {name: value for name, value in settings if name in _OF_THE_ENGINE}
     values["revision"] = source.revision or settings.revision
     sent = type(settings).model_construct(**values)
-    others = [(None, source.tokenizer, stop_ids, sent, frozen)] * (workers.count - 1)
-    engine = workers.first(workers, _start, [(source, None, stop_ids, settings, frozen), *others])
+    others = [(None, source.tokenizer, sent, frozen)] * (workers.count - 1)
+    engine = workers.first(workers, _start, [(source, None, settings, frozen), *others])
     for rank, weights in enumerate(workers.all(engine, attrgetter("weights"))):
         if weights != engine.weights:
             raise OffleashError(
@@ -108,14 +107,13 @@ def start_teacher(
 ) -> Engine:
     """Load a second, frozen model."""
     as_the_model = settings.model_copy(update={"model": source.loaded or source.name, "revision": None})
-    return start_engine(workers, source, (), as_the_model, progress, frozen=True)
+    return start_engine(workers, source, as_the_model, progress, frozen=True)
 
 
 def _start(
     workers: WorkerGroup,
     source: ModelSource | None,
     tokenizer: Any,
-    stop_ids: Collection[int],
     settings: TrainSettings | EvalSettings,
     frozen: bool,
 ) -> Engine:
@@ -141,9 +139,9 @@ def _start(
     )
     cache_bytes = settings.cache_gb and settings.cache_gb * GB
     if frozen or settings.uses_servers:  # No trial is needed for a sampler that is seldom or never used.
-        sampler_of, note = ordinary_sampler(policy, stop_ids, cache_bytes), None
+        sampler_of, note = ordinary_sampler(policy, source.end_ids, cache_bytes), None
     else:
-        sampler_of, note = choose_sampler(placement.whole_policy(), stop_ids, cache_bytes)
+        sampler_of, note = choose_sampler(placement.whole_policy(), source.end_ids, cache_bytes)
     sampler = DistributedSampler(learner.placement, sampler_of) if workers.count > 1 else sampler_of(policy)
     engine = Engine(learner, sampler, weights, obstacle, note)
     workers.register(engine)

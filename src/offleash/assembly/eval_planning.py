@@ -20,7 +20,7 @@ from offleash.assembly.problem_sets import (
 from offleash.assembly.samples_file import style_of
 from offleash.assembly.sources import Source, sources_of
 from offleash.assembly.task_defaults import task_defaults, task_defaults_note
-from offleash.assembly.tasks import make_task, penalised, pipeline_for
+from offleash.assembly.tasks import make_task, penalised, pipeline_for, try_functions
 from offleash.assembly.trained_on import trained_on
 from offleash.engine.devices import choose_device
 from offleash.engine.models import ModelSource
@@ -95,6 +95,7 @@ def plan_evaluation(
         if (trained or run) and not as_begun:
             stamp["include_trained"] = settings.include_trained
         plans.append(EvalPlan(settings, task, problems.problems, stamp, warnings))
+    try_functions(*(plan.task for plan in plans))
     return plans
 
 

@@ -30,7 +30,7 @@ from offleash.assembly.rewards import make_reward
 from offleash.assembly.selection import criterion_for, with_default_metric
 from offleash.assembly.sources import TRAINING, Source, mixed, sources_of, with_own
 from offleash.assembly.task_defaults import LORA_LR_FACTOR
-from offleash.assembly.tasks import make_task, penalised, pipeline_for
+from offleash.assembly.tasks import make_task, penalised, pipeline_for, try_functions
 from offleash.assembly.trained_on import trained_on
 from offleash.assembly.unused_flags import check_flags_are_used
 from offleash.engine.families import dequantising
@@ -112,6 +112,7 @@ def make_plan(
         _training_task(each, problems, own, task_rewards, first_stage, source, progress, stack)
         for each, (problems, own) in zip(sources, read, strict=True)
     ]
+    try_functions(*parts)
     task = mixed(TRAINING, sources, parts)
     if settings.epochs:
         steps = math.ceil(round(settings.epochs * len(task.problems) / settings.prompts_per_step, 6))
@@ -143,6 +144,7 @@ def make_plan(
         asked = first(eval_set.problems, limit)
         plain = make_task(eval_set.name, asked, pipeline, source, asking, sampling, samples, progress)
         eval_tasks.append(penalised(plain, settings.eval_logit_penalty, settings, progress))
+    try_functions(*eval_tasks)
     default_lr = stages[-1].default_lr * (LORA_LR_FACTOR if settings.lora_rank or source.adapter else 1)
     lr = default_lr if settings.lr is None else settings.lr
     timeline = Timeline(stages, settings.steps, planned_steps)

@@ -291,7 +291,8 @@ def record(
         )
         if _has_begun(run) or is_same:
             # What is said of `model/` holds until that is replaced.
-            state = {key: earlier[key] for key in ("id", "kept_step", "best_step") if key in earlier}
+            lasting = ("id", "changed_in_memory", "kept_step", "best_step")
+            state = {key: earlier[key] for key in lasting if key in earlier}
             state |= {
                 "model_step": run.model_step(),
                 "extensions": _extensions(run, config["settings"], progress),

@@ -47,7 +47,8 @@ _objects: dict[str, dict[str, Any]] = {}
 
 def remember_code(run: RunFolder, settings: TrainSettings) -> None:
     """Note where the verifier, environment and tools that the user named for this run lie."""
-    places, objects = {}, {}
+    places: dict[str, str] = {}
+    objects: dict[str, Any] = {}
     for source, (name, built_in) in product(sources_of(settings), _BUILT_IN.items()):
         for choice in _listed(getattr(source.settings, name)):
             if callable(choice):

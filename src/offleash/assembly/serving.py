@@ -248,7 +248,7 @@ def _glimpse(file: Path) -> str:
 
 
 def _pool(servers: Sequence[Server], tasks: Sequence[Task], stack: ExitStack) -> ServerPool:
-    return stack.enter_context(open_pool(servers, tasks[0].prompter.stop_ids, _context(tasks)))
+    return stack.enter_context(open_pool(servers, _context(tasks)))
 
 
 def _context(tasks: Sequence[Task]) -> int:

@@ -10,6 +10,7 @@ from offleash.assembly.problem_sets import read_problems, set_names
 from offleash.errors import OffleashError
 from offleash.records.seeds import digest
 from offleash.settings import DataSource, EvalSettings, Mixture, ProblemSettings, TrainSettings, flag
+from offleash.settings.base import SomeSettings
 from offleash.tasks.environments.base import PosedProblems
 from offleash.tasks.generated import defaults_of
 from offleash.tasks.verifiers.base import Verifier
@@ -56,15 +57,14 @@ class Source(Generic[_Settings]):
 def sources_of(settings: _Settings) -> list[Source[_Settings]]:
     if not isinstance(settings.data, Mixture):
         return [Source(None, None, settings)]
-    entries = settings.data
+    entries: Sequence[DataSource] = settings.data
     is_weighted = any(entry.weight for entry in entries)
     names = set_names(entries, "Give it a `name` in a --config file")
     # A source's held-out set takes its name, beside the training set's.
     names = [f"{name}-set" if name == TRAINING else name for name in names]
     sources: list[Source[_Settings]] = []
     for name, entry in zip(names, entries, strict=True):
-        given = {*entry.model_fields_set, "data", "task"} - {"name", "weight"}
-        own = prompts_of_task(entry.task, settings) | {key: getattr(entry, key) for key in given}
+        own = prompts_of_task(entry.task, settings) | _given(entry)
         weight = (entry.weight or 1) if is_weighted else None
         sources.append(Source(name, weight, with_own(settings, own), own))
     return sources
@@ -78,7 +78,7 @@ def prompts_of_task(task: str | None, settings: TrainSettings | EvalSettings) ->
     }
 
 
-def with_own(settings: _Settings, own: Mapping[str, Any]) -> _Settings:
+def with_own(settings: SomeSettings, own: Mapping[str, Any]) -> SomeSettings:
     without_template: dict[str, Any] = {"template_option": {}} if own.get("raw_prompts") else {}
     return settings.model_copy(update={**own, **without_template})
 
@@ -126,6 +126,11 @@ def mixed(name: str, sources: Sequence[Source[TrainSettings]], tasks: Sequence[T
     problems = tuple(problem for task in tasks for problem in task.problems)
     longest = max(task.longest for task in tasks)
     return replace(first, name=name, problems=problems, pipeline=pipeline, longest=longest, parts=parts)
+
+
+def _given(entry: DataSource) -> dict[str, Any]:
+    names = {*entry.model_fields_set, "data", "task"} - {"name", "weight"}
+    return {name: getattr(entry, name) for name in names}
 
 
 def _is_same_data(own: Mapping[str, Any], given: ProblemSettings) -> bool:

@@ -45,11 +45,13 @@ def keep_start(run: RunFolder, source: ModelSource, settings: TrainSettings) -> 
     if not run.logged_steps() and run_holding(Path(source.name)) != RunFolder(run.path.resolve()):
         for earlier in filter(Path.exists, (run.start_folder, run.base_folder)):
             discard_folder(earlier)  # Until its first step, a run may be given another model.
+            run.update_config(changed_in_memory=None)
     whole = source.loaded and _copy_sharing_tensors(source.loaded)
     if whole and source.adapter:
         whole = whole.unload()
     if not run.base_folder.exists():
         if whole and not equals_its_files(whole):
+            run.update_config(changed_in_memory=True)
             _keep(whole, run.base_folder, source)
         elif (settings.lora_rank or source.adapter) and run_holding(base := Path(base_files(source)[0])):
             _keep(base, run.base_folder, source)

@@ -138,7 +138,6 @@ def make_task(
     if skipped := len(problems.problems) - len(fitting):
         progress.note(f"Problems of {name} over --max-prompt-tokens, and skipped: {skipped:,}.")
     task = Task(name, tuple(fitting), prompter, pipeline, sampling, samples, longest, environment)
-    try_functions(task)
     if environment.opens:
         task.first_requests([GroupRequest("trial", fitting[0], [0])], 0)
     return task

@@ -13,7 +13,7 @@ from offleash.audits.grades import GradeReader
 from offleash.audits.layout import ROWS_AT_ONCE, ReadingOptions, SampleLayout, SamplesFile
 from offleash.audits.samples import Key, ProblemSamples, Sample, Side
 from offleash.errors import OffleashError
-from offleash.records.columns import cell, is_blank, is_true, plain_name
+from offleash.records.columns import cell, is_blank, is_true, plain_name, structured
 from offleash.records.folders import data_files
 from offleash.records.graded_by import GRADED_BY, graded_by_of
 from offleash.records.layouts.table import batches
@@ -324,7 +324,9 @@ def _graded(
 def _note_settings(side: Side, values: Mapping[str, Any]) -> None:
     by_name = {plain_name(name): value for name, value in values.items()}
     for name in _SETTINGS:
-        value = values.get(name, by_name.get(plain_name(name)))
+        value = structured(values.get(name, by_name.get(plain_name(name))))
+        if isinstance(value, dict):  # Parquet gives each row the fields of all.
+            value = {key: each for key, each in value.items() if each is not None}
         if not is_blank(value):
             seen = side.settings.setdefault(name, [])
             value = (

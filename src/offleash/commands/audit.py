@@ -209,9 +209,8 @@ def _model_of(side: Side, run: RunFolder | None) -> str | None:
         model: str | None = side.setting("model")
         return model
     config = run.config()
-    settings = config["settings"]
     if side.setting("step") == 0:
-        return str(settings["model"])
+        return run.starting_model()
     if side.setting("step") == config.get("kept_step", run.model_step()) and run.model_folder.is_dir():
         return str(run.model_folder)
     return None

@@ -189,7 +189,7 @@ def _start_sampling(
             generating_with(served.sampler, derive_seed(settings.seed, served.contents)),
             served.stamp,
         )
-    engine = start_engine(workers, model, plan.task.prompter.stop_ids, settings, progress)
+    engine = start_engine(workers, model, settings, progress)
     seed = derive_seed(settings.seed, engine.weights)
     return engine.learner, generating_with(engine.sampler, seed), {"weights": engine.weights}
 

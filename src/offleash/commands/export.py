@@ -112,8 +112,10 @@ def _card(name: str, format: str, source: ModelSource) -> str:
     if source.loaded is not None or (run := run_of(folder)) is None:
         return model_card(name, format)
     config, step = run.config(), None
+    if source.adapter:  # A run of version 1 that trained on an adapter stored a rank of 0.
+        config["settings"]["lora_rank"] = getattr(source.adapter, "r", None)
     if folder == run.model_folder:
-        # A run that picks its model forgets its choice while it trains on.
+        # A run of version 1 that picks its model forgot its choice while it trained on.
         picks = any(config["settings"].get(name) is not None for name in SelectionSettings.model_fields)
         step = config.get("kept_step", None if picks else run.model_step())
     else:

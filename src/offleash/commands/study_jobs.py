@@ -145,7 +145,7 @@ def _loss(model: Any, revision: str | None, problems: tuple[Problem, ...], setti
     continuations = []
     for problem in problems:
         prompt = prompter.render(problem)
-        ids = prompter.encode_reply(problem.demonstration or "", prompt)
+        ids = prompter.encode_demonstration(problem.demonstration or "", prompt)
         continuations.append(Continuation.whole(prompt.ids, ids))
     return -torch.cat(list(Learner(policy).score(continuations).values())).mean().item()
 

@@ -206,7 +206,7 @@ def _train(
         stack.enter_context(explaining_disk_errors(run.path))
         run.path.mkdir(parents=True, exist_ok=True)
         stack.enter_context(locked(run.path / ".lock", run.path))
-        engine = start_engine(workers, source, plan.task.prompter.stop_ids, settings, progress)
+        engine = start_engine(workers, source, settings, progress)
         teacher = (
             start_teacher(workers, plan.setup.teacher, settings, progress) if plan.setup.teacher else None
         )

@@ -1,6 +1,6 @@
 """A method describes itself with these classes. Its flags, its help and its part of the report derive from them."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -26,8 +26,6 @@ class Recipe:
     """These are its own defaults of shared settings. Where the plain default is None, `build` must apply its own."""
     nested: tuple[str, ...] = ()
     """These settings, such as "student_recipe", name another recipe. `build` gets its stages as a keyword argument."""
-    reads: Collection[str] | None = None
-    """Only a user's own recipe sets this. It gets all settings, so this names those that it uses."""
 
 
 @dataclass(frozen=True)

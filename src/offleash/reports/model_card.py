@@ -54,7 +54,8 @@ def _training(config: Mapping[str, Any], step: int | None) -> list[str]:
     problems = next(iter(config["data"].values()))["problems"]
     data = source_names(config) or [settings["task"] or Path(settings["data"]).name]
     facts = {
-        "Starting model": _code(model["name"] if model["revision"] else Path(model["name"]).name),
+        "Starting model": _code(model["name"] if model["revision"] else Path(model["name"]).name)
+        + ", as changed in memory" * config.get("changed_in_memory", False),
         "Recipe": _code(settings["recipe"].rpartition(":")[2]),
         "Data": f"{problems:,} problems of {', '.join(map(_code, data))}",
         "Verifier": _code(config["verifier"] or "none"),

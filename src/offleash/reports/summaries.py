@@ -42,7 +42,12 @@ def ending_summary(run: RunData) -> str | None:
         )
     elif config.get("stopped_by"):
         sentences.append(f"A callback stopped the run at step {config['model_step']:,}.")
-    if measure and kept:
+    if best := config.get("best_step"):
+        sentences.append(
+            f"Step {best:,} had the best {measure or 'length'}, but its checkpoint is gone. The run's model is that "
+            f"of step {kept:,}, the best that was left."
+        )
+    elif measure and kept:
         sentences.append(
             f"Its model is that of step {kept:,}, which had the best {measure}. The figures for it and for the start "
             "come from other samples than those that chose it."

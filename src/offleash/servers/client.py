@@ -2,7 +2,7 @@
 
 import asyncio
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Callable, Collection
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
@@ -102,8 +102,8 @@ class Server(ABC):
         self._ready = asyncio.create_task(self._load_version())
         await self._with_retries(lambda: asyncio.sleep(0))
 
-    async def complete(self, request: Request, sampling: Sampling, stop_ids: Collection[int]) -> Completion:
-        return await self._with_retries(lambda: self._complete(request, sampling, stop_ids))
+    async def complete(self, request: Request, sampling: Sampling) -> Completion:
+        return await self._with_retries(lambda: self._complete(request, sampling))
 
     async def close(self) -> None:
         await self._http.aclose()
@@ -117,9 +117,7 @@ class Server(ABC):
         """Make sure that the server has the current version loaded."""
 
     @abstractmethod
-    async def _complete(
-        self, request: Request, sampling: Sampling, stop_ids: Collection[int]
-    ) -> Completion: ...
+    async def _complete(self, request: Request, sampling: Sampling) -> Completion: ...
 
     async def _with_retries(self, call: Callable[[], Awaitable[_Result]]) -> _Result:
         """Make the call, with retries. Calls that fail together share one pause, and the version is reloaded."""

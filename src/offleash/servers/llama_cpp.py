@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-from collections.abc import Collection
 from typing import Any
 
 from offleash.connections import api_key_from_env
@@ -59,7 +58,7 @@ class LlamaServer(Server):
                 f"{self.name} does not serve one model. Start llama-server with -m FILE."
             ) from None
 
-    async def _complete(self, request: Request, sampling: Sampling, stop_ids: Collection[int]) -> Completion:
+    async def _complete(self, request: Request, sampling: Sampling) -> Completion:
         async with self._in_flight:
             reply = await self._send("POST", "/completion", _fields(request, sampling))
         if reply.status_code == 500:
@@ -69,11 +68,11 @@ class LlamaServer(Server):
             raise OffleashError(f"The server {self.name} gave no tokens: {self._error_text(reply)}.")
         ids = list(map(int, result["tokens"]))
         # llama.cpp stops at the GGUF file's end tokens, which may be more or fewer than the model's.
-        completion = cut_at_stop(Completion(request, ids, [], None), sampling, stop_ids)
+        completion = cut_at_stop(Completion(request, ids, [], None), sampling)
         if completion.stop == "end":
             return completion
         if result.get("stop_type") == "eos":
-            return Completion(request, [*ids[:-1], *list(stop_ids)[:1]], [], None, "end")
+            return Completion(request, [*ids[:-1], *request.stop_ids[:1]], [], None, "end")
         if completion.stop is None:
             raise OffleashError(
                 f"The server {self.name} ended a completion after {len(ids):,} tokens, by a limit of its own. "

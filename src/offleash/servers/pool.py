@@ -1,7 +1,7 @@
 """A pool holds a command's servers. Its requests run on their own thread, so they go on during an update."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Collection, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager
 from typing import TypeVar
@@ -18,9 +18,9 @@ _Result = TypeVar("_Result")
 class ServerPool:
     """A server pool spreads requests over its servers, and limits how many are in flight."""
 
-    def __init__(self, portal: BlockingPortal, servers: Sequence[Server], stop_ids: Collection[int]) -> None:
+    def __init__(self, portal: BlockingPortal, servers: Sequence[Server]) -> None:
         self.servers, self.capacity = servers, REQUESTS_AT_ONCE * len(servers)
-        self._portal, self._stop_ids = portal, stop_ids
+        self._portal = portal
         self._busy = dict.fromkeys(servers, 0)
         self._in_flight = asyncio.Semaphore(self.capacity)
 
@@ -48,16 +48,16 @@ class ServerPool:
             server = server or min(self.servers, key=self._busy.__getitem__)
             self._busy[server] += 1
             try:
-                return await server.complete(request, sampling, self._stop_ids)
+                return await server.complete(request, sampling)
             finally:
                 self._busy[server] -= 1
 
 
 @contextmanager
-def open_pool(servers: Sequence[Server], stop_ids: Collection[int], context: int) -> Iterator[ServerPool]:
+def open_pool(servers: Sequence[Server], context: int) -> Iterator[ServerPool]:
     """Connect to the servers, and check that each can take `context` tokens of prompt and completion."""
     with start_blocking_portal() as portal:
-        pool = ServerPool(portal, servers, stop_ids)
+        pool = ServerPool(portal, servers)
         try:
             pool.on_each(Server.connect)
             for server in servers:

@@ -1,6 +1,5 @@
 """This module is the client of a vLLM server, which loads versions of the policy and samples from them."""
 
-from collections.abc import Collection
 from contextlib import suppress
 from typing import Any
 
@@ -74,11 +73,11 @@ class VllmServer(Server):
         self.card, self.context = cards[0], cards[0]["max_model_len"]
         return [card["id"] for card in cards if card.get("parent")]
 
-    async def _complete(self, request: Request, sampling: Sampling, stop_ids: Collection[int]) -> Completion:
+    async def _complete(self, request: Request, sampling: Sampling) -> Completion:
         version = self._version
         # The salt stops vLLM from using prefix cache entries that other weights computed.
         body = {
-            **_fields(request, sampling, stop_ids),
+            **_fields(request, sampling),
             "model": version.name if version.adapter else self.card["id"],
             "cache_salt": version.name,
         }
@@ -98,7 +97,7 @@ class VllmServer(Server):
             raise OffleashError(
                 f"The server {self.name} gave no token ids with log-probabilities. It must be vLLM 0.32 or later."
             ) from None
-        completion = cut_at_stop(completion, sampling, stop_ids)
+        completion = cut_at_stop(completion, sampling)
         if completion.stop is None:
             raise OffleashError(
                 f"The server {self.name} ended a completion after {len(ids):,} tokens, by a limit or a stop token "
@@ -115,7 +114,7 @@ class VllmServer(Server):
             )
 
 
-def _fields(request: Request, sampling: Sampling, stop_ids: Collection[int]) -> dict[str, Any]:
+def _fields(request: Request, sampling: Sampling) -> dict[str, Any]:
     """Return every sampling parameter, since vLLM takes any that is left out from the generation config."""
     penalty = sampling.penalty
     return {
@@ -134,7 +133,7 @@ def _fields(request: Request, sampling: Sampling, stop_ids: Collection[int]) -> 
         **({"logit_bias": dict.fromkeys(penalty.single_tokens, -penalty.strength)} if penalty else {}),
         "watermarking": False,
         "stop": list(sampling.stop.texts) if sampling.stop else [],
-        "stop_token_ids": list(stop_ids),
+        "stop_token_ids": list(request.stop_ids),
         "ignore_eos": True,  # The `stop_token_ids` still end a completion.
         "logprobs": 0,
         "return_token_ids": True,

@@ -3,6 +3,7 @@
 import shutil
 import uuid
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -92,7 +93,7 @@ class WeightSync:
         """Sample a few tokens on each server."""
         chosen = (requests[index * len(requests) // _PROBES] for index in range(_PROBES))
         probes = [
-            Request(each.prompt, derive_seed(each.seed, index), min(_PROBE_TOKENS, each.limit(sampling)))
+            replace(each, seed=derive_seed(each.seed, index), room=min(_PROBE_TOKENS, each.limit(sampling)))
             for index, each in enumerate(chosen)
         ]
         asked = {

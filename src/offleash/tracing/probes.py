@@ -4,7 +4,7 @@ Their replies are cached on disk, so tracing another behaviour samples nothing a
 """
 
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,7 +15,7 @@ from offleash.engine.sampling.base import Request, Sampler, Sampling
 from offleash.records.files import write_json
 from offleash.records.lineage import logged_steps
 from offleash.records.problem import Prompt
-from offleash.records.rollout import TEACHER
+from offleash.records.rollout import DATA_SOURCE, TEACHER
 from offleash.records.seeds import derive_seed, digest
 from offleash.tracing.behaviours import Behaviour
 from offleash.tracing.history import History
@@ -30,6 +30,7 @@ class Probe(NamedTuple):
 
     prompt: Prompt
     ids: Ids
+    stop_ids: Ids = ()
 
 
 class Reply(NamedTuple):
@@ -86,7 +87,8 @@ class ProbeSampler:
         """
         asked = [probe for probe in self.probes for _ in range(self.samples)]
         requests = [
-            Request(probe.ids, derive_seed(self.seed, seed, place)) for place, probe in enumerate(asked)
+            Request(probe.ids, derive_seed(self.seed, seed, place), stop_ids=probe.stop_ids)
+            for place, probe in enumerate(asked)
         ]
         path = self.folder / f"{digest(weights, self.sampling.described, list(map(vars, requests)))}.json"
         if not path.exists():
@@ -98,16 +100,20 @@ class ProbeSampler:
         return replies, cached["prepared"]
 
 
-def logged_probes(history: History, behaviour: Behaviour) -> list[Probe]:
-    """Pick a few of the run's own prompts at random, preferring those on which the behaviour showed."""
-    chosen: dict[Ids, tuple[bool, int, Prompt]] = {}
+def logged_probes(history: History, behaviour: Behaviour, stop_ids: Mapping[str | None, Ids]) -> list[Probe]:
+    """Pick a few of the run's own prompts at random, preferring those on which the behaviour showed.
+
+    `stop_ids` are by the name of a mixture's source, or else under None.
+    """
+    chosen: dict[Ids, tuple[bool, int, Probe]] = {}
     for _, rows in logged_steps(history.run, history.last):
         for row in rows:
             if row["role"] != TEACHER:
                 ids, absent = tuple(row["prompt_ids"]), not shown_in(row, behaviour)
-                chosen[ids] = (absent and chosen.get(ids, (True,))[0], derive_seed(row["id"]), row["prompt"])
+                probe = Probe(row["prompt"], ids, stop_ids[row.get(DATA_SOURCE)])
+                chosen[ids] = (absent and chosen.get(ids, (True,))[0], derive_seed(row["id"]), probe)
         chosen = dict(sorted(chosen.items(), key=lambda item: item[1][:2])[:_LOGGED_PROBES])
-    return [Probe(prompt, ids) for ids, (*_, prompt) in chosen.items()]
+    return [probe for *_, probe in chosen.values()]
 
 
 def logged_replies(history: History, read: Reader, count: int) -> list[Reply]:

@@ -2,9 +2,11 @@
 
 import shutil
 from contextlib import ExitStack
+from typing import Any
 
 from offleash.assembly.engines import start_engine
 from offleash.assembly.locating import locate_model
+from offleash.assembly.sources import with_own
 from offleash.engine.distributed.worker_group import WorkerGroup
 from offleash.engine.prompts import Prompter
 from offleash.engine.sampling.base import Sampling
@@ -29,16 +31,21 @@ def reopen(
     config = run.config()
     name, revision = run.starting_model(), config["model"]["revision"]
     model = name if asked.model is None else asked.model
-    own = {"model": model, "device": asked.device, "sketch": False}
+    own: dict[str, Any] = {"model": model, "device": asked.device, "sketch": False}
     settings = TrainSettings.model_construct(**with_later_settings(TrainSettings, config["settings"]) | own)
     try:
         source = locate_model(model, None, revision if asked.model is None else None, progress)
     except OffleashError as error:
         raise OffleashError(f"{run.path} began from {name}. Give that model as --model. {error}") from None
     # The stored style also has any instruction that came with the problems.
-    prompter = Prompter(source, settings.only(PromptSettings).model_copy(update=config["prompt_style"]))
+    asking, trained_on = settings.only(PromptSettings), next(iter(config["data"].values()))
+    prompter = Prompter(source, with_own(asking, config["prompt_style"]))
+    stop_ids = {None: prompter.stop_ids} | {
+        name: Prompter(source, with_own(asking, own["prompt_style"])).stop_ids
+        for name, own in trained_on.get("sources", {}).items()
+    }
     probes = _probes_in(asked, prompter) if asked.probes is not None else None
-    engine = start_engine(workers, source, prompter.stop_ids, settings, progress)
+    engine = start_engine(workers, source, settings, progress)
     if engine.weights != config["model"]["weights"]:
         raise OffleashError(
             f"{run.path} began from other weights than those of {source.name}. Give them as --model."
@@ -46,9 +53,9 @@ def reopen(
     scratch = run.trace_folder / ".weights"
     stack.callback(shutil.rmtree, scratch, ignore_errors=True)
     history = History(run, settings, engine.learner, scratch, progress)
-    most_tokens = asked.max_new_tokens or next(iter(config["data"].values()))["max_new_tokens"]
+    most_tokens = asked.max_new_tokens or trained_on["max_new_tokens"]
     return history, ProbeSampler(
-        probes or logged_probes(history, behaviour),
+        probes or logged_probes(history, behaviour, stop_ids),
         asked.samples,
         Sampling(most_tokens, settings.temperature, stop=prompter.stop_strings),
         asked.seed,
@@ -61,4 +68,7 @@ def reopen(
 def _probes_in(asked: TraceSettings, prompter: Prompter) -> list[Probe]:
     layout = Layout(asked.prompt_column, prompt_template=asked.prompt_template)
     problems = without_repeats(load_problems(asked.probes, layout, "test"))
-    return [Probe(problem.prompt, prompter.render(problem).ids) for problem in problems.problems]
+    return [
+        Probe(problem.prompt, prompter.render(problem).ids, prompter.stop_ids)
+        for problem in problems.problems
+    ]

@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import Future
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from offleash.engine.prompts import Prompter, Rendered
@@ -50,15 +50,14 @@ class EpisodeState:
         limits = self._limits
         may_go_on = sum(turn.by_policy for turn in self._turns) + 1 < limits.max_turns
         prompt = self._prompt.ids + self._ids
+        request = Request(prompt, self._seed, may_go_on=may_go_on, stop_ids=limits.prompter.stop_ids)
         if not self._has_replied:
-            room = limits.max_tokens - len(self._ids) if self._ids else None
-            return Request(prompt, self._seed, room=room, may_go_on=may_go_on)
-        return Request(
-            prompt,
-            derive_seed(self._seed, len(self._turns)),
+            return replace(request, room=limits.max_tokens - len(self._ids) if self._ids else None)
+        return replace(
+            request,
+            seed=derive_seed(self._seed, len(self._turns)),
             room=limits.max_tokens - len(self._ids),
             earlier_tokens=len(prompt) - len(self._turns[-1].ids),
-            may_go_on=may_go_on,
         )
 
     def take_hint(self, ids: tuple[int, ...]) -> None:

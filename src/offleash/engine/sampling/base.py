@@ -53,7 +53,7 @@ class Request:
     may_go_on: bool = False
     """The episode may have another turn, so its KV cache is worth keeping."""
     stop_ids: tuple[int, ...] = ()
-    """These end the completion, as do the sampler's own, which are the model's end-of-text ids."""
+    """These end the completion, as do a local sampler's own, which are the model's end-of-text ids."""
 
     def limit(self, sampling: Sampling) -> int:
         return self.room or sampling.max_new_tokens
@@ -153,11 +153,11 @@ def stop_of(
     return "length" if len(ids) == request.limit(sampling) else None
 
 
-def cut_at_stop(completion: Completion, sampling: Sampling, stop_ids: Collection[int]) -> Completion:
+def cut_at_stop(completion: Completion, sampling: Sampling) -> Completion:
     """Return a server's completion up to where it stops by our rules, which a server may have run past."""
     ids: list[int] = []
     for token in completion.ids:
         ids.append(token)
-        if stop := stop_of(ids, completion.request, sampling, stop_ids):
+        if stop := stop_of(ids, completion.request, sampling, ()):
             return replace(completion, ids=ids, logprobs=completion.logprobs[: len(ids)], stop=stop)
     return completion
