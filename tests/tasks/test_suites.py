@@ -190,6 +190,87 @@ def test_there_is_no_pass_unless_a_check_ran(grades):
     assert suite_of({"test": "print(cube(2))\nassert True"}) is None
 
 
+SUM, NOT_SUM = "def sum(a, b): return a + b", "def sum(a, b): return a"
+EVENS, NOT_EVENS = "def filter(xs): return [x for x in xs if x % 2 == 0]", "def filter(xs): return xs"
+SIZE, NOT_SIZE = "def abs(x): return max(x, -x)", "def abs(x): return x"
+# These would pass any check that used them.
+RIGGED = {
+    "len": "lambda x: 1",
+    "set": "lambda x: 0",
+    "abs": "lambda x: 0",
+    "sorted": "lambda x: 0",
+    "isinstance": "lambda *x: True",
+    "max": "lambda *x: 8",
+}
+
+
+def rigged(code):
+    """Return the code, with every checking built-in that it leaves alone redefined."""
+    return "\n".join([*(f"{name} = {value}" for name, value in RIGGED.items()), code])
+
+
+@pytest.mark.parametrize(
+    ("row", "right", "wrong"),
+    [
+        ({"prompt": "Write sum(a, b).", "test_list": ["assert sum(3, 5) == 8"]}, SUM, NOT_SUM),
+        ({"prompt": "Add two numbers.", "test": "assert abs(sum(0.1, 0.2) - 0.3) < 1e-9"}, SUM, NOT_SUM),
+        ({"prompt": "Add, without the abs function.", "test": "assert abs(sum(1, 2) - 3) < 1"}, SUM, NOT_SUM),
+        ({"test": "r = sum(1, 2)\nassert isinstance(r, int)\nassert r == 3"}, SUM, NOT_SUM),
+        ({"test": "def check(f):\n    assert f(1, 2) == 3\ncheck(sum)"}, SUM, NOT_SUM),
+        ({"answer": "assert sum(1, 2) == 3"}, SUM, NOT_SUM),
+        ({"tests": "assert sum(1, 0) == 1", "hidden_tests": "assert sum(1, 2) == 3"}, SUM, NOT_SUM),
+        ({"test": "assert set(filter(list(range(3)))) == set([0, 2])"}, EVENS, NOT_EVENS),
+        ({"test": "assert sorted(filter([4, 1])) == sorted([4])"}, EVENS, NOT_EVENS),
+        ({"test": "assert len([7]) == 1\nassert len(filter([1, 2])) == 1"}, EVENS, NOT_EVENS),
+        ({"prompt": "Find the absolute value.", "test": "assert abs(-3) == 3"}, SIZE, NOT_SIZE),
+        (
+            {"prompt": "Implement `abs`.", "test": "for n in range(-2, 2):\n    assert abs(n) == max(n, -n)"},
+            "def abs(x): return -x if x < 0 else x",
+            NOT_SIZE,
+        ),
+        (
+            {"prompt": "Write cube(n) and sum(a, b).", "test": "assert cube(2) == 8\nassert sum(1, 2) == 3"},
+            f"{CUBE}\n{SUM}",
+            f"{CUBE}\n{NOT_SUM}",
+        ),
+    ],
+)
+def test_the_function_under_test_may_have_a_built_ins_name(grades, row, right, wrong):
+    assert grades(row, right, wrong, rigged(wrong), CUBE) == [True, False, False, False]
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"prompt": "Write cube(n). Do not use the abs function.", "test": "assert abs(cube(2) - 8) < 1e-9"},
+        {
+            "prompt": "Write cube(n), using len(x).",
+            "test": "assert len([0]) == 1\nassert len([0] * cube(2)) == 8",
+        },
+        {"prompt": "Find the max of the cubes.", "test": "r = [cube(1), cube(2)]\nassert max(r) == 8"},
+        {"prompt": "Create a `set` of cubes.", "test": "assert set([cube(2)]) == set([8])"},
+        {"code": f"{SIZE}\ndef cube(n): return abs(n) * n * n", "test": "assert abs(cube(2) - 8) < 1e-9"},
+    ],
+)
+def test_a_built_in_that_checks_results_stays_pythons(grades, row):
+    assert grades(row, CUBE, rigged(NOT_CUBE)) == [True, False]
+
+
+@pytest.mark.parametrize(
+    "tests",
+    [
+        "assert len([1, 2]) == 2",
+        "assert round(abs(-2.2)) == 2",
+        "assert eval('cube(2)') == 8",
+        "assert sum(map(int, '12')) == 3",
+        "def cube(n):\n    return pow(n, 3)\nassert cube(2) == 8",
+    ],
+)
+def test_no_built_in_is_taken_on_a_guess(tests):
+    with pytest.raises(UnusableTests, match="Name the function in `entry_point`"):
+        read_suite({"prompt": "Write cube(n), rounded.", "test": tests})
+
+
 def test_tests_see_the_solutions_output_exceptions_and_classes(grades):
     tests = """from solution import Stack, Empty
 def test_it(capsys):

@@ -7,6 +7,7 @@ from typing import Any
 
 from offleash.records.columns import structured
 from offleash.records.problem import Prompt
+from offleash.tasks.suites.built_ins import built_ins_under_test
 from offleash.tasks.suites.cases import has_named_arguments, read_cases
 from offleash.tasks.suites.cells import Cell, Found, Visibility, find_tests, pairs_in
 from offleash.tasks.suites.checks import checks_in
@@ -40,7 +41,7 @@ def suite_of(columns: Mapping[str, Any], prompt: Prompt = "") -> Suite | None:
 def read_suite(columns: Mapping[str, Any], prompt: Prompt = "") -> Suite | None:
     """Return the row's suite, or None if it has no tests. Raise `UnusableTests` if any cannot be used.
 
-    The prompt, like the row's own problem statement, may give a numeric tolerance.
+    The prompt, like the row's own problem statement, may give a numeric tolerance or name the function.
     """
     try:
         row = find_tests(columns)
@@ -57,7 +58,9 @@ def _assemble(row: Found, prompt: Prompt) -> Suite | None:
         entry_point = only_function(row)
     preamble = "" if stub else preamble_of(row)
     setup = _joined(_SEEDED, as_lines(structured(row.get("test_imports") or "")), preamble, stub)
-    cells = _cells_to_run(row, entry_point)
+    statements = [row.get(name) for name in _STATEMENTS]
+    statement = _text_of(statements) or _text_of([prompt])
+    cells = _cells_to_run(row, entry_point, statement)
     reader = ScriptReader(setup, entry_point, reference_functions(row))
     parts: list[Script | Calls | Runs] = []
     for cell in cells:
@@ -72,18 +75,21 @@ def _assemble(row: Found, prompt: Prompt) -> Suite | None:
     if not parts:
         return None
     has_cases = not all(isinstance(part, Script) for part in parts)
-    tolerance = _tolerance(row, prompt) if has_cases else None
+    tolerance = _tolerance(row, [*statements, prompt]) if has_cases else None
     if all(isinstance(part, Runs) for part in parts):
         return Suite((*_examples(row), *parts), tolerance=tolerance)
     if any(isinstance(part, Runs) for part in parts):
         raise UnusableTests("Some of its tests call a function, and others give a program its input.")
     calls = [part for part in parts if isinstance(part, Calls)]
     names = reader.names | {"Solution" if part.in_class else part.function for part in calls}
-    if not names:
-        raise UnusableTests("Its tests use nothing of the solution's.")
+    taken = tuple(sorted(built_ins_under_test(reader.trees, statement, bool(names)) - names))
+    if not (names or taken):
+        raise UnusableTests("Its tests use nothing of the solution's. Name the function in `entry_point`.")
     return Suite(
-        tuple(parts),
-        tuple(sorted(names)),
+        tuple(
+            replace(part, names=part.names + taken) if isinstance(part, Script) else part for part in parts
+        ),
+        tuple(sorted({*names, *taken})),
         entry_point,
         _joined(setup, *(f"import {module}" for module in sorted(reader.missing_imports))),
         _joined(preamble, *reader.node_sources),
@@ -105,7 +111,7 @@ def _check_supported(row: Found) -> None:
         raise UnusableTests("It is interactive, or reads its input from a file.")
 
 
-def _cells_to_run(row: Found, entry_point: str) -> list[Cell]:
+def _cells_to_run(row: Found, entry_point: str, statement: str) -> list[Cell]:
     """Return the cells of tests, without those that add nothing to the others."""
     has_script = any(isinstance(cell.content, str) for cell in row.cells)
     cells: list[Cell] = []
@@ -117,7 +123,7 @@ def _cells_to_run(row: Found, entry_point: str) -> list[Cell]:
             if has_script and cell.column == "input_output" and has_named_arguments(cell.content):
                 continue
         elif cell.is_gold:
-            if not _gold_is_script(cell.content, row, entry_point):
+            if not _gold_is_script(cell.content, row, entry_point, statement):
                 continue
         elif cell.column.startswith("example") and cell is not row.cells[-1]:
             # Example tests come from a docstring, and may check nothing. The full tests follow anyway.
@@ -128,7 +134,7 @@ def _cells_to_run(row: Found, entry_point: str) -> list[Cell]:
     return cells
 
 
-def _gold_is_script(text: str, row: Found, entry_point: str) -> bool:
+def _gold_is_script(text: str, row: Found, entry_point: str, statement: str) -> bool:
     """Return whether a gold is a test script, rather than a solution with asserts or prose that quotes one."""
     tree = parsed(text)
     if tree is None:
@@ -138,7 +144,7 @@ def _gold_is_script(text: str, row: Found, entry_point: str) -> bool:
     functions = defined_names(each for each in tree.body if hasattr(each, "body"))
     reader = ScriptReader("", entry_point, reference_functions(row))
     reader.read(text, "The gold")
-    return bool(reader.names - functions)
+    return bool(reader.names - functions or built_ins_under_test([tree], statement, bool(reader.names)))
 
 
 def _examples(row: Found) -> Sequence[Runs]:
@@ -149,18 +155,22 @@ def _examples(row: Found) -> Sequence[Runs]:
     return (Runs(tuple((pair.input, pair.output) for pair in pairs), hides_last=False),)
 
 
-def _tolerance(row: Found, prompt: Prompt) -> Tolerance | None:
+def _tolerance(row: Found, statements: Sequence[Any]) -> Tolerance | None:
     given = row.get("tolerance", "atol")
     if isinstance(given, float) and 0 < given < 1:
         return Tolerance(absolute=Decimal(str(given)))
+    return stated_tolerance(_text_of(statements))
+
+
+def _text_of(statements: Sequence[Any]) -> str:
     texts = []
-    for statement in (*(structured(row.get(name)) for name in _STATEMENTS), prompt):
+    for statement in map(structured, statements):
         if isinstance(statement, str):
             texts.append(statement)
         elif isinstance(statement, list):
             messages = (each for each in statement if isinstance(each, Mapping))
             texts += [str(each.get("content")) for each in messages if each.get("role") != "assistant"]
-    return stated_tolerance("\n\n".join(dict.fromkeys(texts)))
+    return "\n\n".join(dict.fromkeys(texts))
 
 
 def _joined(*sources: str) -> str:

@@ -1,12 +1,12 @@
 """This module works out what Python test scripts take from the solution, and what must be set up for them."""
 
 import ast
-import builtins
 import importlib
 import sys
 from collections.abc import Sequence
 
 from offleash.tasks.sandbox.inside.leetcode import STAR_IMPORTED
+from offleash.tasks.suites.built_ins import BUILT_INS
 from offleash.tasks.suites.checks import checks_in
 from offleash.tasks.suites.instrument import candidate_parameter
 from offleash.tasks.suites.syntax import (
@@ -21,7 +21,7 @@ from offleash.tasks.suites.syntax import (
 from offleash.tasks.suites.types import UnusableTests
 
 _SOLUTION_MODULES = {"solution", "solutions", "main", "submission", "your_module", "my_module", "module"}
-_PROVIDED = {*vars(builtins), "__file__"}
+_PROVIDED = {*BUILT_INS, "__file__"}
 _PLACEHOLDERS = {"candidate", "func", "function", "fn", "f", "solution"}
 
 
@@ -37,6 +37,7 @@ class ScriptReader:
         self.node_classes: set[str] = set()
         self.node_sources: list[str] = []
         """This code gives the solution the node classes that the scripts define."""
+        self.trees: list[ast.Module] = []
         self._entry = entry_point.partition("(")[0]
         self._reference_functions = reference_functions
         statements = _parse(setup, "test_imports").body
@@ -46,6 +47,7 @@ class ScriptReader:
     def read(self, text: str, column: str) -> tuple[str, ...]:
         """Return the solution's names that a script uses without importing them."""
         tree = _parse(text, column)
+        self.trees.append(tree)
         nodes = list(ast.walk(tree))
         if not checks_in(tree):
             raise UnusableTests(f"`{column}` checks nothing.")

@@ -5,8 +5,9 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from offleash.tasks.suites.built_ins import BUILT_INS
 from offleash.tasks.suites.cells import Found, fields_of
-from offleash.tasks.suites.syntax import Function, defined_names, parsed
+from offleash.tasks.suites.syntax import Function, called_names, defined_names, parsed
 
 _REFERENCE = ("code", "canonical_solution", "solution")
 _ENTRY_POINT = re.compile(r"(?:(\w+)(?:\(\))?\.)?(\w+)")
@@ -26,8 +27,11 @@ def whole_program(stub: str, code: str) -> str:
 
 
 def reference_functions(row: Found) -> set[str]:
+    """Return the reference's functions, but for helpers such as its own `abs`, where tests mean Python's."""
     tree = parsed(row.text(*_REFERENCE))
-    return {node.name for node in tree.body if isinstance(node, Function)} if tree else set()
+    functions = [node for node in tree.body if isinstance(node, Function)] if tree else []
+    helpers = {name for each in functions for name in called_names(ast.walk(each)) - {each.name}}
+    return {each.name for each in functions} - (helpers & BUILT_INS)
 
 
 def only_function(row: Found) -> str:

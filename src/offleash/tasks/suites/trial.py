@@ -24,7 +24,7 @@ def with_tests(problems: AnyProblemSet) -> AnyProblemSet:
     kept, skipped, reason = [], [], ""
     for problem in problems.problems:
         try:
-            suite = read_suite(problem.columns)
+            suite = read_suite(problem.columns, problem.prompt)
         except UnusableTests as error:
             suite, reason = None, reason or f" {problem.origin}: {error}"
         if suite:
@@ -51,7 +51,7 @@ def check_empty_solution_fails(problems: AnyProblemSet, sandbox: Sandbox, worker
     sandbox = replace(sandbox, seconds=min(sandbox.seconds, _MOST_SECONDS))
 
     def attempt(problem: Problem) -> tuple[bool | None, str]:
-        suite = suite_of(problem.columns)
+        suite = suite_of(problem.columns, problem.prompt)
         assert suite
         return run_suite(_idle_solution(suite), suite, sandbox)
 

@@ -19,7 +19,7 @@ from offleash.text.reasoning import reply_of
 class CodeVerifier(Verifier):
     """This verifier passes a reply if its code passes all of the problem's tests in the sandbox."""
 
-    name, rules_version, reads_columns = "code", 2, True
+    name, rules_version, reads_columns = "code", 3, True
 
     def __init__(self, sandbox: Sandbox) -> None:
         sandbox.check()
@@ -39,7 +39,7 @@ class CodeVerifier(Verifier):
             threads.shutdown(cancel_futures=True)
 
     def source(self, problem: Problem) -> str | None:
-        return suite_source(suite_of(problem.columns))
+        return suite_source(suite_of(problem.columns, problem.prompt))
 
     def _verdict(self, attempt: Attempt) -> Verdict:
         try:
