@@ -112,6 +112,48 @@ def test_trying_the_remaining_cases_is_not_reverifying_and_going_over_them_again
     assert found("re-verifying", trace(f"{cases}{again}So it is 18.", 18, question)) == [again]
 
 
+ROOTS = "What is the sum of the roots of (2x-14)(x^2-4)?"
+PENS = "Ann buys 3 packs of 4 pens, is given 9 and loses 9. How many has she?"
+
+
+@pytest.mark.parametrize(
+    ("question", "answer", "work"),
+    [
+        (ROOTS, 7, "So x = 7. But wait, there are two more factors. They give 2 and -2. The sum is 7"),
+        (ROOTS, 7, "So x = 7. Let me check the other factor. It gives 2 and -2. The sum is 7"),
+        (ROOTS, 7, "So x = 7. Wait, I still need the quadratic. Hmm, its roots cancel. The sum is 7"),
+        (ROOTS, 7, "So x = 7. Wait, the quadratic gives x = 2 or x = -2. The sum is 7"),
+        (ROOTS, 7, "So x = 7. Wait, is that all? No, 2 and -2. So 7 + 2 + (-2) = 7"),
+        (ROOTS, 7, "One root is 7. Let me verify: it fits. Hmm, then 2 and -2. The sum is 7"),
+        (
+            "How many roots has (x-3)(x-5)(x+8)?",
+            3,
+            "Now x - 3 = 0 gives x = 3. Wait, I forgot 5 and -8. Hmm, all differ. So there are 3",
+        ),
+        (PENS, 12, "She buys 3 * 4 = 12. With the gift she has 21. Hmm, then 21 - 9 = 12"),
+        (PENS, 12, "She buys 3 * 4 = 12. Wait, the gift of 9 makes 21. The loss leaves 12"),
+    ],
+)
+def test_a_step_that_happens_to_equal_the_answer_is_not_the_arrival_at_it(question, answer, work):
+    again = "Let me double-check that. "
+    checked = trace(f"{work}. {again}Done.", answer, question)
+    assert checked.arrival == len(work) and found("re-verifying", checked) == [again]
+
+
+@pytest.mark.parametrize(
+    "again",
+    [
+        "Wait, 12 * 5 = 60 and 12 * 2 = 24, so 60 + 24 = 84. ",
+        "Wait, maybe there are more bags. With 13 it is 91. No, it is 84. ",
+        "Wait, there are no other factors. So it is 84. ",
+        "But wait, there is another way. 6 * 14 = 84. ",
+        "Wait, I haven't checked it yet. 84 / 2 = 42. ",
+    ],
+)
+def test_new_numbers_in_a_check_are_no_remaining_work(again):
+    assert found("re-verifying", trace(f"{WORK}{again}Done.")) == [again]
+
+
 @pytest.mark.parametrize(
     "words",
     [

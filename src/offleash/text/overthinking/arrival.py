@@ -89,7 +89,7 @@ class Answer:
             before = text[max(0, start - _LOOK_BACK) : start]
             if _OPERAND.match(text, end):
                 continue
-            if _STATED.search(before):
+            if is_called_the_answer(text, start):
                 yield start, end
             elif given:
                 if _COMPUTED.search(before) and _OPERATION.search(before):
@@ -100,6 +100,10 @@ class Answer:
                 or _SUMMING_UP.search(text, max(0, start - 3 * _LOOK_BACK), start)
             ):
                 yield start, end
+
+
+def is_called_the_answer(text: str, start: int) -> bool:
+    return bool(_STATED.search(text[max(0, start - _LOOK_BACK) : start]))
 
 
 def _spellings(numerator: int, denominator: int) -> list[str]:

@@ -5,13 +5,12 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from itertools import pairwise
 
-from offleash.text.overthinking.cases import end_of_cases
 from offleash.text.overthinking.markers import lowered
 from offleash.text.overthinking.spans import WORD, Span, holds, merged
 from offleash.text.overthinking.trace import ReasoningTrace
 
 # Increase this with every change that can move a flagged span, so that a resumed run notices the change.
-RULES_VERSION = 2
+RULES_VERSION = 3
 
 Detector = Callable[[ReasoningTrace], Iterable[Span]]
 Patterns = Mapping[str, Detector]
@@ -69,7 +68,6 @@ def reverifying(trace: ReasoningTrace) -> list[Span]:
     """Return the span from the first check after the final answer was reached to the closing sentence."""
     if (arrival := trace.arrival) is None:
         return []
-    arrival = end_of_cases(trace, arrival)
     cues = [start for start, _ in trace.doubts if start >= arrival]
     cues += [check.start() for check in _CHECK.finditer(trace.lowered, arrival)]
     cues = [cue for cue in cues if not _is_in_the_story(trace, cue)]

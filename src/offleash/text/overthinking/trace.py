@@ -8,6 +8,7 @@ from functools import cached_property
 from offleash.text.answers import math_answer, text_answer
 from offleash.text.overthinking.arrival import Answer
 from offleash.text.overthinking.markers import PUBLISHED, Markers, lowered
+from offleash.text.overthinking.remaining import Work
 from offleash.text.overthinking.spans import Span, merged, words_of
 from offleash.text.reasoning import has_reasoning_block, reasoning_bounds, reply_of
 
@@ -81,8 +82,16 @@ class ReasoningTrace:
 
     @cached_property
     def results(self) -> list[Span]:
-        """Return each span in which the reasoning arrives at the final answer."""
-        return self.results_for(self.answer)
+        """Return each span in which the reasoning arrives at the final answer.
+
+        The first runs on to the end of any work that remained when the answer's value first came up.
+        """
+        if not (self.answer and (found := self.results_for(self.answer))):
+            return []
+        end = Work(self.lowered, lowered(self.question), Answer(self.answer), self.sentence_at).end_from(
+            found[0]
+        )
+        return [(found[0][0], end), *(span for span in found if span[0] >= end)]
 
     @property
     def arrival(self) -> int | None:
