@@ -271,7 +271,7 @@ def test_the_choice_is_the_fewest_tokens_within_the_limit(tmp_path):
 def test_the_chosen_checkpoint_survives_and_becomes_the_model_and_the_verdict(
     options, cli, monkeypatch, chosen
 ):
-    monkeypatch.setattr(CheckpointSelector, "best", lambda self: chosen)
+    monkeypatch.setattr(CheckpointSelector, "best_saved", lambda self: chosen)
     options |= {"steps": 6, "eval_every": 2, "max_accuracy_loss": 1, "keep_checkpoints": 1}
     result = offleash.train("grpo", **options)
     assert checkpoint_steps(options) == sorted({0, chosen, 6}) and result.concision.kept == chosen

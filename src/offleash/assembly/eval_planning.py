@@ -54,11 +54,11 @@ def plan_evaluation(
     given: EvalSettings,
     model: ModelSource | None,
     compared: Sequence[ModelSource],
-    begun: Mapping[str, Any] | None,
+    first_rows: Mapping[str | None, Mapping[str, Any]],
     progress: Progress,
     stack: ExitStack,
 ) -> list[EvalPlan]:
-    """Plan each source. `model` is None for a chat endpoint, and `begun` is the first row of the file to extend.
+    """Plan each source. `model` is None for a chat endpoint, and `first_rows` are of the file to extend.
 
     All `compared` models get the same plan: the settings of the first that is a run, and problems that none has seen.
     """
@@ -68,8 +68,10 @@ def plan_evaluation(
     runs = (run_of(Path(each.name)) for each in compared if each.loaded is None)
     run, on_a_cpu = next(filter(None, runs), None), choose_device(given.device).type == "cpu"
     # A file that does not say whether it includes trained problems goes on as it began: with the flags alone.
+    begun = first_rows.get(None)
     as_begun = begun is not None and "include_trained" not in begun
-    if begun and not given.template_date and (pinned := style_of(begun).get("template_date")):
+    dates = filter(None, (style_of(row).get("template_date") for row in first_rows.values()))
+    if not given.template_date and (pinned := next(dates, None)):
         given = given.model_copy(update={"template_date": pinned})
     # A file without this column was sampled in float32, or on a GPU in a precision that it does not say.
     precision = begun and begun.get("precision", "float32" if on_a_cpu else None)
@@ -80,7 +82,8 @@ def plan_evaluation(
 
     sources, plans, taken = sources_of(given), [], set[str]()
     for source in sources:
-        settings, problems, verifier = _problems(source, defaults_from, progress, stack)
+        had = (first_rows[source.name].get("verifier") or "math") if source.name in first_rows else None
+        settings, problems, verifier = _problems(source, defaults_from, had, progress, stack)
         problems = source.labelled(problems, taken)
         settings = with_precision(settings, model) if model else settings
         asked, warnings = _asked(problems, trained, settings, as_begun)
@@ -130,7 +133,7 @@ def _task(
     if verifier is None:
         progress.note("With no golds or no verifier, the samples are not graded.")
     sampling = Sampling(settings.max_new_tokens, settings.temperature, settings.top_p, settings.top_k)
-    pipeline = pipeline_for(verifier, (), true_check_of(settings, progress, stack))
+    pipeline = pipeline_for(verifier, (), true_check_of(settings, problems, progress, stack))
     if model is None:
         return chat_task(name, problems, pipeline, settings, sampling)
     task = make_task(name, problems, pipeline, model, settings, sampling, settings.samples, progress)
@@ -153,7 +156,7 @@ def _with_task_defaults(
 
 
 def _problems(
-    source: Source[EvalSettings], run: RunFolder | None, progress: Progress, stack: ExitStack
+    source: Source[EvalSettings], run: RunFolder | None, had: str | None, progress: Progress, stack: ExitStack
 ) -> tuple[EvalSettings, PosedProblems, Verifier | None]:
     """Read the problems under as many of the run's settings as fit them."""
     given = source.settings
@@ -163,7 +166,7 @@ def _problems(
         try:
             settings = run_defaults.with_defaults(given, defaults) if defaults else given
             problems, verifier = with_verifier(
-                read_problems(settings, "test"), settings, progress, stack, optional=True
+                read_problems(settings, "test"), settings, progress, stack, optional=True, had=had
             )
         except OffleashError as fault:
             faults.append(fault)

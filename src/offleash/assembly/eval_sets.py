@@ -5,7 +5,13 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from offleash.assembly.problem_sets import read_problems, set_names, with_verifier, without_trained
+from offleash.assembly.problem_sets import (
+    read_problems,
+    set_names,
+    suits_labels,
+    with_verifier,
+    without_trained,
+)
 from offleash.assembly.sources import COLUMNS, PROMPTS, prompts_of_task, settings_of_like_source, sources_of
 from offleash.engine.sampling.base import Sampling
 from offleash.errors import OffleashError
@@ -19,7 +25,13 @@ from offleash.training.progress import Progress
 HELD_OUT = "held-out"
 _MOST_HELD_OUT = 64
 _NONE_LEFT = "Give --eval-data with other problems, or --no-eval"
-_INHERITED = ("verifier", "verifier_threshold", "true_check", *EnvironmentSettings.model_fields)
+_INHERITED = (
+    "verifier",
+    "json_schema",
+    "verifier_threshold",
+    "true_check",
+    *EnvironmentSettings.model_fields,
+)
 
 
 @dataclass(frozen=True)
@@ -33,9 +45,17 @@ class EvalProblems:
 
 
 def named_eval_sets(
-    settings: TrainSettings, progress: Progress, stack: ExitStack, trained: ProblemIndex | None = None
+    settings: TrainSettings,
+    labels: Sequence[str],
+    had: Mapping[str | None, str],
+    progress: Progress,
+    stack: ExitStack,
+    trained: ProblemIndex | None = None,
 ) -> Iterator[EvalProblems]:
-    """Yield the sets of --eval-data, without the problems that the starting model was `trained` on."""
+    """Yield the sets of --eval-data, without the problems that the starting model was `trained` on.
+
+    A set whose golds are among the training's `labels` is graded with all of those.
+    """
     names = set_names(settings.eval_data, "Give --eval-data NAME=FILE")
     sources = {each.name: each.own for each in sources_of(settings) if each.name}
     for name, own in zip(names, settings.eval_data, strict=True):
@@ -46,7 +66,8 @@ def named_eval_sets(
         like = settings_of_like_source(sources, dict(settings), name, own, remedy)
         given = {key: getattr(own, key) for key in own.model_fields_set}
         taken = {key: getattr(settings, key) for key in (*_INHERITED, *COLUMNS)} | like
-        taken = {key: value for key, value in taken.items() if key not in given}
+        overridden = {*given, "labels", *("verifier", "json_schema") * bool(own.verifier or own.labels)}
+        taken = {key: value for key, value in taken.items() if key not in overridden}
         layout = {key: taken.pop(key) for key in COLUMNS if key in taken}
         own = own.model_copy(update=prompts_of_task(own.task, settings) | taken | given)
         prompts = {key: getattr(own, key) for key in PROMPTS if key in own.model_fields_set}
@@ -54,9 +75,18 @@ def named_eval_sets(
             problems = read_problems(own.model_copy(update=layout), "test", settings.hiding_templates())
         except OffleashError:  # It need not have the training file's columns.
             problems = read_problems(own, "test", settings.hiding_templates())
+        may_be_labels = own.verifier in (None, "label") and not (own.labels or own.json_schema)
+        if labels and may_be_labels and not problems.environment.judges and suits_labels(problems, labels):
+            own = own.model_copy(update={"labels": labels})
         optional = bool(settings.reward)
         problems, verifier = with_verifier(
-            problems, own, progress, stack, optional=optional, golds_are_optional=optional
+            problems,
+            own,
+            progress,
+            stack,
+            optional=optional,
+            golds_are_optional=optional,
+            had=had.get(f"evals/{name}", had.get(None)),
         )
         yield EvalProblems(name, without_trained(problems, trained, _NONE_LEFT), verifier, own, prompts)
 

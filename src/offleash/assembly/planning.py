@@ -24,7 +24,7 @@ from offleash.assembly.plan_checks import (
     check_verifier_weight,
 )
 from offleash.assembly.preparing import prepare
-from offleash.assembly.problem_sets import first, read_problems, true_check_of, with_verifier
+from offleash.assembly.problem_sets import first, labels_of, read_problems, true_check_of, with_verifier
 from offleash.assembly.recipes import find_recipes, stages_for
 from offleash.assembly.rewards import make_reward
 from offleash.assembly.selection import criterion_for, with_default_metric
@@ -59,10 +59,14 @@ def make_plan(
     settings: TrainSettings,
     source: ModelSource,
     planned_steps: int | None,
+    had: Mapping[str | None, str],
     progress: Progress,
     stack: ExitStack,
 ) -> Plan:
-    """Check the settings and plan the run. A run that has begun keeps its `planned_steps`, which the stages divide."""
+    """Check the settings and plan the run. A run that has begun keeps its `planned_steps`, which the stages divide.
+
+    It also keeps the verifiers that it `had`, as `RunFolder.verifiers` gives them.
+    """
     check_trackers(settings.log_to)
     check_length(settings)
     if settings.epochs:  # The steps follow from the problems, whose reading depends on the stages.
@@ -82,7 +86,9 @@ def make_plan(
     check_learnable(settings, first_stage, compares_rewards)
     optional_golds = bool(task_rewards) or not compares_rewards
     sources, taken = sources_of(settings), set[str]()
-    read = [_training_problems(each, taken, first_stage, optional_golds, progress, stack) for each in sources]
+    read = [
+        _training_problems(each, taken, first_stage, optional_golds, had, progress, stack) for each in sources
+    ]
     verifier = read[0][1]
     if ungraded := [problems.name for problems, own in read if own is None and any(each for _, each in read)]:
         raise OffleashError(
@@ -92,7 +98,9 @@ def make_plan(
     check_verifier_weight(settings, stages, verifier, task_rewards)
     settings = with_precision(settings, source)
     trained = None if settings.no_eval or settings.include_trained else trained_on(source)
-    eval_sets = list(named_eval_sets(settings, progress, stack, trained))
+    eval_sets = list(
+        named_eval_sets(settings, labels_of(own for _, own in read), had, progress, stack, trained)
+    )
     if not eval_sets and not settings.no_eval:
         for each, (problems, own) in zip(sources, read, strict=True):
             eval_sets += held_out(each.name or HELD_OUT, each.settings, problems, own, progress, trained)
@@ -136,7 +144,9 @@ def make_plan(
             (with_own(settings, eval_set.prompts), task) if eval_set.own else by_name[eval_set.name]
         )
         true_check = (
-            true_check_of(eval_set.own, progress, stack) if eval_set.own else part.pipeline.true_check
+            true_check_of(eval_set.own, eval_set.problems, progress, stack)
+            if eval_set.own
+            else part.pipeline.true_check
         )
         # Rewards may be slow or paid for, so an evaluation calls them only where they are all there is.
         pipeline = pipeline_for(eval_set.verifier, [] if eval_set.verifier else task_rewards, true_check)
@@ -167,6 +177,7 @@ def _training_problems(
     taken: set[str],
     stage: Stage,
     optional: bool,
+    had: Mapping[str | None, str],
     progress: Progress,
     stack: ExitStack,
 ) -> tuple[PosedProblems, Verifier | None]:
@@ -178,7 +189,13 @@ def _training_problems(
             problems, lambda problem: problem.demonstration is not None, "a demonstration", remedy
         )
     judged, verifier = with_verifier(
-        problems, settings, progress, stack, optional=optional, golds_are_optional=optional
+        problems,
+        settings,
+        progress,
+        stack,
+        optional=optional,
+        golds_are_optional=optional,
+        had=had.get(source.name, had.get(None)),
     )
     return source.labelled(problems if stage.needs_demonstrations else judged, taken), verifier
 
@@ -195,7 +212,7 @@ def _training_task(
 ) -> Task:
     settings = source.settings
     pipeline = replace(
-        pipeline_for(verifier, rewards, true_check_of(settings, progress, stack)),
+        pipeline_for(verifier, rewards, true_check_of(settings, problems, progress, stack)),
         verifier_weight=settings.verifier_weight,
         normalises_each=settings.multi_objective_aggregation == "normalize-then-sum",
     )

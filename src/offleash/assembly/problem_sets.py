@@ -1,9 +1,10 @@
 """This module builds a set of problems, their environment and their verifier from the settings."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
+from itertools import chain
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -24,7 +25,9 @@ from offleash.tasks.overlap import ProblemIndex, hashes_of
 from offleash.tasks.sources import Layout, filter_problems, load_problems, without_repeats
 from offleash.tasks.suites import holds_tests, suite_of
 from offleash.tasks.verifiers.base import Verifier
-from offleash.tasks.verifiers.builtin import make_verifier
+from offleash.tasks.verifiers.builtin import NAMES, make_verifier, named_verifier
+from offleash.tasks.verifiers.choosing import Choice, choose_verifier, labels_among
+from offleash.tasks.verifiers.label import LabelVerifier
 from offleash.tasks.verifiers.stories import StoryVerifier
 from offleash.training.progress import Progress
 
@@ -50,19 +53,28 @@ def with_verifier(
     *,
     optional: bool,
     golds_are_optional: bool = False,
+    had: str | None = None,
 ) -> tuple[PosedProblems, Verifier | None]:
     """Return the problems that can be graded, and their verifier.
 
     With `optional`, there is no default verifier unless some problem has a gold. With `golds_are_optional`, a
     column of prose that was taken for golds is not an error, since the run can do without a verifier.
+    A set that has been graded before keeps the verifier that it `had` as its default.
     """
     has_golds = any(problem.answer is not None for problem in problems.problems)
-    environment_grades = problems.environment.judges and settings.verifier is None
-    if environment_grades:
+    named = named_verifier(settings.verifier, settings.labels, settings.json_schema)
+    if problems.environment.judges and named is None:
         return without_repeats(problems), EpisodeVerifier(problems.environment)
-    if settings.verifier == "none" or (optional and settings.verifier is None and not has_golds):
+    if named == "none" or (optional and named is None and not has_golds):
         return without_repeats(problems), None
-    verifier = _verifier(settings.verifier or problems.verifier, settings, progress, stack)
+    if settings.labels and not suits_labels(problems, settings.labels):
+        raise OffleashError(
+            f"Most golds of {problems.name} are none of the --labels. Give theirs, or leave those out."
+        )
+    choice = None if named or problems.verifier else _choice_for(problems, had)
+    verifier = _verifier(
+        named or (choice.verifier if choice else problems.verifier), problems, settings, progress, stack
+    )
 
     example = problems.problems[0]
     remedy = "Name the gold's column with --answer-column, or give a --verifier that suits it."
@@ -73,28 +85,62 @@ def with_verifier(
         if problem.answer is None:
             is_missing = has_golds and settings.task is None
             return not is_missing and verifier.accepts(None)
-        return not (settings.verifier is None and settings.task is None and holds_tests(problem.answer))
+        return not (named is None and settings.task is None and holds_tests(problem.answer))
 
     with_golds = filter_problems(problems, has_gold, "a usable gold", remedy)
     try:
-        return verifier.check(without_repeats(with_matchable_golds(with_golds, verifier))), verifier
+        usable = verifier.check(without_repeats(with_matchable_golds(with_golds, verifier)))
     except UnmatchableGolds as finding:
-        if not (golds_are_optional and settings.verifier is None):
+        if not (golds_are_optional and named is None):
             raise OffleashError(f"{finding} {remedy}") from None
         progress.note(f"{finding} So no verifier is used.")
         return without_repeats(problems), None
+    if choice:
+        progress.note(choice.sentence(problems.name))
+    return usable, verifier
 
 
-def true_check_of(settings: ProblemSettings, progress: Progress, stack: ExitStack) -> Verifier | None:
+def labels_of(verifiers: Iterable[Verifier | None]) -> list[str]:
+    return sorted({label for each in verifiers if each for label in each.options.get("labels", ())})
+
+
+def suits_labels(problems: ProblemSet, labels: Sequence[str]) -> bool:
+    golds = [problem.answer for problem in problems.problems if problem.answer is not None]
+    return 2 * sum(map(LabelVerifier(labels).accepts, golds)) >= len(golds) > 0
+
+
+def true_check_of(
+    settings: ProblemSettings, problems: ProblemSet, progress: Progress, stack: ExitStack
+) -> Verifier | None:
     try:
-        return _verifier(settings.true_check, settings, progress, stack) if settings.true_check else None
+        return (
+            _verifier(settings.true_check, problems, settings, progress, stack)
+            if settings.true_check
+            else None
+        )
     except OffleashError as error:
         raise OffleashError(str(error).replace("--verifier", "--true-check")) from None
 
 
-def _verifier(choice: Any, settings: ProblemSettings, progress: Progress, stack: ExitStack) -> Verifier:
+def _choice_for(problems: ProblemSet, had: str | None) -> Choice:
+    choice = choose_verifier(problems.problems)
+    if had in (None, choice.verifier) or had not in NAMES or choice.verifier == "countdown":
+        return choice
+    return Choice(had, f"that is what it began with. A new --out would have {choice.verifier}")
+
+
+def _verifier(
+    choice: Any, problems: ProblemSet, settings: ProblemSettings, progress: Progress, stack: ExitStack
+) -> Verifier:
     if choice != StoryVerifier.name:
-        return stack.enter_context(make_verifier(choice, settings.verifier_threshold, sandbox_of(settings)))
+        verifier = make_verifier(
+            choice,
+            settings.verifier_threshold,
+            sandbox_of(settings),
+            labels=chain(settings.labels, labels_among(problems.problems)),
+            json_schema=settings.json_schema,
+        )
+        return stack.enter_context(verifier)
     if settings.judge is None:
         raise OffleashError("Stories need a --judge: a model, or the URL of an OpenAI-compatible endpoint.")
     return StoryVerifier(make_assistant(settings.judge, settings, progress, stack))

@@ -12,6 +12,7 @@ import torch
 from offleash.assembly.engines import Engine
 from offleash.assembly.method_changes import changes_of, check_changes
 from offleash.assembly.own_recipe import check_kl_penalty
+from offleash.assembly.problem_sets import labels_of
 from offleash.assembly.recipes import has_own_recipe
 from offleash.assembly.rule_changes import check_rules, rules_of
 from offleash.assembly.samples_file import first_row, style_of
@@ -49,6 +50,10 @@ def planned_steps(run: RunFolder) -> int | None:
     earlier = run.config()
     is_laid_out = len(earlier["stages"]) > 1 or earlier["settings"].get("warmup_ratio")
     return int(earlier["planned_steps"]) if is_laid_out else None
+
+
+def verifiers_had(run: RunFolder) -> dict[str | None, str]:
+    return run.verifiers() if run.is_run() and _has_begun(run) else {}
 
 
 def defaults_of_task(settings: TrainSettings, run: RunFolder) -> dict[str, Any]:
@@ -97,6 +102,7 @@ def describe(plan: Plan, source: ModelSource) -> dict[str, Any]:
         "shortens": plan.setup.shortens or settings.max_accuracy_loss is not None,
         "model": {"name": source.name, "revision": source.revision},
         "verifier": task.pipeline.verifier.name if task.pipeline.verifier else None,
+        "labels": labels_of(each.pipeline.verifier for each in task.sources),
         "rules": rules_of(plan),
         "data": {
             each.name: {

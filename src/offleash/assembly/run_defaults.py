@@ -21,6 +21,7 @@ from offleash.records.run import RunFolder, source_names
 from offleash.records.seeds import digest
 from offleash.settings import EvalSettings, TrainSettings, as_json, flag, resolve
 from offleash.tasks.user_code import is_function
+from offleash.tasks.verifiers.builtin import NAMES
 
 _PROMPTS = (
     "system_prompt",
@@ -33,10 +34,10 @@ _PROMPTS = (
     "max_new_tokens",
 )
 _EPISODES = ("env", "tool", "max_turns", "max_observation_tokens")
-_GRADING = ("verifier", "verifier_threshold", "sandbox_seconds", "sandbox_gb")
+_GRADING = ("verifier", "labels", "json_schema", "verifier_threshold", "sandbox_seconds", "sandbox_gb")
 # These run no code of the user's, and the model's only in the sandbox.
 _BUILT_IN = {
-    "verifier": ("math", "countdown", "exact", "verbatim", "code"),
+    "verifier": (*NAMES, "code"),
     "env": ("none", "code", "tools", "terminal", "bugfix", "stories", "countdown-code"),
     "tool": ("calculator", "python"),
 }
@@ -76,6 +77,9 @@ def defaults_from(run: RunFolder, given: EvalSettings, name: str | None) -> list
     if stored.get("verifier") == "none":
         stored["verifier"] = None
 
+    if stored.get("verifier") in (None, "label") and not stored.get("json_schema"):
+        stored["labels"] = run.config().get("labels")
+
     def replaced(name: str) -> bool:
         return name in given.model_fields_set and _names(getattr(given, name)) != _names(stored.get(name))
 
@@ -97,7 +101,7 @@ def defaults_from(run: RunFolder, given: EvalSettings, name: str | None) -> list
         and stored.get(name) not in (None, EvalSettings.model_fields[name].default)
     }
     if replaced("verifier"):
-        defaults.pop("verifier_threshold", None)
+        defaults = _without(defaults, ("verifier_threshold", "labels", "json_schema"))
     if not same_task and not (stored.get("env") or stored.get("tool")):
         defaults.pop("max_turns", None)  # It was for the task's own environment.
     if given.raw_prompts:
@@ -106,7 +110,9 @@ def defaults_from(run: RunFolder, given: EvalSettings, name: str | None) -> list
         defaults["template_option"] = {**stored["template_option"], **given.template_option}
 
     located = _located_code(run, defaults)
-    choices = [defaults | located, _without(defaults | located, COLUMNS)]
+    choices = [
+        _without(defaults | located, each) for each in ((), COLUMNS, ("labels",), (*COLUMNS, "labels"))
+    ]
     if not located:  # A fault in the user's own code is to be shown, and not worked around.
         choices += [
             _without(defaults, (*_EPISODES, *_GRADING)),

@@ -5,8 +5,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from offleash.assembly.sources import PROMPTS
 from offleash.errors import OffleashError
 from offleash.records.files import whole_rows
+from offleash.records.graded_by import VERIFIER_OPTIONS
 from offleash.records.rollout import DATA_SOURCE
 from offleash.records.seeds import digest
 from offleash.settings import as_json, flag
@@ -23,6 +25,17 @@ def first_row(out: Path) -> dict[str, Any] | None:
     except (OSError, ValueError):
         return None
     return row if isinstance(row, dict) else None
+
+
+def first_rows(out: Path) -> dict[str | None, dict[str, Any]]:
+    """Return the first sample of each source in a file that `eval` began. A lone source's is under None."""
+    first = first_row(out)
+    if first is None or "weights" not in first:
+        return {}
+    rows: dict[str | None, dict[str, Any]] = {None: first}
+    for row in whole_rows(out) if DATA_SOURCE in first else ():
+        rows.setdefault(str(row.get(DATA_SOURCE)), row)
+    return rows
 
 
 def style_of(row: Mapping[str, Any]) -> Mapping[str, Any]:
@@ -61,7 +74,7 @@ def check_continues(out: Path, stamp: Mapping[str, Any], task: Task, ids: set[st
     faults = [
         unnamed.get(name) or f"{flag(name)} {row.get(name)}"
         for name in stamp
-        if comparable(row.get(name)) != comparable(stamp[name])
+        if name != VERIFIER_OPTIONS and comparable(row.get(name)) != comparable(stamp[name])
     ]
     if ids is not None and not faults:
         golds = {problem.id: digest(problem.answer) for problem in task.problems}
@@ -88,6 +101,8 @@ def _of_source(
     if own is not None:
         return own, {**stamp, DATA_SOURCE: source}
     # The source has no samples yet, so only what all sources share is compared.
-    style = {name: value for name, value in style_of(stamp).items() if name != "instruction"}
-    style |= {name: value for name, value in style_of(first).items() if name == "instruction"}
+    is_raw = any("raw_prompts" in style_of(each) for each in (first, stamp))
+    per_source = (*PROMPTS, *("template_option", "template_date") * is_raw)
+    style = {name: value for name, value in style_of(stamp).items() if name not in per_source}
+    style |= {name: value for name, value in style_of(first).items() if name in per_source}
     return first, {**stamp, **{name: first.get(name) for name in _OF_A_SOURCE}, "prompt_style": style}

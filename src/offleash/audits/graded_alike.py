@@ -1,11 +1,14 @@
 """Two sides are compared only if the same verifier graded both, against the same golds."""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from itertools import combinations
 
+from offleash.audits.layout import ReadingOptions
 from offleash.audits.samples import ProblemSamples, Side
-from offleash.records.graded_by import differences
+from offleash.records.graded_by import VERIFIER_OPTIONS, differences, options_in
 from offleash.tasks.verifiers.builtin import is_built_in
+from offleash.tasks.verifiers.label import LabelVerifier, as_label
 
 REGRADED = "The sides were graded under different rules of the {} verifier, so both were graded again."
 
@@ -22,6 +25,20 @@ def corrected_verifier(sides: Sequence[Side]) -> str | None:
     problems = (problem for side in sides for problem in side.problems.values())
     fingerprints = {each.get("verifier") for problem in problems for each in problem.graded_by}
     return name if len(fingerprints - {None}) > 1 else None
+
+
+def grading_alike(sides: Sequence[Side], verifier: str, options: ReadingOptions) -> ReadingOptions:
+    """Return the options that grade every side by today's rules of a verifier, and with the labels of all."""
+    if verifier != LabelVerifier.name:
+        return replace(options, verifier=verifier)
+    carried = (options_in(each) for side in sides for each in side.settings.get(VERIFIER_OPTIONS, ()))
+    golds = (as_label(problem.answer) for side in sides for problem in side.problems.values())
+    labels = [
+        *options.labels,
+        *(label for each in carried for label in each.get("labels", ())),
+        *filter(None, golds),
+    ]
+    return replace(options, verifier=verifier, labels=sorted(set(labels)))
 
 
 def not_graded_alike(

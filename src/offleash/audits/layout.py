@@ -18,7 +18,7 @@ from offleash.records.layouts.table import Table
 from offleash.records.problem import Prompt
 from offleash.records.rollout import STUDENT, TRUE_ACCURACY
 from offleash.records.tables import Row, Source
-from offleash.tasks.grading import completion_cell, completions_in, find_completions, for_each, is_cut
+from offleash.tasks.grading import Grader, completion_cell, completions_in, find_completions, for_each, is_cut
 from offleash.tasks.verifiers.builtin import is_built_in
 
 ROWS_AT_ONCE = 200
@@ -50,6 +50,8 @@ class ReadingOptions:
     verifier_threshold: float | None = None
     filter: str | None = None
     keep_solutions: bool = False
+    labels: Sequence[str] = ()
+    json_schema: Any = None
 
 
 class SamplesFile:
@@ -73,6 +75,18 @@ class SamplesFile:
         self.has_fixed_columns = grade is not None
         if grade:
             self.options = replace(options, correct_column=grade, id_column=table.column_for("id"))
+
+    def grader(self, reader: RowReader, completion: str) -> Grader:
+        options = self.options
+        return Grader(
+            self.table,
+            reader,
+            completion,
+            options.verifier,
+            options.verifier_threshold,
+            options.labels,
+            options.json_schema,
+        )
 
     def rows(self) -> Iterator[Row]:
         """Yield the rows, but of a run's log only those that are fair samples of its model."""

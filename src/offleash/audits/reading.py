@@ -15,7 +15,7 @@ from offleash.audits.samples import Key, ProblemSamples, Sample, Side
 from offleash.errors import OffleashError
 from offleash.records.columns import cell, is_blank, is_true, plain_name, structured
 from offleash.records.folders import data_files
-from offleash.records.graded_by import GRADED_BY, graded_by_of
+from offleash.records.graded_by import GRADED_BY, VERIFIER_OPTIONS, graded_by_of
 from offleash.records.layouts.table import batches
 from offleash.records.problem import Problem, Prompt
 from offleash.records.run import RunFolder
@@ -34,7 +34,7 @@ HOW_IT_WAS_ASKED = (
     "prompt_style",
     "played_in",
 )
-_SETTINGS = (*HOW_IT_WAS_ASKED, "model", "verifier", "step", "include_trained")
+_SETTINGS = (*HOW_IT_WAS_ASKED, "model", "verifier", VERIFIER_OPTIONS, "step", "include_trained")
 
 
 def as_run(source: Source) -> RunFolder | None:
@@ -131,7 +131,7 @@ class _Reader:
 
         `stem` names a file within a folder, whose other files may use the same ids for different problems.
         """
-        table, options = file.table, file.options
+        table = file.table
         if not table.first:
             return
         layout = SampleLayout(file)
@@ -139,17 +139,9 @@ class _Reader:
             benchmark = stem
         with ExitStack() as stack:
             if layout.grade is None and layout.completion:
-                grader = stack.enter_context(
-                    Grader(
-                        table.columns,
-                        layout.reader,
-                        layout.completion,
-                        options.verifier,
-                        options.verifier_threshold,
-                    )
-                )
+                grader = stack.enter_context(file.grader(layout.reader, layout.completion))
                 self._note(f"The samples of {self._name} were graded here.")
-                graded = _graded(file.rows(), layout, grader, self._note)
+                graded = _graded(file.rows(), layout, grader, table.name, self._note)
             else:
                 graded = ((row, layout.samples(row, self._read_grade)) for row in file.rows())
             self._collect(graded, layout, benchmark, stem)
@@ -309,14 +301,15 @@ def _key(row: Row, layout: SampleLayout, benchmark: str | None, ids_by_prompt: d
 
 
 def _graded(
-    rows: Iterator[Row], layout: SampleLayout, grader: Grader, note: Note
+    rows: Iterator[Row], layout: SampleLayout, grader: Grader, name: str, note: Note
 ) -> Iterator[tuple[Row, list[Sample]]]:
     """Yield each row with its new grades, and with the verifier that gave them in place of any that it named."""
     for batch in batches(rows, ROWS_AT_ONCE):
-        for row, verdicts in zip(batch, grader(batch), strict=True):
-            verifier = grader.verifier_of(row, layout.reader.problem(row).answer)
-            stamp = {"verifier": verifier.name, GRADED_BY: {"verifier": verifier.fingerprint}}
+        for row, (used, verdicts) in zip(batch, grader(batch), strict=True):
+            stamp = {"verifier": used.name, GRADED_BY: {"verifier": used.fingerprint}} if used else {}
             yield replace(row, values={**row.values, **stamp}), layout.regraded(row, verdicts)
+    if grader.choice:
+        note(grader.choice.sentence(name))
     for each in grader.notes():
         note(each)
 

@@ -23,7 +23,6 @@ from offleash.records.layouts.table import batches
 from offleash.records.problem import question_in
 from offleash.records.tables import Row, Source
 from offleash.tasks.grading import (
-    Grader,
     completion_cell,
     completions_in,
     find_completions,
@@ -90,19 +89,11 @@ class TraceReader:
         with ExitStack() as stack:
             grader = None
             if options.verifier or (layout.has_golds and file.may_be_graded_unasked(layout.grade)):
-                grader = stack.enter_context(
-                    Grader(
-                        columns,
-                        layout.reader,
-                        layout.completion,
-                        options.verifier,
-                        options.verifier_threshold,
-                    )
-                )
+                grader = stack.enter_context(file.grader(layout.reader, layout.completion))
             for batch in batches(file.rows(), ROWS_AT_ONCE):
                 traces_by_row = [layout.traces(row, self._markers) for row in batch]
                 if grader:
-                    grades = [[verdict.correct for verdict in verdicts] for verdicts in grader(batch)]
+                    grades = [[verdict.correct for verdict in verdicts] for _, verdicts in grader(batch)]
                 else:
                     grades = [
                         layout.grades(row, len(each), self._read_grade)

@@ -150,7 +150,7 @@ def build_parser() -> argparse.ArgumentParser:
     found.add_argument(
         "--pattern", action="append", help=f"{help_of(OverthinkingSettings, 'pattern')} May be repeated."
     )
-    _add_grading(found)
+    _add_grading(found, has_options=False)
 
     trace = command(
         "trace", "trace", show.traced, "Rank the rollouts that taught a behaviour, beside controls."
@@ -250,6 +250,8 @@ def _add_sampling(parser: argparse.ArgumentParser) -> None:
         "samples",
         "verifier",
         "verifier_threshold",
+        "labels",
+        "json_schema",
         "answer_column",
     )
     for name in EvalSettings.model_fields:
@@ -257,16 +259,20 @@ def _add_sampling(parser: argparse.ArgumentParser) -> None:
             add_flag(group, EvalSettings, name, hidden=name not in shown)
 
 
-def _add_grading(parser: argparse.ArgumentParser, reads_grades: bool = True) -> None:
+def _add_grading(
+    parser: argparse.ArgumentParser, reads_grades: bool = True, has_options: bool = True
+) -> None:
     """Add the flags for grading. A command that `reads_grades` takes the samples' own grades where they have any."""
     grading = parser.add_argument_group("Grades and columns")
     grading.add_argument(
         "--verifier",
         help=("Grade afresh with this" if reads_grades else "What decides whether an answer is correct")
-        + ": math, countdown, exact, code, gym:NAME or FILE.py:FUNCTION. Default: "
+        + ": math, label, json, tool-call, exact, countdown, code, gym:NAME or FILE.py:FUNCTION. Default: "
         + "the samples' own grades, or else " * reads_grades
-        + "the built-in one that a row names or its gold suits.",
+        + "the built-in one that a row names, or that suits the golds.",
     )
+    for name in ("labels", "json_schema") * has_options:
+        add_flag(grading, EvalSettings, name)
     grading.add_argument(
         "--verifier-threshold",
         type=float,

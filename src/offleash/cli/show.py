@@ -184,6 +184,8 @@ def evaluated(result: "EvalResult") -> None:
 
 
 def graded(result: "GradeResult") -> None:
+    if result.verifier_choice:
+        say(result.verifier_choice, stderr=True)
     unknown = f", and {result.unknown:,} could not be graded" if result.unknown else ""
     say(
         f"{result.correct:,} of {result.samples - result.unknown:,} are correct ({percent(result.accuracy)}){unknown}."

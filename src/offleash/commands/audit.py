@@ -8,7 +8,7 @@ from typing import Any
 
 from offleash.audits.caveats import Caveat
 from offleash.audits.comparison import SIDES, Audit, checkpoint, compare
-from offleash.audits.graded_alike import REGRADED, corrected_verifier
+from offleash.audits.graded_alike import REGRADED, corrected_verifier, grading_alike
 from offleash.audits.layout import ReadingOptions
 from offleash.audits.pairing import pair_up
 from offleash.audits.reading import (
@@ -32,6 +32,7 @@ from offleash.records.tally import Tally
 from offleash.reports import sections
 from offleash.reports.page import check_page_name, write_page
 from offleash.settings import as_json, flag, read_toml
+from offleash.tasks.verifiers.builtin import named_verifier
 
 SAMPLES_OF_A_MODEL = 16
 _ONLY_NOISE = Caveat("only noise", "Any difference below is sampling noise.", spoils=True)
@@ -52,6 +53,8 @@ def audit(
     answer_column: str | None = None,
     verifier: str | Callable[..., Any] | None = None,
     verifier_threshold: float | None = None,
+    labels: Sequence[str] = (),
+    json_schema: str | os.PathLike[str] | dict[str, Any] | None = None,
     filter: str | None = None,
     **sampling: Any,
 ) -> Audit:
@@ -68,9 +71,12 @@ def audit(
             "answer_column": answer_column,
             "verifier": verifier,
             "verifier_threshold": verifier_threshold,
+            "labels": list(labels) or None,
+            "json_schema": json_schema,
         }
         base, trained = _sample_both(base, trained, **sampling, **grading)
-        answer_column = verifier = verifier_threshold = None
+        answer_column = verifier = verifier_threshold = json_schema = None
+        labels = ()
     base, trained = (
         getattr(side, "out", side) if isinstance(side, Tally) else side for side in (base, trained)
     )
@@ -80,10 +86,12 @@ def audit(
         correct_column,
         completion_column,
         answer_column,
-        verifier,
+        named_verifier(verifier, labels, json_schema),
         verifier_threshold,
         filter,
         rarity,
+        labels,
+        json_schema,
     )
     notes: dict[str, None] = {}
     note: Note = notes.setdefault
@@ -91,7 +99,7 @@ def audit(
     before, after, steps, at_step = _read(base, trained, options, note)
     if name := corrected_verifier([before, after]):
         note(REGRADED.format(name))
-        options = replace(options, verifier=name)
+        options = grading_alike([before, after], name, options)
         before, after, steps, at_step = _read(base, trained, options, note)
     pairs, left_out = pair_up(before, after, note)
     result = compare(before, after, pairs, left_out, [by] if isinstance(by, str) else by)

@@ -8,7 +8,7 @@ from typing import Any
 
 from offleash.audits.across_runs import SharedProblems, aligned, differing_settings, on_shared_problems
 from offleash.audits.caveats import Caveat, led_by
-from offleash.audits.graded_alike import REGRADED, corrected_verifier
+from offleash.audits.graded_alike import REGRADED, corrected_verifier, grading_alike
 from offleash.audits.layout import ReadingOptions
 from offleash.audits.reading import Note, judged_step, read_evaluation
 from offleash.audits.samples import Side
@@ -85,7 +85,7 @@ def _results(runs: Mapping[str, RunFolder], note: Note) -> tuple[SharedProblems 
     sides = read(options := ReadingOptions())
     if verifier := sides and corrected_verifier(list(sides.values())):
         note(REGRADED.format(verifier))
-        sides = read(options := ReadingOptions(verifier=verifier))
+        sides = read(options := grading_alike(list(sides.values()), verifier, options))
     own: dict[str, list[Caveat]] = {}
     for name, run in runs.items():
         if name not in sides or not any(each.graded for each in sides[name].problems.values()):

@@ -12,7 +12,7 @@ from offleash.assembly.chat_endpoint import chat_sampler, model_unless_chat
 from offleash.assembly.engines import run_once, start_engine
 from offleash.assembly.eval_planning import EvalPlan, plan_evaluation
 from offleash.assembly.memory import evaluation_memory
-from offleash.assembly.samples_file import check_continues, first_row
+from offleash.assembly.samples_file import check_continues, first_rows
 from offleash.assembly.tasks import DryRun, describe_dry_run
 from offleash.audits.tallying import full_tally
 from offleash.commands.options import EvalOptions
@@ -127,7 +127,7 @@ def _evaluate(
             model_unless_chat(given.model_copy(update={"model": each}), None, progress) for each in beside
         ]
         plans = plan_evaluation(
-            given, model, list(filter(None, others or [model])), first_row(out), progress, stack
+            given, model, list(filter(None, others or [model])), first_rows(out), progress, stack
         )
         name, tasks = model.name if model else given.model, [plan.task for plan in plans]
         largest = max(plans, key=lambda plan: plan.task.longest)

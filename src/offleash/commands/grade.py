@@ -2,7 +2,7 @@
 
 import os
 from collections import Counter, deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
@@ -14,7 +14,7 @@ from offleash.records.display import Displayed
 from offleash.records.earlier_output import covering
 from offleash.records.files import explaining_disk_errors
 from offleash.records.folders import shards
-from offleash.records.graded_by import GRADED_BY, graded_by_of
+from offleash.records.graded_by import GRADED_BY, VERIFIER_OPTIONS, graded_by_of, options_column
 from offleash.records.layouts.known import COMPLETION_NAMES
 from offleash.records.layouts.reader import Layout, RowReader
 from offleash.records.layouts.table import Table, batches
@@ -26,7 +26,15 @@ from offleash.tasks.time_limit import time_limit
 from offleash.tasks.verifiers.base import Verdict, Verifier
 
 _ROWS_AT_ONCE = 500
-_FOLLOWING_FROM_GRADES = ("answer", "extracted", "outcome", "verifier", GRADED_BY)
+_FOLLOWING_FROM_GRADES = (
+    "answer",
+    "extracted",
+    "outcome",
+    "verifier",
+    "measures",
+    VERIFIER_OPTIONS,
+    GRADED_BY,
+)
 
 
 @dataclass(frozen=True, repr=False)
@@ -42,10 +50,17 @@ class GradeResult(Displayed):
     warnings: tuple[str, ...]
     rows: list[dict[str, Any]] | None = None
     """These are the graded rows if no `out` was given, and None otherwise."""
+    verifier_choice: str | None = None
+    """Which verifier the golds called for and why, unless the user or the rows named one."""
 
     def summary(self) -> list[tuple[str, object]]:
         counts = f"{self.correct:,} of {self.samples - self.unknown:,}"
-        return [("correct", counts), ("not graded", self.unknown or None), ("out", self.out)]
+        return [
+            ("verifier", self.verifier_choice),
+            ("correct", counts),
+            ("not graded", self.unknown or None),
+            ("out", self.out),
+        ]
 
 
 def grade(
@@ -54,6 +69,8 @@ def grade(
     out: str | os.PathLike[str] | None = None,
     verifier: str | Callable[..., Any] | None = None,
     verifier_threshold: float = 1.0,
+    labels: Sequence[str] = (),
+    json_schema: str | os.PathLike[str] | dict[str, Any] | None = None,
     function_timeout: float = FUNCTION_TIMEOUT,
     completion_column: str | None = None,
     answer_column: str | None = None,
@@ -102,19 +119,19 @@ def grade(
 
     with (
         time_limit(function_timeout),
-        Grader(table.columns, reader, completion, verifier, verifier_threshold) as grader,
+        Grader(table, reader, completion, verifier, verifier_threshold, labels, json_schema) as grader,
     ):
 
         def graded() -> Iterator[tuple[dict[str, Any], dict[str, Any]]]:
             """Yield each row as its file has it, and the values that grading sets in it."""
             for batch in batches(rows, _ROWS_AT_ONCE):
-                for row, verdicts in zip(batch, grader(batch), strict=True):
+                for row, (used, verdicts) in zip(batch, grader(batch), strict=True):
                     if table.is_sample(row):
                         counts.update(verdict.correct for verdict in verdicts)
                     values = row.stored or row.values
                     changes = _grades(values, verdicts, grade_column, completion_cell(row, completion))
-                    if GRADED_BY in values or {"verifier", "outcome"} <= values.keys():
-                        changes |= _stamp(values, grader.verifier_of(row, reader.problem(row).answer))
+                    if used:
+                        changes |= _stamp(values, used)
                     if grade_column == reader.answer_column:  # The grade takes the gold's place.
                         changes["answer"] = row.values.get(grade_column)
                     yield values, changes
@@ -140,15 +157,19 @@ def grade(
         counts[True] / known if known else None,
         (*notes, *grader.notes()),
         kept,
+        grader.choice.sentence(table.name) if grader.choice else None,
     )
 
 
 def _stamp(sample: dict[str, Any], verifier: Verifier) -> dict[str, Any]:
-    """Return the columns that record which verifier graded a sample that Offleash wrote."""
+    """Return the columns that record the verifier, for Offleash's own samples or where it has labels or a schema."""
+    carried = options_column(verifier.options)
+    if not (GRADED_BY in sample or {"verifier", "outcome"} <= sample.keys()):
+        return {"verifier": verifier.name, **carried} if carried or VERIFIER_OPTIONS in sample else {}
     graded_by = graded_by_of(sample)
     if graded_by.get("verifier") != verifier.fingerprint:
         graded_by.pop("problem", None)  # That digest covered what the previous verifier read.
-    return {"verifier": verifier.name, GRADED_BY: graded_by | {"verifier": verifier.fingerprint}}
+    return {"verifier": verifier.name, **carried, GRADED_BY: graded_by | {"verifier": verifier.fingerprint}}
 
 
 def _grades(values: dict[str, Any], verdicts: list[Verdict], column: str, completion: Any) -> dict[str, Any]:

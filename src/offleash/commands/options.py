@@ -62,12 +62,14 @@ class TrainOptions(TypedDict, total=False):
     importance_cap: float | None
     include_trained: bool | None
     instruction: str | None
+    json_schema: str | PathLike[str] | Mapping[str, Any] | None
     judge: Any
     judge_model: str | None
     judge_retries: int | None
     judge_timeout: float | None
     keep_checkpoints: int | None
     kl: float | None
+    labels: str | Sequence[str] | None
     log_completions_every: int | None
     log_to: Literal["tensorboard", "wandb"] | Sequence[Literal["tensorboard", "wandb"]] | None
     lora_alpha: int | None
@@ -168,10 +170,12 @@ class EvalOptions(TypedDict, total=False):
     html: str | PathLike[str] | None
     include_trained: bool | None
     instruction: str | None
+    json_schema: str | PathLike[str] | Mapping[str, Any] | None
     judge: Any
     judge_model: str | None
     judge_retries: int | None
     judge_timeout: float | None
+    labels: str | Sequence[str] | None
     limit: int | None
     logit_penalty: float | None
     markers: Any
@@ -220,7 +224,11 @@ class TraceOptions(TypedDict, total=False):
     behavior: str | Callable[..., Any] | None
     buckets: int | None
     causal: bool | None
-    causal_control: Literal["fluency", "advantage", "match", "advantage-match"] | Sequence[Literal["fluency", "advantage", "match", "advantage-match"]] | None
+    causal_control: (
+        Literal["fluency", "advantage", "match", "advantage-match"]
+        | Sequence[Literal["fluency", "advantage", "match", "advantage-match"]]
+        | None
+    )
     device: str | None
     estimator: str | Callable[..., Any] | None
     form: Literal["plain", "centred", "weighted"] | None

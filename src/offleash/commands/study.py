@@ -251,7 +251,7 @@ def _run(
         }
 
     check_grades = partial(
-        study_jobs.check_grades, variants[0], folder.steps[variants[0].name], progress=progress
+        study_jobs.check_grades, as_begun[0], folder.steps[variants[0].name], progress=progress
     )
     if jobs and (earlier := finished()):
         check_grades(earlier)

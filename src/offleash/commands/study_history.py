@@ -56,7 +56,12 @@ def with_stored_defaults(design: Design, variants: Sequence[Variant], folder: St
             name: value for name, value in stored[variant.name].items() if name in _SHARED_BY_ARMS
         }
 
+    def verifiers_of(variant: Variant) -> dict[str | None, str]:
+        origins = (folder.origin(each, seed) for each in (variant, *variants) for seed in design.seeds)
+        return next((dict(each.verifiers) for each in origins if each), {})
+
     def as_begun(variant: Variant) -> Variant:
+        variant = replace(variant, verifiers=verifiers_of(variant))
         alike = [each for each in variants if each.options.get("model") == variant.options.get("model")]
         kept = {name: value for each in alike for name, value in shared[each.name].items()}
         kept |= stored[variant.name]

@@ -154,7 +154,7 @@ def _plan(variant: Variant, steps: int, stack: ExitStack) -> Plan:
     settings = settings_of(variant).model_copy(update={"steps": steps})
     progress = TerminalProgress(quiet=True)
     source = locate_model(settings.model, None, settings.revision, progress)
-    return make_plan(settings, source, steps, progress, stack)
+    return make_plan(settings, source, steps, variant.verifiers, progress, stack)
 
 
 def _first_pilot(variant: Variant) -> int:
@@ -169,7 +169,11 @@ def _first_pilot(variant: Variant) -> int:
 
 def _train(variant: Variant, others: Sequence[Path] = (), **options: Any) -> None:
     with _naming(variant):
-        train_beside(list(map(RunFolder, others)), {"keep_checkpoints": 1, **variant.options, **options})
+        train_beside(
+            list(map(RunFolder, others)),
+            {"keep_checkpoints": 1, **variant.options, **options},
+            variant.verifiers,
+        )
 
 
 @contextmanager

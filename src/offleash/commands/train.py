@@ -151,10 +151,19 @@ def train(
     )
 
 
-def train_beside(others: Sequence[RunFolder], options: Mapping[str, Any]) -> None:
-    """Train quietly, and take the starting model's evaluation from one of the other runs where it is the same."""
+def train_beside(
+    others: Sequence[RunFolder], options: Mapping[str, Any], verifiers: Mapping[str | None, str]
+) -> None:
+    """Train quietly, and take the starting model's evaluation from one of the other runs where it is the same.
+
+    A new run has the default `verifiers` that they had.
+    """
     settings = resolve(AllSettings, None, options)
-    run_once(lambda workers: _train(workers, settings, None, (), (), quiet=True, others=others))
+    run_once(
+        lambda workers: _train(
+            workers, settings, None, (), (), quiet=True, others=others, verifiers=verifiers
+        )
+    )
 
 
 def _train(
@@ -165,6 +174,7 @@ def _train(
     eval_callbacks: Sequence[Callback],
     quiet: bool,
     others: Sequence[RunFolder] = (),
+    verifiers: Mapping[str | None, str] | None = None,
 ) -> TrainResult | DryRun:
     run = RunFolder((settings.out or Path()).expanduser())
     device = choose_device(settings.device)
@@ -180,7 +190,8 @@ def _train(
         if note := task_defaults_note(settings, settings.task, of_task):
             progress.note(note)
         planned_steps = run_config.planned_steps(run) if settings.out else None
-        plan = make_plan(settings, source, planned_steps, progress, stack)
+        had = (run_config.verifiers_had(run) if settings.out else None) or verifiers or {}
+        plan = make_plan(settings, source, planned_steps, had, progress, stack)
         settings = plan.settings
         described = run_config.describe(plan, source) | {"task_defaults": list(of_task)}
         if settings.out:

@@ -25,6 +25,7 @@ _MODULES = (
     "swift",
     "varl",
     "length",
+    "right_fields",
 )
 _Item = TypeVar("_Item")
 

@@ -1,11 +1,12 @@
 """A sample's `graded_by` column holds a fingerprint of everything that decided its grade."""
 
+import json
 from collections.abc import Mapping
 from typing import Any
 
 from offleash.records.columns import structured
 
-GRADED_BY = "graded_by"
+GRADED_BY, VERIFIER_OPTIONS = "graded_by", "verifier_options"
 
 _MEANINGS = {
     "verifier": "the verifier",
@@ -30,6 +31,22 @@ def graded_by_of(row: Mapping[str, Any]) -> dict[str, str]:
         return {name: value for name, value in recorded.items() if value is not None}
     name = row.get("verifier")
     return {"verifier": rules_fingerprint(name, 1)} if name and isinstance(name, str) else {}
+
+
+def options_column(options: Mapping[str, Any]) -> dict[str, str]:
+    """Return the column that carries a verifier's labels or schema. It is JSON text, which no file format alters."""
+    return {VERIFIER_OPTIONS: json.dumps(options, ensure_ascii=False)} if options else {}
+
+
+def options_in(cell: Any) -> dict[str, Any]:
+    """Read that column. A schema is taken only as an object, so that a row cannot name a file to open."""
+    held = structured(cell)
+    kinds = {"labels": list, "json_schema": dict}
+    return {
+        name: held[name]
+        for name, kind in kinds.items()
+        if isinstance(held, dict) and isinstance(held.get(name), kind)
+    }
 
 
 def differences(first: Mapping[str, str], second: Mapping[str, str], strict: bool = False) -> list[str]:

@@ -191,6 +191,20 @@ class RunFolder:
             / sum(row["samples"] for row in timed)
         )
 
+    def verifiers(self) -> dict[str | None, str]:
+        """Return the verifier of each source by its name, of a named set as `evals/NAME`, and of the run under None.
+
+        Where there was none, `math` had found no golds that it could use, and will not now.
+        """
+        config = self.config()
+        had = {
+            name: own["verifier"]
+            for name, own in next(iter(config["data"].values())).get("sources", {}).items()
+        }
+        for name, files in self.evaluations().items() if config["settings"]["eval_data"] else ():
+            had[f"evals/{name}"] = next(whole_rows(files[min(files)]), {}).get("verifier")
+        return {name: each or "math" for name, each in {None: config["verifier"], **had}.items()}
+
     def checkpoints(self) -> dict[int, Path]:
         return by_step(self.checkpoints_folder)
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Annotated, Any, Self
 
 from pydantic import (
+    BeforeValidator,
     Field,
     model_validator,
 )
@@ -104,10 +105,20 @@ class ProblemSettings(EnvironmentSettings):
     )
     prompt_template: str | None = about("Build the prompt from columns, such as '{Body} {Question}'.")
     verifier: Any = about(
-        "What decides whether an answer is correct: math, countdown, exact, verbatim, code, gym:NAME, "
-        "FILE.py:FUNCTION or none. Default: the task's or environment's, or else math, or countdown for "
-        "puzzles.",
+        "What decides whether an answer is correct: math, label, json, tool-call, exact, verbatim, countdown, code, "
+        "gym:NAME, FILE.py:FUNCTION or none. Default: the task's or environment's, or else the one that suits "
+        "the golds.",
         common=True,
+    )
+    labels: Annotated[list[Annotated[str, BeforeValidator(str), Field(min_length=1)]], Several] = about(
+        "The labels that a reply may give, if the golds lack some. Implies --verifier label.",
+        [],
+        metavar="LABEL",
+    )
+    json_schema: Path | dict[str, Any] | None = about(
+        "A JSON Schema for the replies of rows that have none. Implies --verifier json.",
+        on_change="content",
+        metavar="FILE",
     )
     verifier_threshold: float = about(
         "The score from which an answer is correct, where your own verifier or environment gives scores.", 1.0

@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import product
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -96,6 +96,8 @@ class Variant:
     options: dict[str, Any]
     share: float = 1.0
     """The variant gets this fraction of the budget."""
+    verifiers: dict[str | None, str] = field(default_factory=dict)
+    """The study's earlier runs had these by default, and so will its further ones."""
 
     @property
     def name(self) -> str:

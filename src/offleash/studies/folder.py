@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +23,8 @@ class Origin:
 
     settings: dict[str, Any]
     changes: list[str]
+    verifiers: list[tuple[str | None, str]] = field(default_factory=lambda: [(None, "math")])
+    """An outcome that does not name them is from when `math` was every file's default."""
 
 
 class StudyFolder:
@@ -116,11 +118,11 @@ class StudyFolder:
     def origin(self, variant: Variant, seed: int) -> Origin | None:
         """Return how a run began, or None if it has not taken a step."""
         run, file = RunFolder(self.run(variant, seed)), self._outcome_file(variant, seed)
-        stored = _read(file).get("origin") if file.exists() else None
-        if not stored and run.is_run() and next(run.metrics(), None):
-            stored = run.config()
-        if stored:
-            return Origin(stored["settings"], stored.get("changes", []))
+        if stored := _read(file).get("origin") if file.exists() else None:
+            return Origin(**stored)
+        if run.is_run() and next(run.metrics(), None):
+            config = run.config()
+            return Origin(config["settings"], config.get("changes", []), list(run.verifiers().items()))
         return Origin({}, []) if file.exists() else None
 
     def _outcome_file(self, variant: Variant, seed: int) -> Path:

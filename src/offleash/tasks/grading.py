@@ -2,11 +2,13 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Self
+from functools import cached_property
+from typing import Any, NamedTuple, Self
 
 from offleash.errors import OffleashError
 from offleash.records.columns import Columns, cell, is_blank, is_missing, is_true, plain_name, structured
 from offleash.records.finish_reasons import is_unfinished
+from offleash.records.graded_by import VERIFIER_OPTIONS, options_in
 from offleash.records.layouts.known import ANSWER_NAMES, COMPLETION_NAMES
 from offleash.records.layouts.reader import RowReader
 from offleash.records.layouts.table import Table
@@ -16,8 +18,12 @@ from offleash.records.source_row import SOURCE_ROW
 from offleash.records.tables import Row
 from offleash.tasks.suites import holds_tests
 from offleash.tasks.verifiers.base import Attempt, Verdict, Verifier
-from offleash.tasks.verifiers.builtin import is_built_in, make_verifier, verifier_for
+from offleash.tasks.verifiers.builtin import is_built_in, make_verifier, named_verifier
+from offleash.tasks.verifiers.choosing import Choice, choose_verifier, labels_among
+from offleash.tasks.verifiers.countdown import CountdownVerifier, read_puzzle
 from offleash.tasks.verifiers.functions import FunctionError
+from offleash.tasks.verifiers.json_value import JsonVerifier
+from offleash.tasks.verifiers.label import LabelVerifier, as_label
 from offleash.text.reasoning import opens_reasoning
 
 _RUN_TESTS = "Give --verifier code to run them in the sandbox."
@@ -92,29 +98,45 @@ def starts_in_reasoning(stored: Any, problem: Problem) -> bool:
     return opens_reasoning(problem.messages[-1]["content"]) if is_missing(stored) else is_true(stored)
 
 
+class Graded(NamedTuple):
+    verifier: Verifier | None
+    verdicts: list[Verdict]
+    """One for each of the row's completions."""
+
+
 class Grader:
     """A grader verifies rows of completions batch by batch, and keeps count of what it could not grade."""
 
     def __init__(
         self,
-        columns: Columns,
+        table: Table,
         reader: RowReader,
         completion: str,
         verifier: str | Callable[..., Any] | None,
         threshold: float | None,
+        labels: Sequence[str] = (),
+        json_schema: Any = None,
     ) -> None:
-        self._reader, self._completion = reader, completion
+        self._table, self._reader, self._completion, columns = table, reader, completion, table.columns
         # A later row may have one of these where the first rows do not.
         self._truncated, self._finish_reason, self._in_reasoning, self._named = (
             columns.find([[name]]) or name
             for name in ("truncated", "finish_reason", "in_reasoning", "verifier")
         )
         reader.check_one_gold()
-        self._chosen = make_verifier(verifier, 1.0 if threshold is None else threshold) if verifier else None
+        verifier = named_verifier(verifier, labels, json_schema)
+        self._labels = list(map(str, labels))
+        self._chosen = (
+            make_verifier(verifier, 1.0 if threshold is None else threshold, json_schema=json_schema)
+            if verifier
+            else None
+        )
         if reader.answer_column is None and not (self._chosen and self._chosen.accepts(None)):
             missing = columns.missing("answer", "--answer-column")
             raise missing if verifier else OffleashError(f"{missing} If it has tests, give --verifier code.")
-        self._by_name: dict[str, Verifier] = {}
+        self._made: dict[tuple[str, str], Verifier] = {}
+        self.choice: Choice | None = None
+        """Set once a row has been graded by the verifier that suits the file's golds."""
         self.without_gold: list[str] = []
         self.failures: list[str] = []
         self._empty: list[str] = []
@@ -122,8 +144,8 @@ class Grader:
         self._passed_over: dict[str, None] = {}
         self._rows = 0
 
-    def __call__(self, rows: Sequence[Row]) -> list[list[Verdict]]:
-        """Return, for each row, a verdict on each of its completions."""
+    def __call__(self, rows: Sequence[Row]) -> list[Graded]:
+        used: list[Verifier | None] = [None] * len(rows)
         problems = [self._reader.problem(row) for row in rows]
         attempts = list(map(self._attempts, rows, problems))
         verdicts = [[Verdict(None)] * len(of_row) for of_row in attempts]
@@ -133,7 +155,7 @@ class Grader:
             if not self._chosen and holds_tests(gold):
                 self._with_tests.append(row.origin)
                 continue
-            verifier = self.verifier_of(row, gold)
+            verifier = used[index] = self._verifier_of(row, gold)
             if verifier.accepts(gold):
                 places[verifier] += [(index, position) for position in range(len(of_row))]
                 self._empty += [row.origin for attempt in of_row if not attempt.completion]
@@ -146,7 +168,7 @@ class Grader:
             results = self._verify(verifier, [attempts[index][position] for index, position in wanted])
             for (index, position), verdict in zip(wanted, results, strict=True):
                 verdicts[index][position] = verdict
-        return verdicts
+        return list(map(Graded, used, verdicts))
 
     def notes(self) -> list[str]:
         """Return the warnings about all rows graded so far."""
@@ -184,20 +206,40 @@ class Grader:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        for verifier in filter(None, (self._chosen, *self._by_name.values())):
+        for verifier in filter(None, (self._chosen, *self._made.values())):
             verifier.close()
 
-    def verifier_of(self, row: Row, gold: Any) -> Verifier:
+    def _verifier_of(self, row: Row, gold: Any) -> Verifier:
         """Return the row's verifier. A row may name a built-in one, but can never name code to run."""
-        if self._chosen:
+        if self._chosen and (
+            self._chosen.options or not isinstance(self._chosen, LabelVerifier | JsonVerifier)
+        ):
             return self._chosen
+        name, carried = self._name_for(row, gold), row.values.get(VERIFIER_OPTIONS)
+        key = name, str(carried)
+        if key not in self._made:
+            options = options_in(carried)
+            if name == LabelVerifier.name:
+                options["labels"] = [*self._labels, *map(str, options.get("labels") or self._golds_as_labels)]
+            self._made[key] = make_verifier(name, **options)
+        verifier = self._made[key]
+        # A gold may have been edited, or lie beyond what could be read ahead of a stream.
+        if name == LabelVerifier.name and not verifier.accepts(gold) and (label := as_label(gold)):
+            return LabelVerifier([*verifier.options["labels"], label])
+        return verifier
+
+    def _name_for(self, row: Row, gold: Any) -> str:
         named = row.values.get(self._named)
-        name = named if isinstance(named, str) and is_built_in(named) else verifier_for(gold)
-        if self._reader.source_rows and not is_missing(named) and named != name:
+        if self._chosen or (isinstance(named, str) and is_built_in(named)):
+            return str(self._chosen.name if self._chosen else named)
+        if self._reader.source_rows and not is_missing(named):
             self._passed_over[str(named)] = None
-        if name not in self._by_name:
-            self._by_name[name] = make_verifier(name)
-        return self._by_name[name]
+        self.choice = self.choice or choose_verifier(map(self._reader.problem, self._table.again()))
+        return CountdownVerifier.name if read_puzzle(gold) else self.choice.verifier
+
+    @cached_property
+    def _golds_as_labels(self) -> set[str]:
+        return set(labels_among(map(self._reader.problem, self._table.again())))
 
     def _attempts(self, row: Row, problem: Problem) -> list[Attempt]:
         values = row.values

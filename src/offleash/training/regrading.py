@@ -9,7 +9,7 @@ from typing import Any
 
 from offleash.engine.chat_prompts import ChatPrompter
 from offleash.records.files import json_line, replacing, whole_rows
-from offleash.records.graded_by import GRADED_BY, differences, graded_by_of
+from offleash.records.graded_by import GRADED_BY, differences, graded_by_of, options_column
 from offleash.records.layouts.table import batches
 from offleash.records.problem import Problem
 from offleash.records.rollout import Rollout, Stop, Turn, Verdict
@@ -83,6 +83,7 @@ def _with_grade(row: Row, rollout: Rollout, task: Task) -> Row:
         kept["reward"] = rollout.reward
     kept |= {
         "verifier": pipeline.verifier and pipeline.verifier.name,
+        **options_column(pipeline.verifier.options if pipeline.verifier else {}),
         GRADED_BY: pipeline.graded_by(rollout.problem),
     }
     return with_source_row(kept, rollout.problem) if own else kept

@@ -1,17 +1,21 @@
 """This module makes a verifier from its name."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
 from offleash.errors import OffleashError
+from offleash.settings.base import plain_name
 from offleash.tasks.sandbox.bubblewrap import Sandbox
 from offleash.tasks.verifiers.base import Verifier
 from offleash.tasks.verifiers.code import CodeVerifier
-from offleash.tasks.verifiers.countdown import CountdownVerifier, read_puzzle
+from offleash.tasks.verifiers.countdown import CountdownVerifier
 from offleash.tasks.verifiers.exact import ExactVerifier
 from offleash.tasks.verifiers.functions import FunctionVerifier, UserFunction
 from offleash.tasks.verifiers.gym import GymVerifier
+from offleash.tasks.verifiers.json_value import JsonVerifier
+from offleash.tasks.verifiers.label import LabelVerifier
 from offleash.tasks.verifiers.maths import MathVerifier
+from offleash.tasks.verifiers.tool_call import ToolCallVerifier
 from offleash.tasks.verifiers.verbatim import VerbatimVerifier
 from offleash.tasks.worlds import WORLDS, world_named
 from offleash.tasks.worlds.base import WorldVerifier
@@ -21,16 +25,28 @@ _BUILT_IN: dict[str, Callable[[], Verifier]] = {
     "countdown": CountdownVerifier,
     "exact": ExactVerifier,
     "verbatim": VerbatimVerifier,
+    "tool-call": ToolCallVerifier,
 }
+NAMES = (*_BUILT_IN, LabelVerifier.name, JsonVerifier.name)
 
 
 def make_verifier(
-    choice: str | Callable[..., Any], threshold: float = 1.0, sandbox: Sandbox | None = None
+    choice: str | Callable[..., Any],
+    threshold: float = 1.0,
+    sandbox: Sandbox | None = None,
+    *,
+    labels: Iterable[str] = (),
+    json_schema: Any = None,
 ) -> Verifier:
     """Return a built-in verifier, or wrap a user's function, whose score is correct at `threshold` or above."""
     if isinstance(choice, str):
-        if choice.lower() in _BUILT_IN:
-            return _BUILT_IN[choice.lower()]()
+        name = plain_name(choice)
+        if name in _BUILT_IN:
+            return _BUILT_IN[name]()
+        if name == LabelVerifier.name:
+            return LabelVerifier(labels)
+        if name == JsonVerifier.name:
+            return JsonVerifier(json_schema)
         if choice.lower() == "code":
             return CodeVerifier(sandbox or Sandbox())
         if choice.startswith("gym:"):
@@ -40,16 +56,19 @@ def make_verifier(
         if ":" not in choice and not choice.endswith(".py"):
             raise OffleashError(
                 f"There is no verifier called {choice!r}. "
-                f"Give --verifier one of {', '.join(_BUILT_IN)}, code, gym:NAME or FILE.py:FUNCTION."
+                f"Give --verifier one of {', '.join(NAMES)}, code, gym:NAME or FILE.py:FUNCTION."
             )
     return FunctionVerifier(UserFunction(choice), threshold)
 
 
+def named_verifier(verifier: Any, labels: Collection[str], json_schema: Any) -> Any:
+    """Return the verifier that the user named, or that --labels or --json-schema implies, or else None."""
+    for flag, is_given, name in (("--labels", labels, "label"), ("--json-schema", json_schema, "json")):
+        if is_given and plain_name(verifier := verifier or name) != name:
+            raise OffleashError(f"{flag} is for --verifier {name}. Leave it out.")
+    return verifier
+
+
 def is_built_in(name: str) -> bool:
     """Return whether a row may name this verifier. `code` is excluded, so a row cannot have its completion run."""
-    return name in _BUILT_IN or name in WORLDS or name.startswith("gym:")
-
-
-def verifier_for(gold: Any) -> str:
-    """Return the name of the built-in verifier that suits a gold."""
-    return "countdown" if read_puzzle(gold) else "math"
+    return name in NAMES or name in WORLDS or name.startswith("gym:")

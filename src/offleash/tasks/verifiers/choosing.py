@@ -1,0 +1,130 @@
+"""Where the user names no verifier, a file's golds decide. Every command decides here."""
+
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from offleash.records.problem import Problem
+from offleash.tasks.suites import holds_tests
+from offleash.tasks.verifiers.countdown import read_puzzle
+from offleash.tasks.verifiers.json_value import json_in_gold
+from offleash.tasks.verifiers.label import as_label
+from offleash.tasks.verifiers.tool_call import calls_in_gold
+from offleash.text.answers.golds import AnswerType, answer_type, gold_items
+from offleash.text.labels import LabelSet, label_key
+
+Kind = Literal["puzzles", "tool calls", "JSON", "text", "options", "numbers or formulas", "other"]
+
+_VERIFIERS = {"puzzles": "countdown", "tool calls": "tool-call", "JSON": "json"}
+_NEARLY_ALL = 0.9
+"""A few broken rows do not make a file mixed."""
+_MOST_LABELS, _MOST_SEEN_ONCE = 200, 0.2
+"""The share of golds that occur once estimates how often a new problem's gold would be a new one."""
+_ENOUGH_FOR_MATH, _MOST_WORDS, _SHOWN_LABELS = 1000, 12, 6
+_WORD = re.compile(r"[^\W\d_]{2}|[^\W\d_a-zA-Z\u0370-\u03ff]")
+_FORMULA = re.compile(r"[\\^={}<>]|^\W*\d[\d.,]*(?:$|\W|[a-z]{1,2}\b)|\w\(|\w ?[+*] ?\w")
+# These objects hold a gold and its spellings, or say how to check a reply. Neither is a reply to give.
+_WRAPPER_KEY = re.compile(
+    r"(?:normalized_|matched_)?(?:targets?|answers?|value|aliases|text|ground_truth|style|type|answer_start|wiki\w+)"
+)
+_CONSTRAINT_KEYS = {"instruction_id", "instruction_id_list", "func_name"}
+
+
+@dataclass(frozen=True)
+class Choice:
+    verifier: str
+    reason: str
+    labels: tuple[str, ...] = ()
+
+    def sentence(self, name: str) -> str:
+        return f"The verifier of {name} is {self.verifier}, since {self.reason}."
+
+
+def choose_verifier(problems: Iterable[Problem]) -> Choice:
+    """Choose by each distinct problem's gold, so that many samples of one problem count once."""
+    kinds, labels, seen = Counter[Kind](), Counter[str](), set[int]()
+    questions: list[str] = []
+    for problem in problems:
+        if problem.answer is None or (key := hash(str((problem.prompt, problem.answer)))) in seen:
+            continue
+        seen.add(key)
+        kinds[kind_of(problem)] += 1
+        if len(labels) <= 10 * _MOST_LABELS and (label := as_label(problem.answer)):
+            labels[label] += 1
+        if len(seen) <= _ENOUGH_FOR_MATH:
+            questions.append(_text_of(problem))
+        elif len(labels) > _MOST_LABELS and 2 * kinds["numbers or formulas"] > len(seen):
+            break  # A large file of maths need not be read twice.
+    if not kinds:
+        return Choice("math", "there are no golds")
+    [(kind, count)] = kinds.most_common(1)
+    if kind in _VERIFIERS and count >= _NEARLY_ALL * len(seen):
+        return Choice(_VERIFIERS[kind], f"its golds are {kind}")
+    if labels.total() >= _NEARLY_ALL * len(seen) and _are_labels(labels, questions):
+        found = tuple(LabelSet(labels).by_key.values())
+        shown = ", ".join(found[:_SHOWN_LABELS]) + ", …" * (len(found) > _SHOWN_LABELS)
+        return Choice("label", f"its golds are {len(found)} labels ({shown})", found)
+    if kinds.keys() == {"text"}:
+        return Choice("exact", "its golds are free text")
+    return Choice(
+        "math", f"its golds are {kind if len(kinds) == 1 and kind != 'other' else 'of mixed kinds'}"
+    )
+
+
+def labels_among(problems: Iterable[Problem]) -> Iterator[str]:
+    return filter(None, (as_label(problem.answer) for problem in problems))
+
+
+def kind_of(problem: Problem) -> Kind:
+    gold = problem.answer
+    if read_puzzle(gold):
+        return "puzzles"
+    if holds_tests(gold):
+        return "other"
+    held = json_in_gold(problem.ground_truth if isinstance(problem.ground_truth, list) else gold)
+    asks_for_json = held is not None and "json" in _text_of(problem).lower()
+    if calls_in_gold(gold) is not None and not (asks_for_json and not held):
+        return "tool calls"
+    if held is not None and (kind := _kind_of_json(held, asks_for_json)):
+        return kind
+    kinds = set(map(_kind_of_text, gold_items(gold)[0]))
+    # Among a name's aliases there may be a code or a number.
+    return "text" if "text" in kinds else kinds.pop() if len(kinds) == 1 else "other"
+
+
+def _kind_of_json(held: Any, asks_for_json: bool) -> Kind | None:
+    """Return None for a list or an object that only holds a gold's parts or spellings."""
+    objects = [each for each in (held if isinstance(held, list) else [held]) if isinstance(each, dict)]
+    if any(each.keys() & _CONSTRAINT_KEYS for each in objects):
+        return "other"
+    is_wrapper = isinstance(held, dict) and held and all(_WRAPPER_KEY.fullmatch(str(key)) for key in held)
+    return "JSON" if asks_for_json or (objects and not (is_wrapper and gold_items(held)[0])) else None
+
+
+def _kind_of_text(gold: str) -> Kind:
+    if answer_type(gold) in (AnswerType.LETTERS, AnswerType.YES_OR_NO):
+        return "options"
+    if _FORMULA.search(gold) or not _WORD.search(gold):
+        return "numbers or formulas"
+    return "text" if len(gold.split()) <= _MOST_WORDS else "other"
+
+
+def _are_labels(golds: Counter[str], questions: Sequence[str]) -> bool:
+    """Labels are a few words that recur, or that every prompt lists. One of them may be `404` or `C++`."""
+    counts = Counter[str]()
+    for gold, count in golds.items():
+        counts[label_key(gold)] += count
+    if not 2 <= len(counts) <= _MOST_LABELS:
+        return False
+    kinds = Counter(map(_kind_of_text, LabelSet(golds).by_key.values()))
+    if not kinds["text"] or kinds["numbers or formulas"] > kinds.total() / 3:
+        return False
+    seen_once = sum(count == 1 for count in counts.values())
+    are_listed = all(key in text for text in map(label_key, questions) for key in counts)
+    return are_listed or seen_once <= _MOST_SEEN_ONCE * counts.total()
+
+
+def _text_of(problem: Problem) -> str:
+    return "\n".join(str(message["content"]) for message in problem.messages)
