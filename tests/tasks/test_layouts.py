@@ -79,7 +79,7 @@ def test_the_whole_file_says_how_golds_name_options(options, golds, letters):
         ({"options": {"depth": 3}, "answer": "B"}, "`options` does not hold 2 to 26 options"),
         ({"images": [{"path": "a.png"}], "answer": "1"}, "images, audio or video in `images`"),
         ({"audio_path": "a.wav", "answer": "1"}, "in `audio_path`"),
-        ({"tools": [{"name": "lookup"}], "answer": "1"}, "tools.*--tool"),
+        ({"tools": '[{"name": "lookup"', "answer": "1"}, "`tools` does not hold tools.*JSON list"),
         ({"problem": "Another question", "answer": "1"}, "both question and problem.*--prompt-column"),
     ],
 )

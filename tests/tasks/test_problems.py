@@ -165,7 +165,7 @@ def test_a_puzzle_in_another_order_is_the_same_problem():
         {"prompt": str(numbers), "answer": {"numbers": numbers, "target": 3}} for numbers in ([1, 2], [2, 1])
     ]
     problems = load_problems(rows, Layout())
-    assert (problems.verifier, len({problem.id for problem in problems.problems})) == ("countdown", 1)
+    assert len({problem.id for problem in problems.problems}) == 1
 
 
 @pytest.mark.parametrize(

@@ -92,7 +92,7 @@ def chat_task(
     environment = problems.environment
     if environment.max_turns > 1 or environment.opens or environment.tools:
         raise OffleashError(
-            "A chat endpoint is evaluated on single replies, without tools or observations. "
+            "A chat endpoint is evaluated on single replies, and runs no tool or environment. "
             "For code, give --max-turns 1."
         )
     prompter = ChatPrompter(settings, problems.instruction)

@@ -36,6 +36,12 @@ _STOPS_AFTER_HINTS = Change("hints", 2, "A --stop string within a hint no longer
 _TOOL_CALLS = Change(
     "tool calls", 1, "A TRL function now gets a reply's tool calls and reasoning apart from its content."
 )
+_COMPOSED_DEMONSTRATIONS = Change(
+    "demonstrations", 2, "A demonstration now has its row's reasoning and tool calls, as the row gives them."
+)
+_MORE_TOOL_FORMATS = Change(
+    "tool calls", 2, "Gemma 4 and gpt-oss now call tools in the formats of their own chat templates."
+)
 
 
 def changes_of(plan: Plan) -> dict[str, str]:
@@ -56,6 +62,13 @@ def changes_of(plan: Plan) -> dict[str, str]:
     for task in plan.task.sources:
         if any(stage.needs_demonstrations for stage in stages) and _rewrites_demonstrations(task):
             changes.append(_FINISHED_TURNS)
+        is_read = (
+            settings.hints or plan.setup.first_context or any(each.needs_demonstrations for each in stages)
+        )
+        if is_read and any(problem.demonstration_is_composed for problem in task.problems):
+            changes.append(_COMPOSED_DEMONSTRATIONS)
+        if task.prompter.dialogue.once_had_manual:
+            changes.append(_MORE_TOOL_FORMATS)
         if settings.hints:
             changes += _changes_to_hints(task)
         if any(

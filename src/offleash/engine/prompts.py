@@ -18,10 +18,10 @@ from offleash.engine.tokenizations import Tokenizations
 from offleash.engine.turns import TurnFormat
 from offleash.errors import OffleashError
 from offleash.records.chat_markup import messages_in
-from offleash.records.problem import Message, Problem
+from offleash.records.problem import Message, Problem, Schema
 from offleash.settings import PromptSettings
 from offleash.text.reasoning import opening_of, opens_reasoning, without_opening
-from offleash.text.tool_calls import Schema
+from offleash.text.tool_calls import every_call, manual
 
 _CLOCK = "strftime_now"  # transformers gives chat templates the time by this name.
 _READ_BY_TEMPLATES = re.compile(r"\A\s|\s\Z|<[|/a-z]|think|\r")
@@ -29,6 +29,10 @@ _HALF_A_CHARACTER = re.compile("[\ud800-\udfff]")
 _QUESTION = "QUESTION-7c1d"
 _PROMPTS_AT_ONCE = 1024
 _NO_TEMPLATE = TurnFormat(None)
+_ANY_TOOL: Schema = {
+    "type": "function",
+    "function": {"name": "tool_7c1d", "description": "", "parameters": {"type": "object", "properties": {}}},
+}
 
 
 @dataclass(frozen=True)
@@ -39,6 +43,8 @@ class Rendered:
     ids: tuple[int, ...]
     starts_turn: bool = False
     """The text ends with the chat template's start of a reply, and no part of one is filled in."""
+    has_own_tools: bool = False
+    """The prompt shows its problem's tools, and not an environment's."""
 
     @property
     def in_reasoning(self) -> bool:
@@ -69,14 +75,11 @@ class Prompter:
         self.stop_strings = (
             StopStrings(tuple(settings.stop), self._tokenizer.backend_tokenizer) if settings.stop else None
         )
-        variables = dict(settings.template_option)
-        self._date = None
+        self._date, self._tools = None, tools
         if _CLOCK in str(self._template or ""):
             # A stored run's settings hold the date as text.
             self._date = date.fromisoformat(str(settings.template_date or date.today()))
-            template = self._tokenizer.get_chat_template(tools=list(tools) or None)
-            variables["chat_template"] = _with_fixed_date(template, self._date)
-        self.dialogue = Dialogue(self._tokenizer, bool(self._template), variables, self.stop_ids, tools)
+        self.dialogue = self._dialogue_with(tools)
 
     def has_vocabulary(self, words: Sequence[str]) -> bool:
         """Return whether the tokenizer's vocabulary is exactly these words."""
@@ -137,7 +140,11 @@ class Prompter:
         return self._format_after(prompt).finished(text, opening_of(prompt.text))
 
     def encode_demonstration(self, text: str, prompt: Rendered) -> tuple[int, ...]:
-        return (*self._encode_after(prompt, self.as_turn(text, prompt)), *self._end_of_demonstration)
+        turn = self.as_turn(text, prompt)
+        ids = self._encode_after(prompt, turn)
+        # Gemma 4 and gpt-oss end a turn that calls with a token of its own.
+        is_ended = ids and ids[-1] in self.stop_ids and every_call(turn)
+        return ids if is_ended else (*ids, *self._end_of_demonstration)
 
     def encode_hint(self, text: str, prompt: Rendered) -> tuple[int, ...]:
         """Return the ids of a turn that has got as far as this text."""
@@ -166,10 +173,31 @@ class Prompter:
         """Return what lists the ways to write a completion, before its stop token."""
         return Tokenizations(self._tokenizer, self.stop_ids)
 
+    def _dialogue_with(self, tools: Sequence[Schema]) -> Dialogue:
+        variables = dict(self._settings.template_option)
+        if self._date:
+            template = self._tokenizer.get_chat_template(tools=list(tools) or None)
+            variables["chat_template"] = _with_fixed_date(template, self._date)
+        return Dialogue(self._tokenizer, bool(self._template), variables, self.stop_ids, tools)
+
+    @cached_property
+    def _for_own_tools(self) -> Dialogue:
+        """Return one dialogue for all problems with tools of their own, since the format is the same for any."""
+        dialogue = self._dialogue_with([_ANY_TOOL])
+        return dialogue if dialogue.lists_tools else self.dialogue
+
+    def _has_own_tools(self, problem: Problem) -> bool:
+        return bool(problem.tools) and not self._tools
+
+    def _template_options(self, problem: Problem) -> dict[str, Any]:
+        if self._has_own_tools(problem) and self._for_own_tools.lists_tools:
+            return self._for_own_tools.template_options | {"tools": list(problem.tools)}
+        return self.dialogue.template_options
+
     def _format_after(self, prompt: Rendered) -> TurnFormat:
+        usual = (self._for_own_tools if prompt.has_own_tools else self.dialogue).turn_format
         # A switch in a message, such as /no_think, may start the turn otherwise than the template usually does.
-        is_usual = prompt.starts_turn and opening_of(prompt.text) == self.dialogue.turn_format.opened
-        return self.dialogue.turn_format if is_usual else _NO_TEMPLATE
+        return usual if prompt.starts_turn and opening_of(prompt.text) == usual.opened else _NO_TEMPLATE
 
     @cached_property
     def _end_of_demonstration(self) -> tuple[int, ...]:
@@ -215,6 +243,7 @@ class Prompter:
         last, closing = problem.messages[-1], self._after_question
         return not (
             last["role"] != "user"
+            or self._has_own_tools(problem)
             or opens_reasoning(last["content"])
             or (closing and closing in last["content"])
             or messages_in(last["content"])
@@ -227,29 +256,35 @@ class Prompter:
         written = last["content"] if last["role"] == "user" else ""
         turns, closing = messages_in(written), self._after_question
         if closing and written.rstrip().endswith(closing):
-            added = self._additions(opening, privileged)
-            changed = self._settings.system_prompt is not None or self.dialogue.template_options or earlier
+            added = self._additions(problem, opening, privileged)
+            changed = self._settings.system_prompt is not None or self._template_options(problem) or earlier
             if not (turns and changed):
                 end = len(written[: written.rindex(closing)].rstrip()) if added else len(written)
                 text = "\n\n".join((written[:end], *added)) + written[end:]
                 return replace(self._as_written(text), starts_turn=True)
         if turns:
             problem = replace(problem, prompt=[*earlier, *turns])
-        text = self._chat(self.messages_of(problem, opening, privileged), problem.origin)
-        return Rendered(text, self._encode(text), starts_turn=problem.messages[-1]["role"] != "assistant")
+        text = self._chat(self.messages_of(problem, opening, privileged), problem)
+        starts_turn = problem.messages[-1]["role"] != "assistant"
+        return Rendered(text, self._encode(text), starts_turn, self._has_own_tools(problem))
 
     @cached_property
     def _after_question(self) -> str:
         """Return the template's text between a question and its reply, or "" if that has no special token."""
         try:
-            text = self._chat([{"role": "user", "content": _QUESTION}], "")
+            text = self._chat([{"role": "user", "content": _QUESTION}], Problem("", ""))
         except OffleashError:
             return ""
         after = text.rpartition(_QUESTION)[2].strip()
         return after if self._tokenizer.added_tokens_decoder.keys() & set(self._encode(after)) else ""
 
-    def _additions(self, opening: str | None, privileged: str | None) -> list[str]:
-        return list(filter(None, (opening, self.dialogue.tool_manual, self._instruction, privileged)))
+    def _additions(self, problem: Problem, opening: str | None, privileged: str | None) -> list[str]:
+        tools = self._tools or problem.tools
+        tool_manual = manual(tools) if tools and "tools" not in self._template_options(problem) else None
+        return list(filter(None, (opening, tool_manual, self._instruction, privileged)))
+
+    def _with_calls_written(self, messages: list[Message], problem: Problem) -> list[Message]:
+        return self._for_own_tools.with_calls_written(messages) if self._has_own_tools(problem) else messages
 
     def _as_written(self, text: str) -> Rendered:
         """Encode the text without a chat template, adding a BOS token if the tokenizer uses one."""
@@ -276,12 +311,12 @@ class Prompter:
             raise OffleashError(f"{problem.origin} has no user message for the context to go with. Add one.")
         if questions:
             question = questions[-1]["content"]
-            added = self._additions(opening, privileged)
+            added = self._additions(problem, opening, privileged)
             parts = (*added, question) if opens_reasoning(question) else (question, *added)
             questions[-1]["content"] = "\n\n".join(parts)
-        return messages
+        return self._with_calls_written(messages, problem)
 
-    def _chat(self, messages: list[Message], origin: str) -> str:
+    def _chat(self, messages: list[Message], problem: Problem) -> str:
         prefilled = messages[-1]["role"] == "assistant"
         try:
             text = self._tokenizer.apply_chat_template(
@@ -289,11 +324,11 @@ class Prompter:
                 tokenize=False,
                 add_generation_prompt=not prefilled,
                 continue_final_message=prefilled,
-                **self.dialogue.template_options,
+                **self._template_options(problem),
             )
-        except (TemplateError, ValueError) as error:
+        except (TemplateError, ValueError, TypeError) as error:
             raise OffleashError(
-                f"{origin}: the chat template says: {error}. Change the messages, or give --raw-prompts."
+                f"{problem.origin}: the chat template says: {error}. Change the messages, or give --raw-prompts."
             ) from None
         return str(text)
 

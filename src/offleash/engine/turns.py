@@ -4,12 +4,12 @@ from collections.abc import Callable, Sequence
 
 from jinja2 import TemplateError
 
-from offleash.records.problem import Message
+from offleash.records.messages import REASONING_FIELDS
+from offleash.records.problem import Message, Schema
 from offleash.text.reasoning import DELIMITERS, opening_of, split_reasoning, without_opening
-from offleash.text.tool_calls import Schema, with_tool_calls
+from offleash.text.tool_calls import every_call, with_tool_calls
 
-_QUESTION, _THOUGHT, _ANSWER = "?", "THOUGHT-7c1d", "ANSWER-7c1d"
-_REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
+_QUESTION, _THOUGHT, _ANSWER = "QUESTION-7c1d", "THOUGHT-7c1d", "ANSWER-7c1d"
 
 
 class TurnFormat:
@@ -75,10 +75,12 @@ class TurnFormat:
         return gap + DELIMITERS[opened][0] + 2 * gap
 
     def _message(self, answer: str) -> Message:
-        if self._tools:
-            message = with_tool_calls(answer, answer, self._tools)
-            # A malformed call, or one more than an environment runs, must not vanish.
-            if len(message.get("tool_calls", ())) == answer.count("<tool_call>"):
+        calls = every_call(answer) if self._tools and "<tool_call>" in answer else None
+        if calls:
+            message = with_tool_calls(answer, calls, self._tools)
+            # Some templates refuse a second call, or drop it.
+            written = every_call(self._turn(message).rpartition(_QUESTION)[2]) or ()
+            if [call.name for call in written] == [call.name for call in calls]:
                 return message
         return {"content": answer}
 
@@ -104,4 +106,4 @@ class TurnFormat:
 
 
 def _reasoned(message: Message, thought: str) -> Message:
-    return message | dict.fromkeys(_REASONING_FIELDS, thought) if thought else message
+    return message | dict.fromkeys(REASONING_FIELDS, thought) if thought else message

@@ -1,17 +1,20 @@
 """This module reads a cell as a prompt or a reply, whether it holds text or chat messages."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from offleash.errors import OffleashError
 from offleash.records.columns import is_blank, is_missing, structured
-from offleash.records.problem import Message, Prompt
+from offleash.records.problem import Message, Prompt, Schema
+from offleash.records.tool_use import calls_of_message, unpadded, written_calls
 
 _SHAREGPT_ROLES = {
     **dict.fromkeys(("human", "prompter"), "user"),
     **dict.fromkeys(("gpt", "chatgpt", "bot", "model", "function_call"), "assistant"),
     **dict.fromkeys(("observation", "function"), "tool"),
 }
+REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
+_WHAT_IS_SAID = ("content", "tool_calls", "function_call")
 
 
 def as_prompt(value: Any, origin: str) -> Prompt:
@@ -34,7 +37,7 @@ def as_messages(value: Any, origin: str) -> list[Message] | None:
         return None
     messages = []
     for turn in turns:
-        if _is_message(turn):
+        if is_message(turn):
             messages.append(as_message(turn, origin))
         elif isinstance(turn, Mapping) and "human" in turn:  # ms-swift has an exchange in each object.
             messages.append({"role": "user", "content": str(turn["human"])})
@@ -71,7 +74,13 @@ def as_text(value: Any) -> str | None:
     return None if is_blank(value) else str(value)
 
 
-def as_reply(value: Any, origin: str) -> str | None:
+def with_calls(message: Message, tools: Sequence[Schema] = ()) -> str:
+    """Return a message's content, followed by its tool calls."""
+    calls = written_calls(unpadded(calls_of_message(message), tools))
+    return "\n".join(filter(None, (message["content"], calls)))
+
+
+def as_reply(value: Any, origin: str, write: Callable[[Message], str] = with_calls) -> str | None:
     """Return a cell's text or last message as a reply, or None if the model has not replied."""
     held = structured(value)
     if isinstance(held, str):
@@ -79,13 +88,13 @@ def as_reply(value: Any, origin: str) -> str | None:
     last = held[-1] if isinstance(held, list) and held else held
     # A reply may itself be JSON, so text stays text unless it is plainly a message or an API's response.
     if isinstance(value, str) and not (
-        _is_message(last) or (isinstance(last, Mapping) and {"choices", "usage"} <= last.keys())
+        is_message(last) or (isinstance(last, Mapping) and {"choices", "usage"} <= last.keys())
     ):
         last = value
-    elif isinstance(last, Mapping) and (last.keys() & {"content", "tool_calls"} or _is_sharegpt(last)):
+    elif isinstance(last, Mapping) and (last.keys() & _WHAT_IS_SAID or _is_sharegpt(last)):
         message = as_message(last, origin)
         replied = str(message.get("role")).lower() not in ("user", "human", "system", "tool")
-        last = message["content"] if replied else None
+        last = write(message) if replied else None
     elif isinstance(last, Mapping) and "human" in last:
         last = last.get("assistant")
     elif isinstance(last, Mapping | list) or (isinstance(held, list) and len(held) > 1):
@@ -97,8 +106,10 @@ def as_reply(value: Any, origin: str) -> str | None:
     return None if is_missing(last) else str(last)
 
 
-def _is_message(value: Any) -> bool:
-    return isinstance(value, Mapping) and (("role" in value and "content" in value) or _is_sharegpt(value))
+def is_message(value: Any) -> bool:
+    return isinstance(value, Mapping) and (
+        ("role" in value and not value.keys().isdisjoint(_WHAT_IS_SAID)) or _is_sharegpt(value)
+    )
 
 
 def _is_sharegpt(fields: Mapping[str, Any]) -> bool:

@@ -6,6 +6,8 @@ from typing import Any, TypeVar
 
 Message = dict[str, Any]
 Prompt = str | list[Message]
+Schema = dict[str, Any]
+"""A schema holds a function's name, description and parameters, as chat templates take them."""
 
 
 def prompt_text(prompt: Prompt) -> str:
@@ -44,16 +46,19 @@ class Problem:
     earlier_replies: tuple[str, ...] = ()
     """In a multi-turn demonstration, these are the replies before the last one, which is `demonstration`."""
     demonstration_cell: str | None = None
-    """This is the demonstration's cell as plain text, if that differs from `demonstration`.
-
-    Stored runs identify their problems by a digest of it.
-    """
+    """Stored runs identify their problems by this, where it is not None: the demonstration as plain text, or ""."""
     ground_truth: Any = None
     """This is the gold's cell exactly as the file has it, which is what verl gives a reward function."""
     was_text: bool = False
     """The file has the question as text, so TRL's functions get text even if a system message was added."""
     source: str | None = None
     """This names the source that the problem came from, where there are several."""
+    tools: Sequence[Schema] = ()
+    """The model is shown these, which are the row's own or the environment's."""
+    gold_is_implied: bool = False
+    """The row has no column of golds, so its calls are the gold. Stored runs identify it without one."""
+    demonstration_is_composed: bool = False
+    """The demonstration has reasoning or calls that `demonstration_cell` lacks, or writes in another way."""
 
     @property
     def messages(self) -> list[Message]:
@@ -67,8 +72,8 @@ class ProblemSet:
     name: str
     problems: tuple[Problem, ...]
     """No two problems share an id."""
-    verifier: str = "math"
-    """This names the built-in verifier that suits these golds."""
+    verifier: str | None = None
+    """A task names its own. For a file, the golds decide."""
     instruction: str | None = None
     """This tells the model how to give its answer, if the source determines that."""
     notes: tuple[str, ...] = ()

@@ -11,10 +11,12 @@ from typing import Any
 
 from offleash.errors import OffleashError
 from offleash.records.columns import is_missing, plain_name, structured
+from offleash.records.layouts.known import TOOL_NAMES
 from offleash.records.problem import Problem
 from offleash.records.rollout import DATA_SOURCE
 from offleash.records.seeds import digest
 from offleash.records.tables import Row
+from offleash.records.tool_use import tools_in
 
 SOURCE_ROW = "source_row"
 _PREFIX = "source_"
@@ -22,7 +24,7 @@ _LONGEST_COLUMN, _LONGEST_IN_EVERY_SAMPLE = 2000, 20_000
 # Only some samples have these, and a problem's column of that name would be taken for the sample's.
 _RESERVED = (
     *(SOURCE_ROW, "measures", "reward", "finish_reason", "completion_ids"),
-    *("played_in", "judge", "true_check", "logit_penalty"),
+    *("played_in", "judge", "true_check", "logit_penalty", "verifier_options"),
 )
 _OF_AN_EPISODE = ("opening", "history", "feedback")
 
@@ -56,6 +58,7 @@ def with_source_row(sample: Mapping[str, Any], problem: Problem) -> dict[str, An
         ],
         "ground_truth": is_rewritten and {digest(problem.answer): problem.ground_truth},
         "was_text": problem.was_text and not isinstance(problem.prompt, str),
+        "tools": "played_in" not in sample and _column_of_tools(problem),
     }
     record = {"columns": places} | {name: value for name, value in details.items() if value}
     return row | {SOURCE_ROW: json.dumps(record, default=str)}
@@ -86,7 +89,12 @@ class SourceRows:
         sample |= {name: _decoded(sample[name]) for name in record.get("not_text", ()) if name in sample}
         columns = {name: sample[place] for name, place in record["columns"].items() if place in sample}
         columns |= self._large_columns(sample, record, read.origin) | record.get("values", {})
-        problem = replace(read, columns=sample | columns, was_text=read.was_text or "was_text" in record)
+        problem = replace(
+            read,
+            columns=sample | columns,
+            was_text=read.was_text or "was_text" in record,
+            tools=tools_in(columns.get(record.get("tools", ""))) or (),
+        )
         if not with_gold:
             return problem
         gold = None if is_missing(sample.get("answer")) else sample["answer"]
@@ -114,6 +122,11 @@ class SourceRows:
         names = record.get("in_first_sample", ())
         if large := {name: value for name, value in record.get("values", {}).items() if name in names}:
             self._large[str(sample.get("id"))] = large
+
+
+def _column_of_tools(problem: Problem) -> str | None:
+    names = (name for name in problem.columns if problem.tools and plain_name(name) in TOOL_NAMES)
+    return next((name for name in names if tools_in(problem.columns[name])), None)
 
 
 def _record(sample: Mapping[str, Any], origin: str) -> dict[str, Any] | None:

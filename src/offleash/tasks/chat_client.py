@@ -14,6 +14,7 @@ import httpx
 from offleash.connections import api_key_from_env, client_options
 from offleash.errors import OffleashError
 from offleash.records.finish_reasons import is_failure, is_unfinished
+from offleash.records.tool_use import calls_of_message, written_calls
 from offleash.settings.redaction import HIDDEN, keys_in_url, redacted_url, without_keys
 
 KEY = "OFFLEASH_API_KEY"
@@ -34,6 +35,8 @@ class ChatReply:
     finish_reason: str | None
     tokens: int
     """This is 0 if the server does not count them."""
+    calls: str = ""
+    """These are the message's tool calls, written as text."""
 
     @property
     def truncated(self) -> bool:
@@ -165,13 +168,18 @@ class ChatClient:
         if isinstance(content, list):
             content = "".join(part["text"] for part in content if part["type"] == "text")
         reasoning = message.get("reasoning_content") or message.get("reasoning") or ""
+        calls = written_calls(calls_of_message(message))
         # A short key is a placeholder such as "x", and hiding it would damage honest answers.
         if len(self._key) >= _SHORTEST_REAL_KEY:
-            content, reasoning = content.replace(self._key, HIDDEN), reasoning.replace(self._key, HIDDEN)
+            content, reasoning, calls = (
+                each.replace(self._key, HIDDEN) for each in (content, reasoning, calls)
+            )
         if not (isinstance(content, str) and isinstance(reasoning, str)):
             raise TypeError
         ending, tokens = choice.get("finish_reason"), int(usage.get("completion_tokens") or 0)
-        return ChatReply(content, reasoning, str(ending) if ending else None, min(tokens, _MOST_TOKENS))
+        return ChatReply(
+            content, reasoning, str(ending) if ending else None, min(tokens, _MOST_TOKENS), calls
+        )
 
 
 def _seconds_to_wait(retry_after: str) -> float:

@@ -4,7 +4,8 @@ Two problems are the same if
 - they have one id; or
 - their questions are equal but for a system message, letter case, Unicode form and common instructions; or
 - they have one gold, and one question is the other with a few more sentences, without numbers, at either end.
-In an environment they must also start from the same state. Only hashes are compared, so the time is linear.
+They must also have the same tools, and in an environment start from the same state.
+Only hashes are compared, so the time is linear.
 """
 
 import hashlib
@@ -15,6 +16,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from offleash.records.problem import Problem
+from offleash.records.tool_use import tool_context
 from offleash.tasks.environments.base import Environment
 from offleash.text.answers import gold_text
 from offleash.text.answers.notation import tidy
@@ -73,6 +75,8 @@ def hashes_of(problems: Sequence[Problem], environment: Environment) -> list[Pro
     ambiguous = set()
     for problem in problems:
         state, gold, sentences = environment.initial_state(problem), _gold(problem), _question(problem)
+        if problem.tools and not environment.tools:
+            state += tool_context(problem.messages, problem.tools)
         hashes.append(_hashes_with_gold(problem, state, gold, sentences, template))
         questions.append(question := _hash(state, *sentences))
         # If a file gives one question several golds, the letter case or system message must decide the answer.

@@ -1,23 +1,35 @@
 """This module turns a table's rows into problems, and counts and drops those that repeat or cannot be used."""
 
+import json
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
+from operator import itemgetter
 from typing import Any
 
 from offleash.errors import OffleashError
 from offleash.records.columns import Columns, cell, structured
 from offleash.records.layouts.known import DEMONSTRATION_NAMES
-from offleash.records.layouts.reader import Layout, RowReader
+from offleash.records.layouts.reader import Layout, Question, RowReader
 from offleash.records.layouts.table import Table
 from offleash.records.layouts.templates import Template, names_in
-from offleash.records.messages import as_message, as_messages, as_prompt, as_reply, as_text
-from offleash.records.problem import AnyProblemSet, Problem, ProblemSet, Prompt
+from offleash.records.messages import (
+    REASONING_FIELDS,
+    as_message,
+    as_messages,
+    as_prompt,
+    as_reply,
+    as_text,
+    with_calls,
+)
+from offleash.records.problem import AnyProblemSet, Message, Problem, ProblemSet, Prompt, Schema
 from offleash.records.seeds import digest
 from offleash.records.tables import Row, Source, check_nesting
-from offleash.tasks.verifiers.builtin import verifier_for
+from offleash.records.tool_use import calls_of, calls_of_message, tool_context, unpadded, written_calls
 from offleash.tasks.verifiers.countdown import read_puzzle
+from offleash.tasks.verifiers.tool_call import calls_in_gold
 from offleash.text.answers import gold_text
-from offleash.text.tool_calls import written_call
+from offleash.text.reasoning import split_reasoning
 
 __all__ = [
     "Layout",
@@ -31,8 +43,10 @@ __all__ = [
     "without_repeats",
 ]
 
+_NO_CALL = "None of the tools suits this request."
 
-def problem_id(prompt: Prompt, gold: Any = None) -> str:
+
+def problem_id(prompt: Prompt, gold: Any = None, tools: Sequence[Schema] = ()) -> str:
     """Return the problem's id.
 
     A prompt has the same id as text or as one user message, and a Countdown puzzle has the same id for any
@@ -41,7 +55,8 @@ def problem_id(prompt: Prompt, gold: Any = None) -> str:
     if puzzle := read_puzzle(gold):
         return digest(sorted(puzzle.numbers), puzzle.target)
     messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-    return digest([(message["role"], str(message["content"]).split()) for message in messages])
+    words = [(message["role"], str(message["content"]).split()) for message in messages]
+    return digest(words, tool_context(messages, tools)) if tools else digest(words)
 
 
 def load_problems(source: Source, layout: Layout, split: str = "train") -> ProblemSet:
@@ -66,12 +81,10 @@ def load_problems(source: Source, layout: Layout, split: str = "train") -> Probl
             f"Columns of {table.name} that look like part of the prompt, and are not in it: {', '.join(left_out)}. "
             "--prompt-template can name them."
         )
-    golds = (problem.answer for problem in problems if problem.answer is not None)
     return ProblemSet(
         table.name,
         tuple(problems),
-        verifier_for(next(golds, None)),
-        notes=(*notes, *_skipped(without_prompt, "a prompt")),
+        notes=(*notes, *_only_shown(problems), *_skipped(without_prompt, "a prompt")),
     )
 
 
@@ -98,30 +111,56 @@ class _ProblemReader:
 
         written = cell(row.values, self._demonstration)
         turns = question.replies or (structured(written) if self._layout.in_turns else None)
-        *earlier_replies, reply = _replies(turns, row.origin) or [None]
-        as_written = None
-        if not (reply or earlier_replies):
-            if question.options and self._demonstration == self.rows.answer_column:
-                written = gold
-            as_written, reply = as_text(written), self._reply(written, row.origin)
+        if question.options and self._demonstration == self.rows.answer_column:
+            written = gold
+        whole = partial(_whole_reply, tools=self.rows.tools(row))
+        replies = _replies(turns, row.origin, whole)
+        if replies in ([], [None]):
+            replies = [self._reply(written, row.origin, whole)]
+        if not question.replies and not self._layout.in_turns:
+            replies = [self._with_gold_calls(replies[0], gold, question)]
+
+        plain = _replies(turns, row.origin, _digested_reply)
+        digested = plain[-1] if plain else None
+        if plain in ([], [None]):
+            plain = [self._reply(written, row.origin, itemgetter("content"))]
+            digested = as_text(written) or plain[0]
         return Problem(
-            problem_id(question.prompt, gold),
+            problem_id(question.prompt, gold, question.tools),
             question.prompt,
             gold,
-            reply,
+            replies[-1],
             row.values,
             row.origin,
-            tuple(each or "" for each in earlier_replies),
-            None if as_written == reply else as_written,
+            tuple(each or "" for each in replies[:-1]),
+            None if digested == replies[-1] else digested or "",
             ground_truth,
             question.was_text,
+            tools=question.tools,
+            gold_is_implied=self.rows.gold_is_implied,
+            demonstration_is_composed=replies != plain,
         )
 
-    def _reply(self, value: Any, origin: str) -> str | None:
-        if self._demonstration == self.rows.answer_column and isinstance(value, list | Mapping):
+    def _with_gold_calls(self, reply: str | None, gold: Any, question: Question) -> str | None:
+        """Return the demonstration, which is the gold's calls unless the row has a reply of its own."""
+        is_gold = self._demonstration == self.rows.answer_column
+        # A prompt that is shown no tools may ask for the calls in the very form that the gold has.
+        if reply and not (is_gold and question.tools and not isinstance(gold, Mapping)):
+            return reply
+        if (calls := calls_in_gold(gold)) is None:
+            return reply
+        if isinstance(structured(gold), str):
+            return str(gold)
+        if calls:
+            return written_calls(unpadded(list(map(vars, calls)), question.tools))
+        return _NO_CALL if question.tools else reply
+
+    def _reply(self, value: Any, origin: str, write: Callable[[Message], str]) -> str | None:
+        is_gold = self._demonstration == self.rows.answer_column and not self.rows.gold_is_implied
+        if is_gold and isinstance(value, list | Mapping):
             return as_text(value)  # A gold may be of any shape.
         try:
-            return as_reply(value, origin)
+            return as_reply(value, origin, write)
         except OffleashError:
             if self._layout.demonstration_column:
                 raise
@@ -177,7 +216,7 @@ def fill_template(template: str, problem: Problem) -> str | None:
     return filled.fill(row) if any(as_text(cell(row, name)) for name in filled.fields.values()) else None
 
 
-def _replies(turns: Any, origin: str) -> list[str | None]:
+def _replies(turns: Any, origin: str, write: Callable[[Message], str]) -> list[str | None]:
     """Return the replies in a list of texts or messages. Observations are dropped: the environment replays them."""
     if not isinstance(turns, list):
         return []
@@ -186,9 +225,39 @@ def _replies(turns: Any, origin: str) -> list[str | None]:
         if isinstance(turn, str):
             replies.append(turn)
         elif isinstance(turn, Mapping) and turn.get("role") == "assistant":
-            calls = (written_call(call.get("function", call)) for call in turn.get("tool_calls") or ())
-            replies.append("\n".join(filter(None, (as_message(turn, origin)["content"], *calls))) or None)
+            replies.append(write(as_message(turn, origin)) or None)
     return replies
+
+
+def _whole_reply(message: Message, tools: Sequence[Schema]) -> str:
+    if tools and not calls_of_message(message) and calls_of(message["content"]):  # As in ShareGPT
+        message = message | {"content": "", "tool_calls": message["content"]}
+    text, thought = with_calls(message, tools), next(filter(None, map(message.get, REASONING_FIELDS)), None)
+    if not (text and isinstance(thought, str) and thought.strip()) or split_reasoning(text)[0] is not None:
+        return text
+    return f"<think>\n{thought.strip()}\n</think>\n\n{text}"
+
+
+def _digested_reply(message: Message) -> str:
+    """Return the text by which stored runs identify a turn."""
+    calls = calls_of_message({"tool_calls": message.get("tool_calls")})
+    texts = (f"<tool_call>\n{json.dumps(call, default=str)}\n</tool_call>" for call in calls)
+    return "\n".join(filter(None, (message["content"], *texts)))
+
+
+def _only_shown(problems: Sequence[Problem]) -> list[str]:
+    """Return a note if a model could learn from these rows when to stop calling, but not when to call."""
+    ended = [
+        problem.origin
+        for problem in problems
+        if problem.tools and problem.messages[-1]["role"] == "tool" and calls_in_gold(problem.answer) == []
+    ]
+    if len(ended) <= sum(bool(calls_in_gold(problem.answer)) for problem in problems if problem.tools):
+        return []
+    return [
+        f"The calls of {_rows(len(ended))} come before the last reply, which alone is trained on and graded "
+        f"(first: {ended[0]}). To teach a call, add a row that ends with it."
+    ]
 
 
 def _gold_key(problem: Problem) -> str:

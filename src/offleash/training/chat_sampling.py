@@ -112,7 +112,8 @@ class ChatSampler:
             return False
         if self._failures_in_a_row < CONCURRENT_REQUESTS or self._failures_in_a_row.bit_count() > 1:
             return True
-        harmless = replace(problem, prompt=[{**each, "content": TEST_PROMPT} for each in problem.messages])
+        messages = [{**each, "content": TEST_PROMPT} for each in problem.messages]
+        harmless = replace(problem, prompt=messages, tools=())
         send = self._client.ask if failure.refused else self._client.ask_once
         return isinstance(self._ask(send, task, harmless, 0, self._unknown_fields), ChatReply)
 
@@ -145,6 +146,7 @@ class ChatSampler:
         fields = {
             "model": self._model,
             "messages": task.prompter.messages_of(problem),
+            "tools": list(problem.tools) or None,
             "max_tokens": sampling.max_new_tokens,
             "temperature": sampling.temperature,
             "top_p": sampling.top_p,
@@ -159,7 +161,7 @@ class ChatSampler:
 
 
 def _rollout(request: GroupRequest, sample: int, reply: ChatReply) -> Rollout:
-    text = reply.content
+    text = "\n".join(filter(None, (reply.content, reply.calls)))
     if reply.reasoning:
         # Reasoning that was cut off stays open, so that nothing in it is taken for an answer.
         text = f"<think>{reply.reasoning}" + f"</think>{text}" * (bool(text) or not reply.truncated)

@@ -13,7 +13,7 @@ from offleash.engine.learner import Learner
 from offleash.engine.sampling.base import Sampler
 from offleash.lab.exact import exact_columns
 from offleash.records.files import append_rows, drop_torn_line, sync, whole_rows
-from offleash.records.graded_by import GRADED_BY
+from offleash.records.graded_by import GRADED_BY, options_column
 from offleash.records.rollout import Rollout
 from offleash.records.run import RunFolder, by_step
 from offleash.records.source_row import with_source_row
@@ -49,13 +49,16 @@ def generating_with(sampler: Sampler, seed: int) -> Generate:
 
 def provenance_columns(task: Task, **more: Any) -> dict[str, Any]:
     """Return the columns that record how each sample was generated and graded."""
-    verifier = task.pipeline.verifier
+    verifier, played_in = task.pipeline.verifier, task.environment.description
+    if task.environment.tools and task.prompter.dialogue.once_had_manual:
+        played_in += ", in the template's format"
     return {
         **more,
         **task.sampling.described,
         "prompt_style": task.prompter.style,
         "verifier": verifier.name if verifier else None,
-        **({"played_in": task.environment.description} if task.environment.name else {}),
+        **options_column(verifier.options if verifier else {}),
+        **({"played_in": played_in} if task.environment.name else {}),
     }
 
 

@@ -73,8 +73,10 @@ class Task:
             [
                 digest(
                     problem.id,
-                    problem.answer,
-                    problem.demonstration_cell or problem.demonstration,
+                    None if problem.gold_is_implied else problem.answer,
+                    problem.demonstration
+                    if problem.demonstration_cell is None
+                    else problem.demonstration_cell or None,
                     problem.columns,
                 )
                 for problem in self.problems

@@ -66,6 +66,9 @@ BEFORE_NAMES = (
 AFTER_NAMES = ("input", "hypothesis")
 # These are prompts in some files, so next to another prompt column they may only reword it.
 RIVAL_NAMES = ("instruction", "input")
+TOOL_NAMES = ("tools", "functions")
+# These name the gold only where they hold tool calls. Beside a completion, the last two may be the model's own.
+CALL_NAMES = ("answers", "expected_tool_calls", "tool_calls", "function_call")
 STARTER_CODE_NAMES = ("starter_code",)
 OPTION_NAMES = (
     "choices",

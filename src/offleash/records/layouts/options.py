@@ -59,6 +59,9 @@ def read_options(value: Any) -> Options | None:
         return None
     if all(isinstance(each, Mapping) and "text" in each for each in value):
         return options_of([each["text"] for each in value], [each.get("label", "") for each in value])
+    if all(isinstance(each, Mapping) for each in value):  # NeMo Gym has one in each, perhaps beside nulls.
+        pairs = [pair for each in value for pair in each.items() if pair[1] is not None]
+        return read_options(dict(pairs)) if len(dict(pairs)) == len(pairs) <= len(value) else None
     return options_of(value)
 
 

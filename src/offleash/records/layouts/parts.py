@@ -1,7 +1,6 @@
 """This module adds the columns that belong with a question to its prompt, unless it already has them."""
 
 import json
-import re
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
@@ -11,8 +10,6 @@ from offleash.records.layouts import known
 from offleash.records.messages import as_messages
 from offleash.records.problem import Message, Prompt, prompt_text
 from offleash.records.tables import Row
-
-_TOOL_NAME = re.compile(r"""["']name["']: *["']([^"']+)""")
 
 
 class PromptParts:
@@ -26,24 +23,17 @@ class PromptParts:
 
         self._system, self._history = free(known.SYSTEM_NAMES), free(known.HISTORY_NAMES)
         self._before, self._after = free(known.BEFORE_NAMES), free(known.AFTER_NAMES)
-        self._code, self._tools = free(known.STARTER_CODE_NAMES), free(["tools"])
-        self._media = free([name for name in columns.names if known.MEDIA_COLUMN.fullmatch(plain_name(name))])
+        self._code = free(known.STARTER_CODE_NAMES)
+        self.media = free([name for name in columns.names if known.MEDIA_COLUMN.fullmatch(plain_name(name))])
         self.names = [*self._system, *self._history, *self._before, *self._after, *self._code]
-        self.unusable = [*self._media, *self._tools]
 
-    def check(self, row: Row, prompt: Prompt) -> None:
+    def check(self, row: Row) -> None:
         """Refuse a row with a part that cannot be put into a prompt."""
-        for name in self._media:
+        for name in self.media:
             if row.values.get(name) is not False and not is_empty(row.values.get(name)):
                 raise OffleashError(
                     f"{row.origin} has images, audio or video in `{name}`, and Offleash gives a model only text. "
                     "Remove the rows that have them or, if the prompts stand alone, that column."
-                )
-        for name in self._tools:
-            if not all(tool in prompt_text(prompt) for tool in _TOOL_NAME.findall(str(row.values.get(name)))):
-                raise OffleashError(
-                    f"{row.origin} describes tools in `{name}` that its prompt does not. Give each as "
-                    "--tool FILE.py:FUNCTION, or describe them in the prompt, or remove that column."
                 )
 
     def added_to(self, prompt: Prompt, row: Row) -> Prompt:

@@ -22,10 +22,19 @@ from offleash.records.layouts.options import LETTERS, Options
 from offleash.records.layouts.parts import PromptParts, around_question
 from offleash.records.layouts.table import Table
 from offleash.records.layouts.templates import Template
+from offleash.records.layouts.tools import (
+    expected_calls,
+    has_calls,
+    last_reply,
+    names_its_tools,
+    read_tools,
+    tools_column,
+)
 from offleash.records.messages import as_prompt
-from offleash.records.problem import Message, Problem, Prompt, prompt_text
+from offleash.records.problem import Message, Problem, Prompt, Schema, prompt_text
 from offleash.records.source_row import SourceRows
 from offleash.records.tables import Row
+from offleash.records.tool_use import tools_in, with_standard_calls
 
 _IMPORT = re.compile(r"^(?:from [\w.]+ )?import [\w.*(), ]+\r?$", re.MULTILINE)
 _DECIMAL_COMMA = re.compile(r"\s*-?[\d.]*\d,\d+\s*")
@@ -63,6 +72,7 @@ class Question:
     options_added: bool = False
     was_text: bool = False
     """The file has the question as text, though adding a system message or a history may make it messages."""
+    tools: Sequence[Schema] = ()
 
 
 class RowReader:
@@ -93,14 +103,23 @@ class RowReader:
         withheld = columns.named(layout.withheld)
         self._answers = self._answer_columns()
         self._choices = None if whole else self._find_choices(withheld)
-        self.answer_column = self._answers[0] if self._answers else None
         named = columns.named([layout.demonstration_column or ""])
         taken = [*self._question, *self._answers, *named, *withheld, *declined]
         taken += columns.named(name for each in table.layouts for name in each.restated)
-        if layout.in_turns:  # An environment brings its own tools.
-            taken += columns.named(["tools"])
         self._parts = PromptParts(columns, columns.names if whole else taken)
-        unused = [*declined, *self._parts.names, *self._parts.unusable] if self._template else declined
+        # An environment brings its own tools.
+        tools = None if whole or layout.in_turns else tools_column(columns, table.first)
+        self._tools = None if tools in taken else tools
+        self.shows_tools = not (self._template or self._prompts_name_their_tools())
+        self.gold_is_implied = not (self._answers or whole or layout.in_turns)
+        if self.gold_is_implied:
+            self._answers = self._columns_of_calls()[:1]
+        self.answer_column = self._answers[0] if self._answers else None
+        self._golds_are_calls = self.answer_column is not None and (
+            self.gold_is_implied or (self.shows_tools and has_calls(table.first, self.answer_column))
+        )
+        parts = [*self._parts.names, *self._parts.media, *filter(None, [self._tools])]
+        unused = [*declined, *parts] if self._template else declined
         self.left_out = [
             name for name in unused if any(not is_empty(row.values.get(name)) for row in table.first)
         ]
@@ -109,9 +128,26 @@ class RowReader:
             *self._question,
             *self._parts.names,
             *(self._choices.names if self._choices else ()),
+            *([self._tools] if self._tools and self.shows_tools else ()),
         ]
 
     def question(self, row: Row) -> Question:
+        question = self._asked(row)
+        if question.prompt and not (self._template or self._of_samples):
+            self._parts.check(row)
+        if question.prompt and self._choices:
+            self._show_options(question, row, self._choices)
+        if question.prompt and self._tools and self.shows_tools:
+            question.tools = self.tools(row) if self._of_samples else read_tools(row, self._tools)
+            if isinstance(question.prompt, list):
+                question.prompt = with_standard_calls(question.prompt, question.tools)
+        return question
+
+    def tools(self, row: Row) -> list[Schema]:
+        """Return the row's tools, even if its prompt describes them itself."""
+        return tools_in(cell(row.values, self._tools)) or []
+
+    def _asked(self, row: Row) -> Question:
         prompt = as_prompt(self.question_cell(row), row.origin)
         question = Question(prompt, was_text=isinstance(prompt, str))
         if self.conversation and isinstance(prompt, list) and prompt[-1]["role"] == "assistant":
@@ -119,10 +155,6 @@ class RowReader:
             question.prompt, question.replies = prompt[:start] or "", prompt[start:]
         if question.prompt and not self._template:
             question.prompt = self._parts.added_to(question.prompt, row)
-            if not self._of_samples:
-                self._parts.check(row, question.prompt)
-        if question.prompt and self._choices:
-            self._show_options(question, row, self._choices)
         return question
 
     def question_cell(self, row: Row) -> Any:
@@ -159,6 +191,11 @@ class RowReader:
     def written_gold(self, row: Row) -> Any:
         """Return the gold, stripped and unwrapped from a one-item list, or None if the row has none."""
         gold = self._gold_cell(row)
+        if self._golds_are_calls:
+            is_lost = is_missing(gold) and self.answer_column not in self._table.columns.named(
+                known.CALL_NAMES
+            )
+            return None if is_lost else expected_calls(gold, self.tools(row), row.origin)
         if isinstance(gold, list) and len(gold) == 1:
             gold = gold[0]
         if row.decimal_commas and isinstance(gold, str) and _DECIMAL_COMMA.fullmatch(gold):
@@ -172,6 +209,8 @@ class RowReader:
 
     def ground_truth(self, row: Row) -> Any:
         """Return the gold exactly as the file has it. Offleash's samples keep verl's gold beside `answer`."""
+        if self.gold_is_implied:
+            return self.written_gold(row)
         verl_gold = None if self._layout.answer_column else cell(row.values, known.VERL_GOLD)
         return self._gold_cell(row) if verl_gold is None else verl_gold
 
@@ -186,6 +225,7 @@ class RowReader:
             origin=row.origin,
             ground_truth=self.ground_truth(row),
             was_text=question.was_text,
+            tools=question.tools,
         )
         if self.source_rows:
             return self.source_rows.restored(problem, with_gold=not self._layout.answer_column)
@@ -251,6 +291,32 @@ class RowReader:
         flag = None if self._of_samples and not self._layout.answer_column else "--answer-column"
         answer = columns.find(known.ANSWER_NAMES, self._layout.answer_column, flag)
         return [answer] if answer else []
+
+    def _prompts_name_their_tools(self) -> bool:
+        """Go by the whole file, since a question may have a tool's name in it by chance."""
+        if self._tools is None:
+            return True
+        prompts = ((self._asked(row).prompt, row.values.get(self._tools)) for row in self._table.first)
+        return all(names_its_tools(prompt_text(prompt), tools) for prompt, tools in prompts if prompt)
+
+    def _columns_of_calls(self) -> list[str]:
+        """Return the columns that say what to call. Where there are tools, a reply without a call says so too."""
+        rows, columns = self._table.first, self._table.columns
+        own = columns.named(known.CALL_NAMES[:2] if self._of_samples else known.CALL_NAMES)
+        replies = [self.conversation] if self.conversation else []
+        if not self._of_samples:
+            replies.append(columns.find(known.DEMONSTRATION_NAMES, None) or "")
+        elif not columns.find(known.COMPLETION_NAMES):
+            replies = []  # The conversation's last reply is the sample.
+        found = [name for name in (*own, *replies) if name and has_calls(rows, name)]
+        if self._tools:
+            found += [
+                name
+                for name in replies
+                if any(last_reply(cell(row.values, name), row.origin) for row in rows)
+            ]
+            found += [name for name in own if all(is_empty(row.values.get(name)) for row in rows)]
+        return found
 
     def check_one_gold(self) -> None:
         """Refuse samples whose gold could be in either of two columns. This matters only for grading."""

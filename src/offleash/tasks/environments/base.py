@@ -5,11 +5,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from offleash.records.graded_by import rules_fingerprint
-from offleash.records.problem import Message, Problem, ProblemSet
+from offleash.records.problem import Message, Problem, ProblemSet, Schema
 from offleash.tasks.sandbox.bubblewrap import Sandbox
 from offleash.tasks.verifiers.base import Attempt, Verdict, Verifier
 from offleash.tasks.verifiers.code import cores
-from offleash.text.tool_calls import Schema
 
 
 class Episode:

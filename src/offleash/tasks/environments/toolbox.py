@@ -12,11 +12,11 @@ from typing import Any, NamedTuple
 from pydantic import ConfigDict, PydanticUserError, TypeAdapter, ValidationError
 
 from offleash.errors import OffleashError
+from offleash.records.problem import Schema
 from offleash.tasks.logged_values import plain
 from offleash.tasks.sandbox.bubblewrap import Sandbox
 from offleash.tasks.sandbox.shell import Shell
 from offleash.tasks.user_code import awaited, name_of, running
-from offleash.text.tool_calls import Schema
 
 _LONGEST_EXPRESSION, _MOST_BITS = 1000, 10_000
 _OPERATORS: dict[type, Callable[..., Any]] = {

@@ -10,7 +10,6 @@ from offleash.tasks.environments.base import Environment, Episode
 from offleash.tasks.environments.toolbox import Result, Tool, calculator, python_runner
 from offleash.tasks.sandbox.bubblewrap import Sandbox
 from offleash.tasks.user_code import load
-from offleash.tasks.verifiers.base import ProblemWithTools
 from offleash.tasks.verifiers.code import cores
 from offleash.text.tool_calls import calls_in, tries_to_call
 
@@ -35,7 +34,7 @@ class Tools(Environment):
         self.workers = cores() if "python" in built_in and len(built_in) == len(choices) else 1
 
     def pose(self, problems: ProblemSet) -> ProblemSet:
-        posed = (ProblemWithTools(**vars(each), tools=self.tools) for each in problems.problems)
+        posed = (replace(each, tools=self.tools) for each in problems.problems)
         return replace(problems, problems=tuple(posed))
 
     def open(self, problem: Problem, seed: int) -> Episode:

@@ -9,19 +9,8 @@ from offleash.records.graded_by import rules_fingerprint
 from offleash.records.problem import AnyProblemSet, Message, Problem, question_in
 from offleash.records.rollout import Verdict
 from offleash.text.reasoning import reply_of
-from offleash.text.tool_calls import Schema
 
 __all__ = ["Attempt", "Verdict", "Verifier"]
-
-
-@dataclass(frozen=True, kw_only=True)
-class ProblemWithTools(Problem):
-    tools: Sequence[Schema]
-    """The model may call these."""
-
-
-def tools_of(problem: Problem) -> Sequence[Schema]:
-    return problem.tools if isinstance(problem, ProblemWithTools) else ()
 
 
 @dataclass(frozen=True)
@@ -63,6 +52,11 @@ class Verifier(ABC):
     def fingerprint(self) -> str:
         """Return an id of the grading rules. Two verifiers with the same fingerprint give the same grades."""
         return rules_fingerprint(self.name, self.rules_version)
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """What it was made with besides its name, which each sample carries: its `labels` or `json_schema`."""
+        return {}
 
     @property
     def parts(self) -> Sequence["Verifier"]:

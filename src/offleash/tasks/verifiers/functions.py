@@ -28,7 +28,7 @@ from offleash.tasks.user_code import (
     running,
     source_of,
 )
-from offleash.tasks.verifiers.base import Attempt, Verdict, Verifier, tools_of
+from offleash.tasks.verifiers.base import Attempt, Verdict, Verifier
 from offleash.text.answers import gold_text, math_answer, text_answer
 from offleash.text.tool_calls import parsed_message
 
@@ -86,7 +86,7 @@ class UserFunction:
 
     def sees_tool_calls(self, problem: Problem) -> bool:
         """Return whether the function gets the problem's replies as messages with `tool_calls`."""
-        if not tools_of(problem) or isinstance(_trl_prompt(problem), str):
+        if not problem.tools or isinstance(_trl_prompt(problem), str):
             return False
         return (
             inspect.signature(self.callable).parameters.keys().isdisjoint(("solution_str", "solution_strs"))
@@ -216,7 +216,7 @@ def _trl_prompt(problem: Problem) -> Prompt:
 def _trl_messages(attempt: Attempt) -> list[Message]:
     """Return the episode's turns. TRL takes a reply apart only where the model has tools."""
     messages = copy.deepcopy([*attempt.history, {"role": "assistant", "content": attempt.completion}])
-    tools = tools_of(attempt.problem)
+    tools = attempt.problem.tools
     # Stored samples may be graded without their environment.
     if not (tools or any(message["role"] == "tool" for message in messages)):
         return messages

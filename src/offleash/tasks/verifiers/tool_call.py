@@ -1,13 +1,20 @@
 """Grading a reply's tool calls against a row's, without running any."""
 
+import json
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from offleash.records.columns import structured
+from offleash.records.tool_use import calls_of, calls_of_message, without_nulls
 from offleash.tasks.verifiers.base import Attempt, Verdict, Verifier
+from offleash.text.call_formats import value_of
 from offleash.text.json_values import same_json
 from offleash.text.reasoning import reply_of
-from offleash.text.tool_calls import Call, calls_in, tries_to_call
+from offleash.text.tool_calls import Call, every_call, tries_to_call
+
+_RESPONSE = re.compile(r"\s*<response>.*</response>\s*", re.DOTALL)  # ToolRL's reply without a call
+_MOST_BLOCKS = 64
 
 
 class ToolCallVerifier(Verifier):
@@ -25,27 +32,77 @@ class ToolCallVerifier(Verifier):
 def calls_in_gold(gold: Any) -> list[Call] | None:
     """Return the gold's calls, or None if it is something else. An empty list says that no call is right."""
     held = structured(gold)
-    if isinstance(held, str):
-        reply = reply_of(held)
-        return (calls_in(reply) or None) if tries_to_call(reply) else None
-    calls = []
-    for each in held if isinstance(held, list) else [held]:
-        each = each.get("function", each) if isinstance(each, Mapping) else None
-        if not isinstance(each, Mapping) or not isinstance(each.get("name"), str):
-            return None
-        if not isinstance(arguments := structured(each.get("arguments", each.get("parameters"))), dict):
-            return None
-        calls.append(Call(each["name"], arguments))
-    return calls
+    last = held[-1] if isinstance(held, list) and held else held
+    is_reply = isinstance(last, Mapping) and (last.get("role") == "assistant" or "tool_calls" in last)
+    if is_reply and not (held := calls_of_message(last)):
+        return every_call(reply_of(str(last.get("content") or "")))
+    if (calls := calls_of(held)) is not None:
+        return [Call(call["name"], call["arguments"]) for call in calls]
+    if not isinstance(gold, str):
+        return None
+    reply = reply_of(gold)
+    if tries_to_call(reply) and not isinstance(held, Mapping):
+        return every_call(reply) or None
+    return [] if _RESPONSE.fullmatch(reply) and reply != gold else None
 
 
 def _verdict(attempt: Attempt) -> Verdict:
-    made, wanted = calls_in(attempt.reply), calls_in_gold(attempt.problem.answer) or []
+    wanted, reply = calls_in_gold(attempt.problem.answer), _outside_reasoning(attempt)
+    if wanted is None:
+        return Verdict(None)
+    if (made := every_call(reply)) is None:
+        return Verdict(False, feedback="A tool call could not be read.")
+    if not reply.strip():
+        return Verdict(False, feedback="There was no reply.")
+    # A reply that was cut off may have been about to make another call.
+    fault = _fault(made, wanted) or attempt.truncated * "The reply was cut off."
+    return Verdict(not fault, _described(made), feedback=fault or None)
+
+
+def _outside_reasoning(attempt: Attempt) -> str:
+    """Return all such text, since a server would also run a call that comes before a reasoning block."""
+    text, parts = attempt.completion, list[str]()
+    while (part := reply_of(text, attempt.in_reasoning)).strip():
+        if len(parts) == _MOST_BLOCKS:
+            return ""
+        parts.append(part)
+        text = text[: text.rfind(part)]
+    return "\n".join(reversed(parts))
+
+
+def _fault(made: list[Call], wanted: list[Call]) -> str | None:
+    """Say what is wrong without giving the gold away, since a model may be shown it."""
+    if not (made and wanted):
+        return "No tool should be called." if made else "A tool should be called." if wanted else None
+    missing, extra = list(wanted), []
     for call in made:
-        same = [
-            each for each in wanted if each.name == call.name and same_json(each.arguments, call.arguments)
-        ]
-        if not same:
-            return Verdict(False)
-        wanted.remove(same[0])
-    return Verdict(not wanted)
+        if match := next((each for each in missing if _is_same(call, each)), None):
+            missing = [each for each in missing if each is not match]
+        else:
+            extra.append(call.name)
+    if not extra:
+        return "A call is missing." if missing else None
+    if any(each.name == extra[0] for each in missing):
+        return f"The arguments of {extra[0]} are wrong."
+    return f"A call of {extra[0]} should not be made."
+
+
+def _is_same(first: Call, second: Call) -> bool:
+    return first.name == second.name and same_json(_arguments(first, second), _arguments(second, first))
+
+
+def _arguments(call: Call, other: Call) -> Any:
+    """Return a call's arguments. Where its format has no types, a value is text only if the other call's is."""
+    arguments = {
+        key: value_of(value) if call.is_untyped and not isinstance(other.arguments.get(key), str) else value
+        for key, value in call.arguments.items()
+    }
+    return without_nulls(arguments)
+
+
+def _described(calls: Sequence[Call]) -> str:
+    """Write the calls so that their order, and that of their arguments, makes no difference."""
+    texts = (
+        f"{call.name}({json.dumps(call.arguments, ensure_ascii=False, sort_keys=True)})" for call in calls
+    )
+    return "; ".join(sorted(texts)) or "no call"
