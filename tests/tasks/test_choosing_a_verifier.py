@@ -158,3 +158,10 @@ def test_a_samples_file_and_a_study_keep_theirs(options, tmp_path):
     design["arms"]["cispo"] = {}
     offleash.study(design | {"seeds": [0, 1]}, out=study, workers=1, quiet=True)
     assert verifiers_under(study) == {"math"}
+
+
+def test_samples_without_prompts_are_each_a_problem():
+    assert (
+        "is label"
+        in offleash.grade([{"answer": each, "completion": each} for each in TOPICS * 3]).verifier_choice
+    )

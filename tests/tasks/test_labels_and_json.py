@@ -170,3 +170,19 @@ def test_a_schema_from_a_flag_goes_with_the_samples(model_folder, tmp_path):
     edited = [sample | {"completion": json.dumps({"count": count})} for count in (3, 30)]
     again = offleash.grade(edited).rows
     assert [row["correct"] for row in again] == [True, False] and again[0]["graded_by"] == sample["graded_by"]
+
+
+@pytest.mark.parametrize(
+    ("columns", "demonstration"),
+    [
+        ({"answer": {"city": "Wörgl", "paid": True}}, '{"city": "Wörgl", "paid": true}'),
+        ({"answer": "{'paid': None}"}, '{"paid": null}'),
+        ({"answer": [{"a": 1}, {"b": 2}]}, '[{"a": 1}, {"b": 2}]'),
+        ({"answer": [{"a": 1}]}, '[{"a": 1}]'),
+        ({"answer": '{"a":1}'}, '{"a":1}'),
+        ({"answer": {"a": 1}, "completion": 'Here: {"a": 1}'}, 'Here: {"a": 1}'),
+    ],
+)
+def test_a_gold_is_imitated_as_json(model_folder, columns, demonstration):
+    asked = {"model": model_folder, "data": [{"prompt": "?", **columns}], "no_eval": True, "dry_run": True}
+    assert offleash.train("sft", **asked).demonstration == demonstration

@@ -183,11 +183,6 @@ def _training_problems(
 ) -> tuple[PosedProblems, Verifier | None]:
     settings = source.settings
     problems = read_problems(settings, "train")
-    if stage.needs_demonstrations or settings.sft_steps:
-        remedy = "Name the column of replies to imitate with --demonstration-column."
-        problems = usable(
-            problems, lambda problem: problem.demonstration is not None, "a demonstration", remedy
-        )
     judged, verifier = with_verifier(
         problems,
         settings,
@@ -197,7 +192,12 @@ def _training_problems(
         golds_are_optional=optional,
         had=had.get(source.name, had.get(None)),
     )
-    return source.labelled(problems if stage.needs_demonstrations else judged, taken), verifier
+    problems = problems if stage.needs_demonstrations else judged
+    problems = verifier.with_demonstrations(problems) if verifier else problems
+    if stage.needs_demonstrations or settings.sft_steps:
+        remedy = "Name the column of replies to imitate with --demonstration-column."
+        problems = usable(problems, lambda each: each.demonstration is not None, "a demonstration", remedy)
+    return source.labelled(problems, taken), verifier
 
 
 def _training_task(

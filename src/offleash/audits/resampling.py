@@ -7,8 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from offleash.audits.samples import Side
+from offleash.records.graded_by import VERIFIER_OPTIONS, options_in
 from offleash.records.run import RunFolder
 from offleash.settings import flag
+from offleash.tasks.verifiers.builtin import is_built_in
 
 _SAMPLES = "32"
 _EPISODE_SETTINGS = ("env", "tool", "max_turns", "instruction")
@@ -20,7 +22,8 @@ def eval_commands(base: Side, models: Sequence[Any], run: RunFolder | None) -> I
         "data": _problems_file(base, run) or "PROBLEMS",
         **(style if isinstance(style, dict) else {}),
         **{name: base.setting(name) for name in ("max_new_tokens", "temperature", "top_p", "top_k")},
-        "verifier": base.setting("verifier") if base.setting("verifier") == "exact" else None,
+        "verifier": verifier if is_built_in(verifier := str(base.setting("verifier"))) else None,
+        "labels": options_in(base.setting(VERIFIER_OPTIONS)).get("labels"),
     }
     if "played_in" in base.settings:  # The samples do not hold all that the environment needs.
         known = run.config()["settings"] if run else {"env": "ENVIRONMENT"}

@@ -75,6 +75,10 @@ class Verifier(ABC):
         """Try the verifier on problems as they load, and return those to use, with notes on any unsound ones."""
         return problems
 
+    def with_demonstrations(self, problems: AnyProblemSet) -> AnyProblemSet:
+        """Where a gold serves as the reply to imitate, write it in the form that this verifier reads."""
+        return problems
+
     def source(self, problem: Problem) -> str | None:
         """Return the code that grades the problem, if there is any to show to a teacher."""
         return None

@@ -47,7 +47,8 @@ def choose_verifier(problems: Iterable[Problem]) -> Choice:
     kinds, labels, seen = Counter[Kind](), Counter[str](), set[int]()
     questions: list[str] = []
     for problem in problems:
-        if problem.answer is None or (key := hash(str((problem.prompt, problem.answer)))) in seen:
+        asked = problem.prompt or problem.columns.get("id", problem.origin)
+        if problem.answer is None or (key := hash(str((asked, problem.answer)))) in seen:
             continue
         seen.add(key)
         kinds[kind_of(problem)] += 1

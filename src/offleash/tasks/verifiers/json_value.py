@@ -3,6 +3,8 @@
 import json
 import os
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
 from statistics import fmean
@@ -14,7 +16,7 @@ from offleash.records.problem import AnyProblemSet, Problem
 from offleash.records.seeds import digest
 from offleash.tasks.sources import filter_problems
 from offleash.tasks.verifiers.base import Attempt, Verdict, Verifier
-from offleash.text.json_values import NoJson, compared_fields, json_in
+from offleash.text.json_values import NoJson, compared_fields, json_in, same_json
 from offleash.text.reasoning import reply_of
 
 RIGHT_FIELDS = "right_fields"
@@ -56,6 +58,10 @@ class JsonVerifier(Verifier):
         return filter_problems(
             problems, can_be_passed, "a gold that fits its schema, or else a schema", remedy
         )
+
+    def with_demonstrations(self, problems: AnyProblemSet) -> AnyProblemSet:
+        written = (replace(each, demonstration=_demonstration_of(each)) for each in problems.problems)
+        return replace(problems, problems=tuple(written))
 
     def verify(self, attempts: Sequence[Attempt]) -> list[Verdict]:
         return list(map(self._verdict, attempts))
@@ -101,6 +107,17 @@ def _gold_of(problem: Problem) -> Any:
         return json_in(gold, str)
     except NoJson:
         return gold
+
+
+def _demonstration_of(problem: Problem) -> str | None:
+    written, gold = problem.demonstration, _gold_of(problem)
+    is_the_gold = written is None or structured(written) in (gold, problem.answer)
+    if not (is_the_gold and isinstance(gold, dict | list)):
+        return written
+    with suppress(NoJson):
+        if same_json(json_in(written or "", type(gold)), gold):
+            return written
+    return json.dumps(gold, ensure_ascii=False, default=str)
 
 
 def _with_nulls_of(gold: Any, given: Any) -> Any:
