@@ -275,3 +275,10 @@ def test_rows_with_tests_among_others_are_left_ungraded():
 def test_a_preamble_of_code_that_all_rows_share_is_no_prompt():
     rows = [{"prompt": "import math\n\nclass Node: ...", "question": question} for question in "PQ"]
     assert pairs(rows, in_turns=True) == [("P", None), ("Q", None)]
+
+
+@pytest.mark.parametrize("padding", [{}, {"A": None, "B": None}])
+def test_options_may_be_an_object_each(padding):
+    options = [padding | {"A": "Trout"}, padding | {"B": "Otter"}]
+    rows = [{"question": text, "options": options, "answer": "B"} for text in ("Q", "Q\nA: Trout\nB: Otter")]
+    assert pairs(rows) == [("Q\n\nA. Trout\nB. Otter", "B"), ("Q\nA: Trout\nB: Otter", "B")]

@@ -6,7 +6,7 @@ from typing import Any
 from offleash.errors import OffleashError
 from offleash.records.columns import is_blank, is_missing, structured
 from offleash.records.problem import Message, Prompt, Schema
-from offleash.records.tool_use import calls_of_message, unpadded, written_calls
+from offleash.records.tool_use import as_declared, calls_of_message, written_calls
 
 _SHAREGPT_ROLES = {
     **dict.fromkeys(("human", "prompter"), "user"),
@@ -76,7 +76,7 @@ def as_text(value: Any) -> str | None:
 
 def with_calls(message: Message, tools: Sequence[Schema] = ()) -> str:
     """Return a message's content, followed by its tool calls."""
-    calls = written_calls(unpadded(calls_of_message(message), tools))
+    calls = written_calls(as_declared(calls_of_message(message), tools))
     return "\n".join(filter(None, (message["content"], calls)))
 
 

@@ -12,7 +12,7 @@ from typing import Any
 from offleash.errors import OffleashError
 from offleash.records.columns import is_missing, plain_name, structured
 from offleash.records.layouts.known import TOOL_NAMES
-from offleash.records.problem import Problem
+from offleash.records.problem import Problem, Schema
 from offleash.records.rollout import DATA_SOURCE
 from offleash.records.seeds import digest
 from offleash.records.tables import Row
@@ -89,12 +89,7 @@ class SourceRows:
         sample |= {name: _decoded(sample[name]) for name in record.get("not_text", ()) if name in sample}
         columns = {name: sample[place] for name, place in record["columns"].items() if place in sample}
         columns |= self._large_columns(sample, record, read.origin) | record.get("values", {})
-        problem = replace(
-            read,
-            columns=sample | columns,
-            was_text=read.was_text or "was_text" in record,
-            tools=tools_in(columns.get(record.get("tools", ""))) or (),
-        )
+        problem = replace(read, columns=sample | columns, was_text=read.was_text or "was_text" in record)
         if not with_gold:
             return problem
         gold = None if is_missing(sample.get("answer")) else sample["answer"]
@@ -102,6 +97,14 @@ class SourceRows:
         return replace(
             problem, answer=gold, ground_truth=record.get("ground_truth", {}).get(digest(gold), gold)
         )
+
+    def tools(self, row: Row) -> list[Schema]:
+        """Return the tools that the sample's prompt showed, which are not in its messages."""
+        if ', "tools": "' not in str(row.values.get(SOURCE_ROW)):  # Few samples have any, and this is quick.
+            return []
+        record = _record(row.values, row.origin) or {}
+        problem = self.restored(Problem("", "", columns=row.values, origin=row.origin), with_gold=False)
+        return tools_in(problem.columns.get(record.get("tools", ""))) or []
 
     def _large_columns(
         self, sample: Mapping[str, Any], record: Mapping[str, Any], origin: str

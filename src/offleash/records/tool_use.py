@@ -21,6 +21,7 @@ _PYTHON_TYPES = {
     "dict": "object",
     **dict.fromkeys(("list", "tuple", "set"), "array"),
 }
+_NUMBER = re.compile(r"-?(?:0|[1-9][0-9]{0,30})(?:\.[0-9]+)?")
 _JSON_TYPES = {*_PYTHON_TYPES.values(), "null"}
 
 
@@ -42,12 +43,15 @@ def tools_in(value: Any) -> list[Schema] | None:
         function = structured(tool.get("function", tool)) if isinstance(tool, dict) else None
         if not (isinstance(function, dict) and isinstance(function.get("name"), str)):
             return None
-        parameters = structured(function.get("parameters") or function.get("input_schema") or {})
-        if not isinstance(parameters, dict):
+        try:
+            parameters = _json_schema(
+                dict(structured(function.get("parameters") or function.get("input_schema") or {}))
+            )
+        except (TypeError, ValueError):
             return None
         # Some chat templates fail on a tool that lacks one of these.
         whole = {"name": function["name"], "description": function.get("description", "")}
-        tools.append({"type": "function", "function": whole | {"parameters": _json_schema(parameters)}})
+        tools.append({"type": "function", "function": whole | {"parameters": parameters}})
     return tools
 
 
@@ -82,17 +86,17 @@ def written_calls(calls: Sequence[Mapping[str, Any]]) -> str:
     return "\n".join(f"<tool_call>\n{text}\n</tool_call>" for text in texts)
 
 
-def unpadded(calls: Sequence[Mapping[str, Any]], tools: Sequence[Schema]) -> list[dict[str, Any]]:
-    """Return the calls without null arguments, except those that their tool requires."""
-    required = {tool["function"]["name"]: tool["function"]["parameters"].get("required") for tool in tools}
+def as_declared(calls: Sequence[Mapping[str, Any]], tools: Sequence[Schema]) -> list[dict[str, Any]]:
+    """Undo what a file format did to calls: drop nulls that the tool does not require, and give numbers their type."""
+    declared = {tool["function"]["name"]: tool["function"]["parameters"] for tool in tools}
     kept = []
     for call in calls:
         if isinstance(arguments := call["arguments"], Mapping):
-            needed = required.get(str(call["name"])) or ()
+            schema = declared.get(str(call["name"]), {})
             arguments = {
-                key: without_nulls(value)
+                key: _as_number(without_nulls(value), schema.get("properties", {}).get(key))
                 for key, value in arguments.items()
-                if value is not None or key in needed
+                if value is not None or key in schema.get("required", ())
             }
         kept.append({"name": call["name"], "arguments": arguments})
     return kept
@@ -119,10 +123,10 @@ def with_standard_calls(messages: Sequence[Message], tools: Sequence[Schema]) ->
             message.pop("function_call", None)
             message.pop("tool_calls", None)
             unanswered = []
-            for place, function in enumerate(unpadded(calls, tools)):
+            for place, function in enumerate(as_declared(calls, tools)):
                 count += 1
                 # Mistral takes only ids of nine letters and digits.
-                call = {"id": f"call{count:05}", "type": "function", "function": function}
+                call: Message = {"id": f"call{count:05}", "type": "function", "function": function}
                 unanswered.append((ids[place] if place < len(ids) else None, call))
                 message.setdefault("tool_calls", []).append(call)
         elif message["role"] in ("tool", "function"):
@@ -143,11 +147,18 @@ def tool_context(messages: Sequence[Message], tools: Sequence[Schema]) -> str:
 
 
 def _call(function: Mapping[str, Any]) -> dict[str, Any]:
-    arguments = next((function[key] for key in _ARGUMENTS if not is_missing(function.get(key))), {})
+    arguments: Any = next((function[key] for key in _ARGUMENTS if not is_missing(function.get(key))), {})
     if isinstance(arguments, str):
         with suppress(ValueError, RecursionError):
             arguments = json.loads(arguments)
     return {"name": function.get("name"), "arguments": arguments}
+
+
+def _as_number(value: Any, parameter: Any) -> Any:
+    kind = parameter.get("type") if isinstance(parameter, dict) else None
+    if kind in ("integer", "number") and isinstance(value, str) and _NUMBER.fullmatch(value):
+        value = json.loads(value)
+    return int(value) if kind == "integer" and isinstance(value, float) and value.is_integer() else value
 
 
 def _json_schema(parameters: dict[str, Any]) -> Schema:
@@ -160,9 +171,10 @@ def _json_schema(parameters: dict[str, Any]) -> Schema:
         ]
         parameters = {"properties": parameters, "required": required}
     properties = structured(parameters.get("properties", {}))
-    if isinstance(properties, dict):
-        properties = {name: _typed(each) for name, each in properties.items()}
-    return {"type": "object", **parameters} | {"type": "object", "properties": properties}
+    typed = {name: _typed(each) for name, each in dict(properties).items()}
+    if not isinstance(parameters.get("required", []), list):
+        raise TypeError
+    return {"type": "object", **parameters} | {"type": "object", "properties": typed}
 
 
 def _typed(parameter: Any) -> Any:

@@ -24,8 +24,9 @@ from offleash.records.messages import (
 )
 from offleash.records.problem import AnyProblemSet, Message, Problem, ProblemSet, Prompt, Schema
 from offleash.records.seeds import digest
+from offleash.records.source_row import SOURCE_ROW
 from offleash.records.tables import Row, Source, check_nesting
-from offleash.records.tool_use import calls_of, calls_of_message, tool_context, unpadded, written_calls
+from offleash.records.tool_use import as_declared, calls_of, calls_of_message, tool_context, written_calls
 from offleash.tasks.verifiers.countdown import read_puzzle
 from offleash.tasks.verifiers.tool_call import calls_in_gold
 from offleash.text.answers import gold_text
@@ -130,7 +131,10 @@ class _ProblemReader:
             question.prompt,
             gold,
             replies[-1],
-            row.values,
+            # A sample that serves as a problem may have its tools only in its `source_row`.
+            {"tools": question.tools} | row.values
+            if question.tools and SOURCE_ROW in row.values
+            else row.values,
             row.origin,
             tuple(each or "" for each in replies[:-1]),
             None if digested == replies[-1] else digested or "",
@@ -152,7 +156,7 @@ class _ProblemReader:
         if isinstance(structured(gold), str):
             return str(gold)
         if calls:
-            return written_calls(unpadded(list(map(vars, calls)), question.tools))
+            return written_calls(as_declared(list(map(vars, calls)), question.tools))
         return _NO_CALL if question.tools else reply
 
     def _reply(self, value: Any, origin: str, write: Callable[[Message], str]) -> str | None:

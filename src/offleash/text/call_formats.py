@@ -3,6 +3,7 @@
 import ast
 import json
 import re
+import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -81,7 +82,7 @@ def value_of(text: str) -> Any:
         return json.loads(text)
     except (ValueError, RecursionError):
         try:
-            return _literal(ast.parse(text.strip(), mode="eval").body)
+            return _literal(_parsed(text, "eval").body)
         except (ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
             return text
 
@@ -96,8 +97,9 @@ def _call(name: Any, arguments: Any) -> Call:
 def _from_json(value: Any) -> list[Call]:
     calls = []
     for fields in value if isinstance(value, list) and value else [value]:
-        fields = dict(dict(fields).get("function", fields))
-        rest = {} if fields.keys() <= {"name", "type", "id"} else None
+        if not isinstance(fields := {**fields}.get("function", fields), dict):
+            raise TypeError
+        rest: Any = {} if fields.keys() <= {"name", "type", "id"} else None
         calls.append(_call(fields.get("name"), fields.get("arguments", fields.get("parameters", rest))))
     return calls
 
@@ -153,7 +155,7 @@ def _mistral(cursor: _Cursor) -> list[Call]:
 def _harmony(cursor: _Cursor) -> list[Call]:
     name = cursor.expect(r"([\w.-]+)(?:\s|<\|(?:channel|constrain|message)\|>|commentary|analysis|json)*")[1]
     call = _call(name, cursor.json())
-    cursor.expect(r"<\|(?:call|end|start)\|>|\Z")
+    cursor.expect(r"<\|call\|>|(?![,{])")
     return [call]
 
 
@@ -173,15 +175,18 @@ def _python(end: str) -> Callable[[_Cursor], list[Call]]:
     """LFM and OLMo write calls in Python's syntax. They are parsed and never executed."""
 
     def read(cursor: _Cursor) -> list[Call]:
-        lines = [
-            each.value for each in ast.parse(cursor.until(end).strip()).body if isinstance(each, ast.Expr)
-        ]
+        lines = [each.value for each in _parsed(cursor.until(end), "exec").body if isinstance(each, ast.Expr)]
         nodes = [node for line in lines for node in (line.elts if isinstance(line, ast.List) else [line])]
         if not nodes:
             raise ValueError
         return list(map(_python_call, nodes))
 
     return read
+
+
+def _parsed(text: str, mode: str) -> Any:
+    with warnings.catch_warnings(action="ignore"):
+        return ast.parse(text.strip(), mode=mode)
 
 
 def _python_call(node: ast.expr) -> Call:

@@ -99,9 +99,9 @@ def tries_to_call(reply: str) -> bool:
 
 def _typed(call: Call, parameters: Schema) -> dict[str, Any]:
     """Give the arguments their parameters' types, since some formats write every value as text."""
-    arguments, properties = dict(call.arguments), parameters.get("properties")
+    arguments = dict(call.arguments)
     for name, value in call.arguments.items():
-        schema = properties.get(name) if isinstance(properties, dict) else None
+        schema = parameters.get("properties", {}).get(name)
         if isinstance(value, str) and isinstance(schema, dict):
             options = (each.get("type") for each in schema.get("anyOf", [schema]))
             types = [kind for each in options for kind in (each if isinstance(each, list) else [each])]

@@ -85,8 +85,9 @@ class RowReader:
         missing part.
         """
         self._table, self._layout, self._of_samples = table, layout, of_samples
-        is_own = of_samples and any(each.name == known.OWN_SAMPLES for each in table.layouts)
-        self.source_rows = SourceRows(table.again) if is_own else None
+        is_own = any(each.name == known.OWN_SAMPLES for each in table.layouts)
+        self._own_rows = SourceRows(table.again) if is_own else None
+        self.source_rows = self._own_rows if of_samples else None
         """This is None unless the rows are samples that Offleash wrote."""
         columns = table.columns
         self._template = None if layout.prompt_template is None else Template(layout.prompt_template, columns)
@@ -110,13 +111,13 @@ class RowReader:
         # An environment brings its own tools.
         tools = None if whole or layout.in_turns else tools_column(columns, table.first)
         self._tools = None if tools in taken else tools
-        self.shows_tools = not (self._template or self._prompts_name_their_tools())
+        self._shows_tools = not (self._template or self._prompts_name_their_tools())
         self.gold_is_implied = not (self._answers or whole or layout.in_turns)
         if self.gold_is_implied:
             self._answers = self._columns_of_calls()[:1]
         self.answer_column = self._answers[0] if self._answers else None
         self._golds_are_calls = self.answer_column is not None and (
-            self.gold_is_implied or (self.shows_tools and has_calls(table.first, self.answer_column))
+            self.gold_is_implied or (self._shows_tools and has_calls(table.first, self.answer_column))
         )
         parts = [*self._parts.names, *self._parts.media, *filter(None, [self._tools])]
         unused = [*declined, *parts] if self._template else declined
@@ -128,7 +129,7 @@ class RowReader:
             *self._question,
             *self._parts.names,
             *(self._choices.names if self._choices else ()),
-            *([self._tools] if self._tools and self.shows_tools else ()),
+            *([self._tools] if self._tools and self._shows_tools else ()),
         ]
 
     def question(self, row: Row) -> Question:
@@ -137,7 +138,9 @@ class RowReader:
             self._parts.check(row)
         if question.prompt and self._choices:
             self._show_options(question, row, self._choices)
-        if question.prompt and self._tools and self.shows_tools:
+        if self._own_rows and not (self._layout.in_turns or self._template or self._layout.prompt_column):
+            question.tools = self._own_rows.tools(row)
+        elif question.prompt and self._tools and self._shows_tools:
             question.tools = self.tools(row) if self._of_samples else read_tools(row, self._tools)
             if isinstance(question.prompt, list):
                 question.prompt = with_standard_calls(question.prompt, question.tools)

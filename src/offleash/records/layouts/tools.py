@@ -11,7 +11,7 @@ from offleash.records.layouts import known
 from offleash.records.messages import as_message, is_message
 from offleash.records.problem import Message, Schema
 from offleash.records.tables import Row
-from offleash.records.tool_use import calls_of, calls_of_message, tools_in, unpadded
+from offleash.records.tool_use import as_declared, calls_of, calls_of_message, tools_in
 
 _TOOL_NAME = re.compile(r"""["']name["']: *["']([^"']+)""")
 
@@ -70,9 +70,9 @@ def expected_calls(value: Any, tools: Sequence[Schema], origin: str) -> Any:
     if reply := last_reply(value, origin):
         value = reply["content"]
         if calls := calls_of_message(reply) or calls_of(value):
-            return unpadded(calls, tools)
+            return as_declared(calls, tools)
     elif (calls := [] if is_empty(value) else calls_of(value)) is not None:
-        return unpadded(calls, tools)
+        return as_declared(calls, tools)
     elif not isinstance(value, str) or value.lstrip().startswith(("[", "{")):
         return None
     return {"role": "assistant", "content": value}

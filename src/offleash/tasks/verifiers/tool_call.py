@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 from offleash.records.columns import structured
@@ -50,13 +51,16 @@ def _verdict(attempt: Attempt) -> Verdict:
     wanted, reply = calls_in_gold(attempt.problem.answer), _outside_reasoning(attempt)
     if wanted is None:
         return Verdict(None)
-    if (made := every_call(reply)) is None:
-        return Verdict(False, feedback="A tool call could not be read.")
     if not reply.strip():
         return Verdict(False, feedback="There was no reply.")
-    # A reply that was cut off may have been about to make another call.
-    fault = _fault(made, wanted) or attempt.truncated * "The reply was cut off."
-    return Verdict(not fault, _described(made), feedback=fault or None)
+    if (made := every_call(reply)) is not None:
+        with suppress(
+            RecursionError, ValueError
+        ):  # An argument may be nested too deeply, or be too long a number.
+            # A reply that was cut off may have been about to make another call.
+            fault = _fault(made, wanted) or attempt.truncated * "The reply was cut off."
+            return Verdict(not fault, _described(made), feedback=fault or None)
+    return Verdict(False, feedback="A tool call could not be read.")
 
 
 def _outside_reasoning(attempt: Attempt) -> str:
