@@ -40,6 +40,8 @@ def rows_of(golds, prompt="Question {}"):
         (rows_of([["2", "5"], "[1, 4]", {"answer": "72"}]), "math"),
         (rows_of([{"city": "Linz"}, "12", "13"]), "math"),
         (rows_of([CALL, json.dumps(CALL)]), "tool-call"),
+        (rows_of([CALL, [], []]), "tool-call"),
+        (rows_of([{"city": "Linz"}, "[]", "[]"]), "json"),
         (rows_of([{"numbers": [1, 2], "target": 3}]), "countdown"),
     ],
 )
@@ -165,3 +167,14 @@ def test_samples_without_prompts_are_each_a_problem():
         "is label"
         in offleash.grade([{"answer": each, "completion": each} for each in TOPICS * 3]).verifier_choice
     )
+
+
+def test_golds_that_are_messages_without_calls_are_not_tool_calls():
+    rows = [row | {"completion": "8"} for row in rows_of([[{"role": "assistant", "content": "7"}]] * 3)]
+    assert offleash.grade(rows).correct == 0
+
+
+def test_samples_of_one_question_with_other_tools_are_other_problems():
+    tools = [[{"name": name, "parameters": {"type": "object", "properties": {}}}] for name in "fg"]
+    rows = [{"prompt": "Go.", "tools": each, "correct": True} for each in tools]
+    assert offleash.audit(rows, rows).problems == 2

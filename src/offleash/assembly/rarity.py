@@ -101,7 +101,9 @@ def _log10_of_solutions(
     scorer = Learner(policy, temperature=base.setting("temperature") or 1.0)
     totals = {}
     for name, samples in problems.items():
-        prompt = prompter.render(Problem(name, samples.prompt or "", origin=samples.origin))
+        prompt = prompter.render(
+            Problem(name, samples.prompt or "", origin=samples.origin, tools=samples.tools)
+        )
         room = min(base.setting("max_new_tokens") or math.inf, (source.context or math.inf) - len(prompt.ids))
         encoded = ((text, prompter.encode_reply(text, prompt)) for text in samples.solutions or ())
         # Count only the sequences that the sampler could have generated and that decode to the graded text.

@@ -182,7 +182,7 @@ class SampleLayout:
             raise columns.missing("id or prompt", "--id-column")
         if self.grade is None and not can_grade:
             raise columns.missing("grade", "--correct-column")
-        extracted = [*_EXTRACTED_NAMES, *([["answers"]] if self.answer else [])]
+        extracted = [*_EXTRACTED_NAMES, *([["answers"]] if self.answer not in (None, "answers") else [])]
         self._extracted = columns.find(extracted[:1] if file.has_fixed_columns else extracted)
         self._truncated = columns.find([["truncated"], ["finish_reason"]])
         self._entropy = columns.find([["entropy"]])

@@ -238,6 +238,7 @@ class _Reader:
             columns,
             row.origin,
             solutions=solutions,
+            tools=layout.reader.question(row).tools if self._options.keep_solutions else (),
             may_be_trained_on=is_true(row.values.get("include_trained")),
             settings={name: row.values.get(name) for name in HOW_IT_WAS_ASKED},
             chance=chance if is_exact else None,
@@ -296,7 +297,7 @@ def _key(row: Row, layout: SampleLayout, benchmark: str | None, ids_by_prompt: d
         return scope, str(int(value) if isinstance(value, float) and value.is_integer() else value).strip()
     text = str(layout.reader.prompt_cells(row))
     if text not in ids_by_prompt:
-        ids_by_prompt[text] = problem_id(layout.prompt_of(row) or "")
+        ids_by_prompt[text] = problem_id(layout.prompt_of(row) or "", tools=layout.reader.question(row).tools)
     return scope, ids_by_prompt[text]
 
 

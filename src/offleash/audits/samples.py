@@ -4,7 +4,7 @@ Grades are counted over all samples. Texts are kept for a random few, so memory 
 """
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from random import Random
 from typing import Any, NamedTuple
@@ -66,6 +66,7 @@ class ProblemSamples:
     answer: Any
     columns: Mapping[str, Any]
     origin: str
+    tools: Sequence[Any] = ()
     graded: int = 0
     correct: int = 0
     unknown: int = 0

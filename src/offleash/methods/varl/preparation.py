@@ -77,7 +77,14 @@ def find_materials(settings: DiscriminatorSettings, setup: Setup) -> Materials:
                 "Each must be a whole reply, as the model would write it."
             )
     setup.file_digests["demonstrations"] = (
-        None if paired else digest([each.demonstration or "" for each in shown])
+        None
+        if paired
+        else digest(
+            [
+                (each.demonstration_is_composed and each.demonstration_cell) or each.demonstration or ""
+                for each in shown
+            ]
+        )
     )
     return Materials(
         _classifier(settings.discriminator or ("policy" if world else ENCODER), setup, settings),

@@ -29,7 +29,7 @@ class Code(Sandboxed):
         return Attempts(problem, self._sandbox, self.max_turns)
 
     def verifier_source(self, problem: Problem) -> str | None:
-        return suite_source(suite_of(problem.columns))
+        return suite_source(suite_of(problem.columns, problem.prompt))
 
 
 class Attempts(Episode):
@@ -51,7 +51,7 @@ class Attempts(Episode):
 
 
 def _posed(problem: Problem) -> Problem:
-    suite, prompt = suite_of(problem.columns), problem.prompt
+    suite, prompt = suite_of(problem.columns, problem.prompt), problem.prompt
     if isinstance(prompt, str) and suite:
         prompt = _question(prompt, suite)
     elif problem.was_text and suite:  # A system message or earlier turns precede the question.

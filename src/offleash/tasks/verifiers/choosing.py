@@ -15,7 +15,7 @@ from offleash.tasks.verifiers.tool_call import calls_in_gold
 from offleash.text.answers.golds import AnswerType, answer_type, gold_items
 from offleash.text.labels import LabelSet, label_key
 
-Kind = Literal["puzzles", "tool calls", "JSON", "text", "options", "numbers or formulas", "other"]
+Kind = Literal["puzzles", "tool calls", "no calls", "JSON", "text", "options", "numbers or formulas", "other"]
 
 _VERIFIERS = {"puzzles": "countdown", "tool calls": "tool-call", "JSON": "json"}
 _NEARLY_ALL = 0.9
@@ -60,6 +60,9 @@ def choose_verifier(problems: Iterable[Problem]) -> Choice:
             break  # A large file of maths need not be read twice.
     if not kinds:
         return Choice("math", "there are no golds")
+    # A gold that calls nothing says so only beside golds that do.
+    if without_calls := kinds.pop("no calls", 0):
+        kinds["tool calls" if kinds["tool calls"] else "JSON" if kinds["JSON"] else "other"] += without_calls
     [(kind, count)] = kinds.most_common(1)
     if kind in _VERIFIERS and count >= _NEARLY_ALL * len(seen):
         return Choice(_VERIFIERS[kind], f"its golds are {kind}")
@@ -86,8 +89,8 @@ def kind_of(problem: Problem) -> Kind:
         return "other"
     held = json_in_gold(problem.ground_truth if isinstance(problem.ground_truth, list) else gold)
     asks_for_json = held is not None and "json" in _text_of(problem).lower()
-    if calls_in_gold(gold) is not None and not (asks_for_json and not held):
-        return "tool calls"
+    if (calls := calls_in_gold(gold)) is not None and not (asks_for_json and not held):
+        return "tool calls" if calls or problem.tools else "no calls"
     if held is not None and (kind := _kind_of_json(held, asks_for_json)):
         return kind
     kinds = set(map(_kind_of_text, gold_items(gold)[0]))
