@@ -64,7 +64,7 @@ def _whole_number(value: Any) -> int:
 class CountdownVerifier(Verifier):
     """This verifier checks that the reply's expression uses the puzzle's numbers and equals its target."""
 
-    name, rules_version = "countdown", 2
+    name, rules_version = "countdown", 3
 
     def accepts(self, gold: Any) -> bool:
         return read_puzzle(gold) is not None

@@ -1,41 +1,59 @@
-"""This module grades answers by exact match."""
+"""Grading answers that are text."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any
 
+from offleash.tasks.golds import is_answer, passes_only_itself
 from offleash.tasks.verifiers.base import Attempt, Verdict, Verifier
-from offleash.text.answers import find_answer, gold_text, text_answer
 from offleash.text.answers.choices import gold_letters, options_in
-from offleash.text.answers.golds import AnswerType, gold_items
-from offleash.text.answers.notation import plain_punctuation, unwrapped
+from offleash.text.answers.extraction import find_answer, readings
+from offleash.text.answers.golds import AnswerType, gold_items, gold_text, is_sequence
+from offleash.text.answers.texts import same_text
+
+_LONGEST_STATED = 500
 
 
 class ExactVerifier(Verifier):
-    """An answer is correct if it equals the gold, apart from case, spacing and a final full stop."""
+    """An answer is correct if it has the words and symbols of the gold, or of one of its aliases, in their order."""
 
-    name, rules_version = "exact", 2
+    name, rules_version = "exact", 3
 
     def accepts(self, gold: Any) -> bool:
-        return bool(gold_items(gold)[0])
+        return is_answer(gold) and any(map(_is_gradable, gold_items(gold)[0]))
 
     def verify(self, attempts: Sequence[Attempt]) -> list[Verdict]:
-        return [_verdict(attempt) for attempt in attempts]
+        return [
+            _compare(
+                each.reply, _spellings(each.problem.answer, each.question), each.truncated, each.question
+            )
+            for each in attempts
+        ]
 
 
-def _verdict(attempt: Attempt) -> Verdict:
-    gold, question = attempt.problem.answer, attempt.question
-    spellings, _ = gold_items(gold)
-    letters = gold_letters(spellings[0], question) if len(spellings) == 1 else None
+def _spellings(gold: Any, question: str) -> list[str]:
+    items, _ = gold_items(gold)
+    if is_sequence(gold, question):
+        return [", ".join(items), f"[{', '.join(items)}]", str(gold)]
+    # Text that looks like a list may be meant literally.
+    return list(dict.fromkeys([*items, gold_text(gold)])) if isinstance(gold, str) else items
+
+
+def _compare(reply: str, golds: Sequence[str], truncated: bool, question: str) -> Verdict:
+    letters = gold_letters(golds[0], question) if golds else None
     if letters and letters[-1] in options_in(question):
-        chosen = find_answer(attempt.reply, AnswerType.LETTERS, attempt.truncated, question)
+        chosen = find_answer(reply, AnswerType.LETTERS, truncated, question)
         return Verdict(chosen == letters, chosen)
-    if isinstance(gold, str):
-        spellings.append(gold_text(gold))  # Text that looks like a list may be meant literally.
-    answer = text_answer(attempt.reply, attempt.truncated, question)
-    return Verdict(answer is not None and _plain(answer) in map(_plain, spellings), answer)
+    is_yes_or_no = all(gold.lower() in ("yes", "no", "true", "false") for gold in golds)
+    found = readings(reply, AnswerType.YES_OR_NO if is_yes_or_no else AnswerType.WORDS, truncated, question)
+    right = [reading for reading in found if any(same_text(gold, reading) for gold in golds)]
+    *_, answer = None, *(right or found)
+    return Verdict(bool(right), answer)
 
 
-def _plain(text: str) -> str:
-    return (
-        " ".join(unwrapped(plain_punctuation(text)).casefold().split()).removesuffix(".").removesuffix("。")
+@lru_cache(maxsize=4096)
+def _is_gradable(gold: str) -> bool:
+    # No reply states a long text after "The answer is".
+    return len(gold) > _LONGEST_STATED or passes_only_itself(
+        gold, lambda reply: _compare(reply, [gold], False, "").correct
     )

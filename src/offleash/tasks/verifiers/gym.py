@@ -11,7 +11,7 @@ from offleash.text.answers import text_answer
 class GymVerifier(Verifier):
     """Only a full score is correct, since the scorers give partial credit, even for a substring."""
 
-    rules_version = 2
+    rules_version = 3
 
     def __init__(self, task: str) -> None:
         self.name = f"gym:{task}"

@@ -29,6 +29,8 @@ _EULER = re.compile(r"(?<![A-Za-z\\])e(?![A-Za-z])")
 _PLAIN_NAME = re.compile(
     r"(?<![\\A-Za-z])(?:np\.|math\.)?(pi|(?:arc)?(?:sin|cos|tan)|log|ln|exp)(?![A-Za-z])"
 )
+# The parser drops primes and transposes. As powers of symbols, they count.
+_PRIMES, _TRANSPOSE = re.compile("'+"), re.compile(r"\^T")
 _INEQUALITY = re.compile(r"[<>]|\\[lg]eq")
 
 
@@ -53,6 +55,7 @@ def _parse(formula: str) -> Any:
     if condition := _SET_BUILDER.fullmatch(formula):
         formula = condition[1]
     formula = _PLAIN_NAME.sub(r"\\\1 ", formula).replace("infinity", r"\infty")
+    formula = _PRIMES.sub(lambda primes: rf"^{{{len(primes[0])} \xi}}", _TRANSPOSE.sub(r"^{\\chi}", formula))
     try:
         return latex2sympy(
             formula,

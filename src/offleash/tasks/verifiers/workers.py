@@ -30,14 +30,14 @@ class Workers:
             return []
         threads = ThreadPoolExecutor(len(self._workers))
         try:
-            return list(threads.map(self._compare_one, pairs))
+            return list(threads.map(self.compare_one, *zip(*pairs, strict=True)))
         finally:
             threads.shutdown(cancel_futures=True)
 
-    def _compare_one(self, pair: tuple[str, str]) -> bool | None:
+    def compare_one(self, gold: str, answer: str) -> bool | None:
         worker = self._idle.get()
         try:
-            return worker.compare(pair)
+            return worker.compare((gold, answer))
         finally:
             self._idle.put(worker)
 

@@ -1,6 +1,7 @@
 """This package extracts the answer from a reply, and compares it with the gold answer.
 
-`extraction` says where an answer is looked for, and `equality` says when two answers are the same.
+`golds` gives the gold's type, `extraction` says where an answer is looked for,
+and `equality` says when two answers are the same.
 """
 
 from offleash.text.answers.extraction import find_answer, math_answer, text_answer

@@ -1,12 +1,19 @@
-"""This module compares an answer with the gold where that needs no algebra, or math-verify would err."""
+"""Comparing an answer with the gold by the gold's type. Only formulas reach algebra, and only one at a time."""
 
 import re
+from collections.abc import Callable, Iterable
+from string import ascii_uppercase
 
-from offleash.text.answers.choices import gold_letters
-from offleash.text.answers.equations import is_list
-from offleash.text.answers.golds import WORDS
+from offleash.text.answers.equations import solved_value, split_modulus
+from offleash.text.answers.golds import is_code, is_formula
+from offleash.text.answers.lists import Items, is_list, items_in, order_counts
 from offleash.text.answers.notation import SCALES, unwrapped, without_spaces
 from offleash.text.answers.numbers import Number, read_number
+from offleash.text.answers.texts import same_text
+from offleash.text.answers.units import lacks_a_word, split_unit, units_agree, without_unit
+
+Algebra = Callable[[str, str], bool | None]
+"""Says whether a gold and an answer are equal formulas, or None if it cannot tell."""
 
 _CLOCK = re.compile(r"0?(\d{1,2})(?::(\d\d))? ?(?:\(?([ap])\.? ?m\.?\)?)?", re.IGNORECASE)
 _IN_BASE = re.compile(r"\(?(-?[\dA-F.]+)\)?(?: ?_\{? ?(\d+) ?\}?| \(?(?:in )?base[- ](\d+)\)?)")
@@ -15,35 +22,99 @@ _BASE_NAME = re.compile(rf"\b(?:{'|'.join(_BASES)})\b")
 _SPEAKS_OF_BASES = re.compile(r"\bbase\b|binary|octal|ternary|hexadecimal|进制|\d_\{?\d", re.IGNORECASE)
 _SCALED = re.compile(r"(-?[\d.,]+)e(\d{1,2})(?!\d)")  # `tidy` writes "4 million" as 4e6.
 _UNEVALUATED = re.compile(r"[-( ]*[\d.,]+(?:[ ()]*(?:[-+*x]|\\times|\\cdot|\\div)[ (]*-?[\d.,]+)+[) ]*")
+_GREATER = re.compile(r"(>|\\geq)")
+# With one of these, the items of a list are not its values.
+_RANGE = re.compile(r"[<>]|\\(?:[lgn]eq|pm|mp|in)(?![a-z])")
 
 
-def plainly_equal(gold: str, answer: str, question: str = "") -> bool | None:
-    """Compare a tidied gold and answer. Return None where it takes algebra to tell."""
-    if not answer:
-        return False
+def equal(gold: str, answer: str, question: str, algebra: Algebra) -> bool | None:
+    """Compare a tidied gold and answer. Return None if that depends on what `algebra` cannot tell."""
     gold_number, number = read_number(gold), read_number(answer)
-    if gold_number and number and not _differ_in_half_of_day(gold_number, number):
-        return gold_number.matches(number) or _same_in_scale(gold_number, answer, question)
-    if letters := gold_letters(gold, question):
-        return answer == letters
-    for compare in (_same_time, _same_words):
-        if (same := compare(unwrapped(gold), unwrapped(answer))) is not None:
-            return same
+    if gold_number and number:
+        is_same = gold_number.matches(number) or _same_in_scale(gold_number, answer, question)
+        return is_same and not lacks_a_word(gold_number.unit, number.unit)
+    if not answer or answer == gold:
+        return bool(answer)
+    if (same := _same_time(unwrapped(gold), unwrapped(answer))) is not None:
+        return same
     if (same := _same_digits_in_base(gold, answer, question)) is not None:
         return same
-    if without_spaces(gold) == without_spaces(answer) and not (gold_number and ", " in answer):
+    if not gold_number and not is_formula(gold, question):
+        return same_text(_spelled_out(gold), _spelled_out(answer))
+    if is_copy(gold, answer):
         return True
+    golds, answers = items_in(gold), items_in(answer)
+    if len(golds.items) > 1 and len(answers.items) > 1 and not _RANGE.search(gold + answer):
+        return _same_items(golds, answers, question, algebra)
+    return _same_formula(gold, answer, question, algebra)
+
+
+def is_copy(gold: str, answer: str) -> bool:
+    """Return whether the two differ only in spacing. Spaces do make a list of the number 1,250."""
+    return without_spaces(gold) == without_spaces(answer) and not (", " in answer and read_number(gold))
+
+
+def _same_items(gold: Items, answer: Items, question: str, algebra: Algebra) -> bool | None:
+    # Without its brackets, a pair is no closed interval.
+    needs_brackets = len(gold.items) == 2 and gold.brackets not in ("()", "{}")
+    if gold.brackets not in ("", answer.brackets) and (answer.brackets or needs_brackets):
+        return False
+    if len(gold.items) != len(answer.items):
+        return False
+
+    def same(one: str, other: str) -> bool | None:
+        return equal(one, other if "=" in one else solved_value(other), question, algebra)
+
+    if order_counts(gold, answer, question):
+        return _all(map(same, gold.as_tuple(), answer.as_tuple()))
+    table = [[same(one, other) for other in answer.items] for one in gold.items]
+    return _all(map(_any, (*table, *zip(*table, strict=True))))
+
+
+def _same_formula(gold: str, answer: str, question: str, algebra: Algebra) -> bool | None:
+    if (congruence := split_modulus(gold))[1]:
+        others = split_modulus(answer)
+        return _all(
+            equal(one, other, question, algebra) for one, other in zip(congruence, others, strict=True)
+        )
+    if "=" not in answer and (value := solved_value(gold, question)) != gold:
+        return equal(value, answer, question, algebra)
     # An equation that gave a value would have been reduced to it, so this one is unsolved.
     if "=" in answer and "=" not in gold and not is_list(answer) and "|" not in answer:
         return False
     # Restating "37 + 48" does not answer it.
-    if gold_number and not number and _UNEVALUATED.fullmatch(answer):
+    if read_number(gold) and _UNEVALUATED.fullmatch(answer):
         return False
-    return None
+    units = split_unit(gold)[1], split_unit(answer)[1]
+    gold, answer = without_unit(gold, answer), without_unit(answer, gold)
+    if lacks_a_word(*units) or not units_agree(*units) or (is_code(answer) and not answer.isalpha()):
+        return False
+    gold, answer = _ascending(gold), _ascending(answer)
+    return is_copy(gold, answer) or algebra(gold, answer)
 
 
-def _differ_in_half_of_day(first: Number, second: Number) -> bool:
-    return {first.unit, second.unit} == {"am", "pm"}
+def _any(results: Iterable[bool | None]) -> bool | None:
+    """Return True if one result is, and otherwise None if one is unknown."""
+    return min(results, key=(True, None, False).index, default=False)
+
+
+def _all(results: Iterable[bool | None]) -> bool | None:
+    return min(results, key=(False, None, True).index)
+
+
+def _ascending(formula: str) -> str:
+    """Write the chain `a > c > b` as `b < c < a`."""
+    if len(_GREATER.findall(formula)) < 2 or is_list(formula) or re.search(r"<|\\leq", formula):
+        return formula
+    return " ".join(
+        {">": "<", r"\geq": r"\leq"}.get(part, part.strip()) for part in reversed(_GREATER.split(formula))
+    )
+
+
+def _spelled_out(text: str) -> str:
+    """Write H_{2}O as H2O, and the order CAB as C A B."""
+    text = re.sub(r" ?_\{?(\d+)\}? ?", r"\1", unwrapped(text))
+    return " ".join(text) if ascii_uppercase.startswith("".join(sorted(text))) else text
 
 
 def _same_in_scale(gold: Number, answer: str, question: str) -> bool:
@@ -68,20 +139,6 @@ def _same_time(gold: str, answer: str) -> bool | None:
         return len(as_ratios) == 1
     halves_of_day = {clock[3].lower() for clock in (first, second) if clock[3]}
     return (first[1], first[2] or "00") == (second[1], second[2] or "00") and len(halves_of_day) < 2
-
-
-def _same_words(gold: str, answer: str) -> bool | None:
-    """Compare words, or return None for anything else. As products of variables, "on" would equal "no"."""
-    gold_words, words = WORDS.fullmatch(gold), WORDS.fullmatch(answer)
-    if not (gold_words and words):
-        return None
-    first, second = (re.sub(r"^(?:the|an?) |,", "", each[1].casefold()) for each in (gold_words, words))
-    if not re.search("[aeiouy ]|[^a-z]", first):
-        return gold_words[1] == words[1] or None  # The letter case of mgh or nRT matters.
-    if first == second or (gold.isupper() and first == second.replace(" ", "")):
-        return True
-    # Letters without a vowel, such as xy or mgh, are a product.
-    return None if not re.search("[aeiou ]|[^a-z]", first) or first in ("ab", "abc") else False
 
 
 def _base_in_figures(name: re.Match[str]) -> str:

@@ -2,18 +2,16 @@
 
 import re
 
+from offleash.text.answers.lists import is_list
 from offleash.text.answers.notation import tidy, without_spaces
 from offleash.text.answers.units import split_unit
 
 _APPROXIMATELY = (r"\approx", r"\simeq")
 _EQUALS = re.compile(r"(=|\\approx|\\simeq|\\equiv)")
-_MODULUS = re.compile(r"\\pmod ?(?:\{\d+\}|\d+)$")
+_MODULUS = re.compile(r"\\pmod\{(.+)\}$")
 _INEQUALITY = re.compile(r"[<>]|\\(?:leq|geq|neq|notin)(?![a-z])")
 _NEXT_STEP = re.compile(
     r"\\(?:Rightarrow|Longrightarrow|rightarrow|implies|iff|therefore)(?![a-z])|[⇒→⟹∴]|=>|->"
-)
-_BRACKET_OR_SEPARATOR = re.compile(
-    r"[(\[{]|[)\]}]|,(?!\d{3}(?!\d))|;|\\text\{ ?(?:and|or) ?\}|\b(?:and|or)\b"
 )
 # The letters in these matches are not variables.
 _LABELS = re.compile(
@@ -28,17 +26,12 @@ _ASKED_VARIABLE = re.compile(r"(?:[Ss]olve for|[Ff]ind|value of|[Ww]hat is) \$?(
 _CALL = re.compile(r"(?:[A-Za-z]|\\[A-Za-z]+)(?:\^\{-1\}|'+|_\{?\w+\}?)?\([^()]*\)")
 
 
-def is_list(tidied: str) -> bool:
-    """Return whether a comma, an "and" or an "or" stands outside all brackets."""
-    depth = 0
-    for token in _BRACKET_OR_SEPARATOR.findall(tidied):
-        if token in "([{":
-            depth += 1
-        elif token in ")]}":
-            depth -= 1
-        elif depth <= 0:
-            return True
-    return False
+def split_modulus(tidied: str) -> tuple[str, str]:
+    """Split `n \\equiv 2 \\pmod{5}` into `n = 2` and `5`. A formula without a modulus is left as it is."""
+    modulus = _MODULUS.search(tidied)
+    return (
+        (tidied[: modulus.start()].replace("\\equiv", "=").strip(), modulus[1]) if modulus else (tidied, "")
+    )
 
 
 def solved_value(formula: str, question: str = "", exact: bool = False) -> str:
@@ -48,7 +41,7 @@ def solved_value(formula: str, question: str = "", exact: bool = False) -> str:
     """
     if formula.isascii() and not _EQUALS.search(formula):
         return formula
-    equation = _MODULUS.sub("", _last_step(tidy(formula)))
+    equation = split_modulus(_last_step(tidy(formula)))[0]
     parts = [part.strip() for part in _EQUALS.split(equation)]
     if len(parts) == 1 or _INEQUALITY.search(equation) or is_list(equation):
         return formula

@@ -1,4 +1,4 @@
-"""This module parses a gold answer: the answer in it, its aliases and its type."""
+"""Reading a gold: the answer in it, its aliases and its type."""
 
 import re
 from collections.abc import Mapping
@@ -7,15 +7,32 @@ from typing import Any
 
 from offleash.records.columns import structured
 from offleash.text.answers.choices import gold_letters
-from offleash.text.answers.notation import plain_punctuation
+from offleash.text.answers.lists import asks_for_order
+from offleash.text.answers.notation import plain_punctuation, tidy, unwrapped
 from offleash.text.answers.numbers import read_number
 from offleash.text.answers.sentences import Context, leading_value
 from offleash.text.answers.statements import Form, statements_in
+from offleash.text.answers.units import lacks_a_word, split_unit
+from offleash.text.answers.values import FUNCTIONS
 from offleash.text.reasoning import reply_of
 
-WORDS = re.compile(
-    r"\(?((?:[^\W\d_]{2,}|[\u4e00-\u9fff]|[^\W\d_](?= ))(?:(?:[ '’]|, |-(?=\w{3}))[^\W\d_]+)*)\)?"
+_MATHS_NAME = re.compile(rf"(?<![A-Za-z])(?:{FUNCTIONS}|sinh|cosh|tanh|abs|and|or|for|all)(?![A-Za-z])")
+_MATHS_SIGN = re.compile(r"[=^<>\\]|[\w)] ?[+*] ?[\w(]")
+_WORD = re.compile(
+    r"(?<![A-Za-z\d])(?!abc)(?=[A-Za-z]*[aeiouAEIOU])[A-Za-z]{3}|[A-Za-z][.&@]"
+    r"|[^\W\d_a-zA-Z\u0370-\u03ff]"  # Variables are Latin or Greek.
 )
+# Algebra would multiply or subtract the parts of these.
+_CODE = re.compile(
+    r"""
+      \d([-/.])\d+\1\d | ^\d+(?:[ ]?-[ ]?\d+)+$ | (?<![\d.])0\d+/ | /0\d       # 2019-05-08, 3-1, 03/06
+    | \d[ ]-?\d++(?!/) | /\d+[ ]\d                                             # 4 1 7, but not 1 1/2
+    | [A-Za-z](?<!\d[eE])\d | ^[A-Z]{2,}-\d                                    # NO2, e4, AB-12
+    | ^(?:\(?[A-Z][a-z]?\)?(?:[ ]?_\{?\d+\}?[ ]?)?){2,}+$                      # H_2O, NaCl
+    """,
+    re.VERBOSE,
+)
+_ATOMS = re.compile(r"(?<!\\)[A-Z][a-z]?(?<!\dE)\d")  # 2H2 + O2
 _ALIAS_FIELDS = ("target", "targets", "answer", "answers", "value", "aliases", "text", "ground_truth")
 
 
@@ -30,6 +47,7 @@ class AnswerType(Enum):
     LETTERS = auto()
     YES_OR_NO = auto()
     WORDS = auto()
+    """The gold is any other text, such as a name, a date, a code or a row of brackets."""
 
 
 def answer_type(tidied: str, question: str = "") -> AnswerType:
@@ -39,20 +57,54 @@ def answer_type(tidied: str, question: str = "") -> AnswerType:
         return AnswerType.LETTERS
     if tidied.lower() in ("yes", "no", "true", "false"):
         return AnswerType.YES_OR_NO
-    if WORDS.fullmatch(tidied):
+    if not is_formula(tidied, question):
         return AnswerType.WORDS
-    return AnswerType.EQUATION if "=" in tidied else AnswerType.EXPRESSION
+    return AnswerType.EQUATION if "=" in tidied or "\\pmod" in tidied else AnswerType.EXPRESSION
+
+
+def is_formula(tidied: str, question: str = "") -> bool:
+    """Return whether algebra may compare this gold. It would take "on" for "no", as products of o and n."""
+    text = unwrapped(split_unit(tidied)[0])
+    if re.fullmatch(r"[A-Za-z][A-Za-z ,]+", text) and not _MATHS_NAME.fullmatch(text.split()[0]):
+        return _is_product(text, question)
+    if not re.search(r"\w", re.sub(r"\\(?:[lgn]eq|times|div|cdot)", "", text)):
+        return False
+    return not is_code(text) and bool(_MATHS_SIGN.search(text) or not _WORD.search(_MATHS_NAME.sub("", text)))
+
+
+def is_code(tidied: str) -> bool:
+    """Return whether this only looks like arithmetic, as a date, a row of numbers or a chemical formula does."""
+    if _MATHS_SIGN.search(tidied):
+        return "=" not in tidied and _ATOMS.search(tidied) is not None
+    return _CODE.search(_MATHS_NAME.sub("(", tidied)) is not None
+
+
+def _is_product(letters: str, question: str) -> bool:
+    """Return whether a few letters are variables, as mgh and nRT are, unless the question lacks them."""
+    if not re.fullmatch(r"abc?|(?=[a-z])[^aeiou ,]{2,3}", letters):
+        return False
+    return not question or set(letters) <= set(re.findall(r"\b[A-Za-z]\b", question))
+
+
+def is_sequence(gold: Any, question: str) -> bool:
+    """Return whether a list holds an answer's parts and not its aliases: numbers, or words to be sorted."""
+    held = structured(gold)
+    if not isinstance(held, list | tuple) or len(held) < 2:
+        return False
+    if all(isinstance(item, str) for item in held):
+        return asks_for_order(question) and all(item in question for item in held)
+    return all(isinstance(item, int | list) for item in held)
 
 
 def gold_text(gold: Any) -> str:
     """Return the answer in a gold, which may be a worked solution that states it as a reply would."""
-    text = "" if gold is None else str(gold).strip()
+    text = "" if gold is None else reply_of(str(gold)).strip()
     _, hashes, last = text.rpartition("####")
     if hashes and "\\boxed" not in last and not last.endswith(">"):
         return last.strip()
     if text.isdecimal() or len(text) < len("答:5"):
         return text
-    statements = statements_in(plain_punctuation(reply_of(text)))
+    statements = statements_in(plain_punctuation(text))
     # A solution's box is its answer, whatever remarks follow it.
     statement = next(
         (each for each in statements if each.form is Form.BOX), statements[0] if statements else None
@@ -61,6 +113,10 @@ def gold_text(gold: Any) -> str:
         return text
     if statement.form in (Form.BOX, Form.FIELD):
         return statement.text
+    # A unit is left out, but the "decrease" of "15% decrease" is none.
+    worded = leading_value(statement.text, Context(units=True))
+    if worded and lacks_a_word(split_unit(tidy(worded))[1], ""):
+        return worded
     return leading_value(statement.text, Context()) or statement.text
 
 

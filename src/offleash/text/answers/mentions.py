@@ -8,9 +8,10 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from offleash.text.answers.choices import gold_letters, option_letter, options_in
-from offleash.text.answers.equations import is_list, solved_value
+from offleash.text.answers.equations import solved_value
+from offleash.text.answers.lists import is_list
 from offleash.text.answers.notation import as_latex, plain_punctuation, tidy, unwrapped
-from offleash.text.answers.numbers import Number, read_number
+from offleash.text.answers.numbers import SPELLED, Number, read_number, spelled_value
 
 _DECIMAL = r"(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|\.\d+"
 _NUMBERS = [
@@ -22,16 +23,6 @@ _NUMBERS = [
         r"\d+ \d+ ?/ ?\d+|\d+ ?\\frac ?(?:\{\d+\}|\d) ?(?:\{\d+\}|\d)",
     )
 ]
-_UNITS = (
-    "zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen fifteen sixteen seventeen "
-    "eighteen nineteen"
-)
-_TENS = "twenty thirty forty fifty sixty seventy eighty ninety"
-_VALUES = {
-    **{word: value for value, word in enumerate(_UNITS.split())},
-    **{word: 10 * value for value, word in enumerate(_TENS.split(), 2)},
-}
-_SPELLED = re.compile(rf"\b(?:({_TENS.replace(' ', '|')})[- ])?({'|'.join(_VALUES)})\b")
 _SYMBOL = re.compile(r"\\?[A-Za-z]+|[^\s{}]")
 _FORMULA = re.compile(r"\$\$(.+?)\$\$|(?<!\\)\$(.+?)\$|\\\[(.+?)\\\]|\\\((.+?)\\\)|\*\}(.+?)\\end", re.DOTALL)
 _BETWEEN_SIDES = re.compile(r"&?=|\\approx|\\\\")
@@ -80,5 +71,4 @@ def _numbers_in(text: str) -> Iterator[Number]:
     # Tidying finds the 1000 in "1{,}000", and would lose the 18 in "18 100".
     for form in (as_latex(plain_punctuation(text)), tidy(text)):
         yield from filter(None, (read_number(each) for pattern in _NUMBERS for each in pattern.findall(form)))
-    for tens, rest in _SPELLED.findall(text.lower()):
-        yield from filter(None, [read_number(str(_VALUES.get(tens, 0) + _VALUES[rest]))])
+    yield from filter(None, map(read_number, map(spelled_value, SPELLED.finditer(text))))

@@ -25,6 +25,10 @@ _SYMBOLS = str.maketrans(
         "⁄": "/",
         "±": r" \pm ",
         "≈": r" \approx ",
+        "≡": r" \equiv ",
+        "′": "'",
+        "″": "''",
+        "ᵀ": "^T",
         "≠": r" \neq ",
         "≤": r" \leq ",
         "⩽": r" \leq ",
@@ -58,6 +62,10 @@ def _root(found: re.Match[str]) -> str:
     return _ROOTS[found[1]] + (f"{{{found[2] or found[3]}}}" if found[2] or found[3] else "")
 
 
+def _modulus(found: re.Match[str]) -> str:
+    return rf" \pmod{{{found[2] or found[3]}}}"
+
+
 def _repeating_decimal(found: re.Match[str]) -> str:
     whole, fixed, *periods = found.groups("")
     period = re.sub(r"\D", "", "".join(periods))
@@ -78,6 +86,9 @@ _SPOKEN = _rules(
     (r"(?<=\d) and a half\b", " 1/2"),
     (r"(?<![\d.])(\d{1,30})分之(\d{1,30})", r"\2/\1"),
     (r"(?<=\d\.)(\d) (?:repeating|recurring)\b", r"\\overline{\1}"),
+)
+_MODULUS = re.compile(
+    r"(\( ?)?(?:\\[pb]?mod|\bmod(?:ulo)?)(?![a-z]) *(?:\{((?:[^{}]|\{\w+\})+)\}|([\w^]+))(?(1) ?\))"
 )
 _FONT = r"\\(?:text(?:bf|it|rm|normal|sf|tt)?|math(?:bf|rm|it|sf)|mbox|operatorname(?= ?\{[a-z]+\}$))"
 _AMOUNT = r"((?:^|=|\\approx) ?-?[\d.,]++(?: *\\times +10\^\{?-?\d+\}?)?) *"
@@ -101,6 +112,10 @@ _TIDYING = _rules(
     (r"<=|\\le(?:qslant)?(?![a-z])", r"\\leq "),
     (r">=|\\ge(?:qslant)?(?![a-z])", r"\\geq "),
     (r"(?<=[A-Za-z )}])!=|=/=|\\ne(?![a-z])|\\not ?=", r"\\neq "),
+    (r"\\text\{([ (]*mod\b[^{}]*)\}", r" \1"),
+    (_MODULUS.pattern, _modulus),
+    (r"\^ ?(?:\\prime|\{(?: ?\\prime)+ ?\})", lambda primes: "'" * primes[0].count("prime")),
+    (r"\^ ?(\{)? ?(?:T|\\top|\\intercal|\\text\{T\})(?(1) ?\})", "^T"),
     (r"\\varnothing", r"\\emptyset"),
     (r"^ ?\\(?:sim|approx)(?![a-z])", ""),
     # These units are written with symbols, which would be read as variables.
@@ -148,6 +163,11 @@ def in_figures(prose: str) -> str:
     return prose
 
 
+def in_symbols(prose: str) -> str:
+    """Rewrite the words that are part of a formula, as in "in base 3" and "(mod 5)", in symbols."""
+    return _MODULUS.sub(_modulus, re.sub(r"(?<=\d) (?:in )?base[- ](\d+)", r"_{\1}", prose))
+
+
 @lru_cache(maxsize=4096)
 def tidy(answer: str) -> str:
     """Return the answer without delimiters, fonts, spacing commands, currency and degree signs."""
@@ -166,4 +186,4 @@ def without_spaces(tidied: str) -> str:
 
 def unwrapped(latex: str) -> str:
     """Return the text with the content of each `\\text{…}` in place of the command."""
-    return " ".join(re.sub(r"\\text\{([^{}]*)\}", r" \1 ", latex).split())
+    return " ".join(re.sub(rf"{_FONT}\{{([^{{}}]*)\}}", r" \1 ", latex).split())

@@ -5,15 +5,28 @@ from dataclasses import dataclass
 from fractions import Fraction
 from functools import lru_cache
 
-from offleash.text.answers.units import same_measure, split_unit
+from offleash.text.answers.units import split_unit, units_agree
 
 _DECIMAL = re.compile(
     r"(?P<digits>(?:[1-9]\d{0,2}(?:,\d{3})+|\d+|(?=\.\d))(?:\.(?P<places>\d*))?)"
     r"(?:[eE](?P<e>[-+]?\d{1,3})| ?(?:\\times|\\cdot|[x*]) ?10 ?\^ ?[{(]? ?(?P<power>[-+]?\d{1,3}) ?[})]?)?"
 )
 _POWER_OF_TEN = re.compile(r"10 ?\^ ?(\{ ?-?\d{1,3} ?\}|\(-?\d{1,3}\)|-?\d{1,3})")
+# With a leading zero, 03/06 is a date.
 _FRACTION = re.compile(
-    r"(?:(\d+) )?(\d+) ?/ ?(\d+)|(?:(\d+) ?)?\\frac ?(?:\{(-?\d+)\}|(\d)) ?(?:\{(\d+)\}|(\d))"
+    r"(?:(\d+) )?(?!0\d)(\d+) ?/ ?(?!0\d)(\d+)|(?:(\d+) ?)?\\frac ?(?:\{(-?\d+)\}|(\d)) ?(?:\{(\d+)\}|(\d))"
+)
+_ONES = (
+    "zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen fifteen sixteen seventeen "
+    "eighteen nineteen"
+)
+_TENS = "twenty thirty forty fifty sixty seventy eighty ninety"
+_SPELLED_VALUES = {
+    **{word: value for value, word in enumerate(_ONES.split())},
+    **{word: 10 * value for value, word in enumerate(_TENS.split(), 2)},
+}
+SPELLED = re.compile(
+    rf"\b(?:({_TENS.replace(' ', '|')})[- ])?({'|'.join(_SPELLED_VALUES)})\b", re.IGNORECASE | re.ASCII
 )
 _SIGNIFICANT_DIGITS, _LONG_DECIMAL_PLACES, _DIGITS_OF_A_FLOAT = 6, 5, 15
 _LONGEST_NUMBER = 1000
@@ -30,7 +43,7 @@ class Number:
     unit: str = ""
 
     def matches(self, other: "Number") -> bool:
-        if self.unit and other.unit and not same_measure(self.unit, other.unit):
+        if not units_agree(self.unit, other.unit):
             return False
         if self.percent != other.percent:
             with_sign, without = (self, other) if self.percent else (other, self)
@@ -48,6 +61,11 @@ class Number:
             return abs(self.value - other.value) <= abs(self.value) * Fraction(10) ** (1 - _DIGITS_OF_A_FLOAT)
         is_long = other.places is None or self.places >= _LONG_DECIMAL_PLACES
         return is_long and digits >= _SIGNIFICANT_DIGITS and round(other.value, self.places) == self.value
+
+
+def spelled_value(spelled: re.Match[str]) -> str:
+    """Return the digits of a match of `SPELLED`."""
+    return str(sum(_SPELLED_VALUES[word.lower()] for word in spelled.groups() if word))
 
 
 @lru_cache(maxsize=4096)

@@ -1,4 +1,4 @@
-"""These patterns match words that disqualify a number: they deny it, make it a bound, or operate on it."""
+"""Words that disqualify an answer: they deny it, take it back, make it a bound, or operate on it."""
 
 import re
 
@@ -8,6 +8,21 @@ _OPERATION = (
     r"|(?:third|fourth|fifth|sixth|seventh|eighth|ninth|tenth|hundredth|thousandth)s"
 )
 
+RETRACTION = re.compile(
+    r"\b(?:wait|actually|oops|sorry|correction|mistake|scratch that|on second thoughts?)\b", re.IGNORECASE
+)
+NO_ANSWER = re.compile(
+    r"""\D*?(?:\b(?:
+        (?: none | nothing | neither | n/a | dne | empty | impossible | infinite(?:ly)? | insufficient | non-?existent
+          | un(?:defined|known|clear|sure|certain|able|\w+[ai]ble|determined|bounded)
+          | (?:contradict|diverge|indetermin|inconsist)\w+
+        ) (?=[ ]?(?:[^\w ]|$) | [ ](?:to|for|because|since|as|when|if|without|from|many|set|data|info\w*|of\D*$)\b)
+      | no[ ](?:\w+[ ])?(?:solution|answer|value|number|way|idea|such|one|option)s?
+      | (?:not|\w+n['’]t|cannot) (?:[ ]\w+)?[ ]
+        (?:defined|possible|real|finite|determin\w+|known?|exist|enough|sure|tell|say|found|find|solved?|given|listed)
+    )\b|无解|无法|不存在)""",
+    re.IGNORECASE | re.VERBOSE,
+)
 BEFORE_A_VALUE = re.compile(
     r"""(?:
         (?:\bnot|n['’]t|\bnever|\bcannot|\bno[ ]longer) (?:[ ]be|[ ]equal(?:[ ]to)?)?                # denied

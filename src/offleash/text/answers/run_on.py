@@ -1,7 +1,7 @@
-"""This module cuts a reply off where it runs on past an end token, or into a question that it makes up."""
+"""Cutting a reply down to its answer to the question asked: not to the prompt's examples, nor to one it makes up."""
 
 import re
-from itertools import islice
+from itertools import islice, pairwise, takewhile
 
 from offleash.text.answers.statements import statements_in
 from offleash.text.reasoning import END_TOKENS
@@ -26,6 +26,9 @@ _UNLABELLED = re.compile(
     re.MULTILINE,
 )
 _OWN_THOUGHT = re.compile(r"\b(?:I|[Ww]e|[Ww]ait|[Hh]mm|[Bb]ut|[Ll]et|[Nn]ow|[Ss]o|[Cc]heck|[Aa]ctually)\b")
+_ANSWERED = re.compile(
+    r"(?i:\b(?:answer|output|solution|response)|\bA|答案?)\**(?::| is)\W*\w|####|\\boxed\{\w"
+)
 _NUMBER, _WORD = re.compile(r"\d+"), re.compile(r"[a-z]{3,}|[\u4e00-\u9fff]")
 _LONGEST_QUESTION, _MOST_TRIED = 600, 20
 _SHARE_OF_A_RESTATEMENT = 0.7
@@ -38,10 +41,35 @@ def own_reply(reply: str, question: str = "") -> str:
         end = _END.search(reply, start + 1)
         reply = reply[: end.start()] if end else reply
     if "?" in reply or ":" in reply or "[" in reply or "#" in reply:
+        if _LABEL.search(reply):
+            reply, question = _without_examples(reply, question)
         reply = reply[: _labelled_question(reply, question)]
     if "?" in reply:
         reply = reply[: _unlabelled_question(reply, question)]
     return reply
+
+
+def _without_examples(reply: str, prompt: str) -> tuple[str, str]:
+    """Remove the prompt's worked examples from the prompt, and from a reply that goes through them again."""
+    *earlier, (_, asked) = _blocks(prompt)
+    examples = [text for _, text in earlier if _ANSWERED.search(text)]
+    if not examples:
+        return reply, prompt
+    kept = []
+    for label, text in _blocks(reply):
+        closest = max(asked, *examples, key=lambda known: sum(takewhile(bool, map(str.__eq__, known, text))))
+        if label and closest is not asked and text.startswith(closest.partition("\n")[0].rstrip()):
+            answer = _ANSWERED.search(text)
+            kept.append(text[answer.end() :].partition("\n\n")[2] if answer else "")
+        else:
+            kept.append(f"{label} {text}")
+    return "".join(kept), asked
+
+
+def _blocks(text: str) -> list[tuple[str, str]]:
+    """Return what comes before the first label, and then each label with the text under it."""
+    spans = [(0, 0), *(label.span() for label in _LABEL.finditer(text)), (len(text), len(text))]
+    return [(text[start:end], text[end:stop].lstrip("* \n")) for (start, end), (stop, _) in pairwise(spans)]
 
 
 def _labelled_question(reply: str, question: str) -> int | None:
@@ -73,7 +101,7 @@ def _unlabelled_question(reply: str, question: str) -> int | None:
 
 def _restates(asked: str, question: str) -> bool:
     """Return whether the text asks the same question again, or a part of it."""
-    asked = asked.partition("?")[0].lower()
+    asked = re.split(r"[?\n]", asked)[0].lower()
     words, known = _WORD.findall(asked), set(_WORD.findall(question.lower()))
     if not question or not set(_NUMBER.findall(asked)) <= set(_NUMBER.findall(question)):
         return False

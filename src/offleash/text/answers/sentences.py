@@ -1,14 +1,15 @@
 """This module picks the answer among a sentence's values, by its grammar, the question and the working."""
 
 import re
-from dataclasses import dataclass
 from fractions import Fraction
 from functools import cached_property
+from typing import NamedTuple
 
 from offleash.text.answers.equations import solved_value
-from offleash.text.answers.notation import as_latex, in_figures, tidy, unwrapped
+from offleash.text.answers.notation import as_latex, in_figures, in_symbols, tidy, unwrapped
 from offleash.text.answers.numbers import read_number
 from offleash.text.answers.qualifiers import AFTER_A_VALUE, BEFORE_A_VALUE
+from offleash.text.answers.units import is_direction, measure_of, split_unit
 from offleash.text.answers.values import Value, values_in
 
 _LONGEST_PASSAGE, _LONGEST_CONTEXT = 2000, 4000
@@ -20,8 +21,10 @@ _SENTENCE_END = re.compile(
     r"(?<!\bMr)(?<!\bMs)(?<!\bMrs)(?<!\bDr)[.!?]\$? +(?![a-z])|(?:\\\]|\$\$|\}) ?(?=[A-Z][a-z])|[。\n]"
 )
 _AFTERWORD = re.compile(
-    r"(?:^|(?<=\. ))[-#*_( \t]{0,6}(?:confidence|notes?|explanation|check|verification|sources?|p\.?s\.?)"
-    r"(?: level| score)?\**:"
+    r"(?:^|(?<=\. ))[-#*_( \t]{0,6}(?:confidence|notes?|check|reason(?:ing)?|sources?|p\.?s\.?"
+    r"|(?:expl[ai]|v[eé]rifi|comproba|prueba|kontroll|erklär|begründ|probe|провер|объясн)\w*)"
+    r"(?: level| score)?\** ?:"
+    r"|(?:^|(?<=\. ))\([^()\n=]*+=[^()\n]*+\)\.?\s*\Z"
     r"|^(?:let me know|i hope|hope this|feel free|to (?:check|verify|confirm)\**:"
     r"|this (?:matches|checks out)\b)",
     re.IGNORECASE | re.MULTILINE,
@@ -66,29 +69,55 @@ _CONSEQUENCE = re.compile(
     re.IGNORECASE,
 )
 _UNIT_LETTER = re.compile(r"((?:^|= ?)[\d.,]+)(?=[mgLlsh](?:\^\{?\d\}?|/[sh])?$)")
-_BASE = re.compile(r"(?<=\d) (?:in )?base[- ](\d+)")
+_CONDITION = re.compile(
+    r"\b(?:when(?:ever)?|if|at(?: [a-z]+)?|after|before|for|where|given"
+    r"|(?:us|substitut|plugg|[slp][eu]tt|tak)ing(?: in)?) $",
+    re.IGNORECASE,
+)
+_ASSIGNMENT = re.compile(r"\\?[A-Za-z]+(?:_\S+)? ?= ?[^=]*")
+_YIELDS = re.compile(
+    r"(?:=|\\approx|(?<!that )\b(?:equals|(?:gives|yields|leaves|produces)(?: us| you| her| him| them)?(?: with)?"
+    r"|results in|we (?:get|obtain)))"
+    r"(?: (?:an?|the)(?: [a-z]+){1,3} of)? ?$"
+)
+_OPERATES = re.compile(
+    r"^\W*(?:[A-Z][a-z]+ing|Add|Subtract|Multiply|Divide) (?:[^,=]*\b(?:by|from|to|and) )?$"
+)
+_REPORTS = re.compile(r"(?:\n|\. )\W{0,9}+(?!(?:That|This|It)\b)[^\n.]{0,200}\d")
+_IS_SUBJECT = re.compile(r"(?: (?!which|that)[a-z/]+){0,2}? (?:is|are) \W{0,3}\d")
+_UNIT_WORDS = re.compile(
+    r"(?: (?!(?:a|an|and|as|at|because|but|by|each|for|from|if|in|is|of|on|per|since|so|than|that|to|when|which|with)\b"
+    r"|or \W?\d)[A-Za-z/]+(?: per [a-z]+)?(?:\^\{?\d\}?)?){1,3}"
+)
+_GOES_ON = re.compile(r"=|\b(?:so|therefore|thus|hence)\b[^\n.]{0,200}\d|所以|因此", re.IGNORECASE)
 _COMPARISON = re.compile(r"(?: [a-z]+)? (?:more|less|fewer) than\b")
 _ATTRIBUTE = re.compile(r"-[A-Za-z]{2}")
 _NEXT_WORD = re.compile(r" (?!(?:or|if|in|when|depending|perhaps|maybe)\b)([a-z]+)")
+_PLURAL = re.compile(r" [a-z]{2,}s\b")
 _ORDINAL = re.compile(r"\d(?:st|nd|rd|th)$")
 _OPERATOR = r"(?:[-+*/]|\\(?:times|div|cdot)|x |plus|minus|divided by|multiplied by)"
-_OPERAND_AFTER = re.compile(rf"(?:[ /][A-Za-z/]+){{0,4}}? ?(?:{_OPERATOR} ?[\d$(\\.]|=|equals \W?\d)")
+_OPERAND_AFTER = re.compile(
+    r"(?![ a-z/]* (?:when|if|at|for|where)(?: [a-z]+)? [a-z] ?=)"
+    rf"(?:[ /][A-Za-z/]+){{0,4}}? ?(?:{_OPERATOR} ?[\d$(\\.]|=|equals \W?\d)"
+)
 _RESULT = re.compile(
     r"(?:=|\\approx|≈|equals)(?:[\s*$€£]|\\[$(]|\\(?:textbf|mathbf)\{)*+"
     r"(-?\d[\d,]*+(?:\.\d+)?+|\.\d++)(?! ?[-+*/×÷] ?[\d($]| \\(?:times|div))"
 )
 _NUMBER = re.compile(r"\d{1,3}(?:,\d{3})+(?:\.\d{1,30})?|\d{1,30}(?:\.\d{1,30})?|\.\d{1,30}")
 _ASKED_UNIT = re.compile(r"\bhow many (?:more |fewer |less |total )?([a-z]+)(?: ([a-z]+))?|多少(\w)|几(\w)")
+_ASKED_MEASURE = re.compile(r"(?:\bhow many(?: more| fewer| total)?|\bnumber of|\bin|\bto) (?=([a-z]+))")
 _ASKED_SIGN = {"%": re.compile(r"percent"), "$": re.compile(r"how much|cost|price|dollars")}
 
 
-@dataclass(frozen=True)
-class Context:
+class Context(NamedTuple):
     """This is what extraction knows apart from the reply. It never holds the gold's value."""
 
     question: str = ""
     variables: bool = False
     """This is true if the answer may be a formula without a digit."""
+    units: bool = False
+    """This is true if the gold has words after its value, so that those of the answer are wanted too."""
 
 
 def leading_value(text: str, context: Context) -> str | None:
@@ -105,7 +134,22 @@ def leading_value(text: str, context: Context) -> str | None:
         return first.text + qualifier[0]
     if _OPERAND_AFTER.match(passage.text, first.end):
         return None
-    return _content(first.text)
+    rest = passage.text[first.end :]
+    if re.fullmatch(r" ?(?![(\[,;])(?:\\[A-Za-z]+|(?![^\W\d_]{2}).)*", rest) and re.search(
+        r"\d|\\[a-z]", rest
+    ):
+        return _content(passage.text[first.start :])  # No prose follows, so this is more of the formula.
+    return passage.worded(first)
+
+
+def goes_on(after: str, readily: bool = False) -> bool:
+    """Return whether the text after a statement works towards another result, and does not just explain it.
+
+    `readily`, a plain sentence such as "The gain is 45" is enough.
+    """
+    afterword = _AFTERWORD.search(after)
+    after = after[: afterword.start() if afterword else None][-_LONGEST_PASSAGE:]
+    return bool(_GOES_ON.search(after) or (readily and _REPORTS.search(after)))
 
 
 def results_in(working: str) -> list[str]:
@@ -141,7 +185,7 @@ class _Passage:
         self._working, self._context = working[-_LONGEST_CONTEXT:], context
         text = in_figures(re.sub(" +", " ", as_latex(text)))
         if context.variables:
-            text = _BASE.sub(r"_{\1}", text)
+            text = in_symbols(text)
         self.text, self._bold = _without_emphasis(text)
         found = values_in(self.text, context.variables)
         self.values = [each for each in map(self._trimmed, found) if self._is_candidate(each)]
@@ -156,9 +200,37 @@ class _Passage:
         for consequence in _CONSEQUENCE.finditer(self.text, start):
             candidates = [value for value in candidates if value.start >= consequence.end()] or candidates
         if len(candidates) > 1:
+            candidates = self._in_asked_measure(candidates)
             # A tie goes to the last candidate.
             candidates = [max(reversed(candidates), key=lambda value: self._score(value, start))]
-        return _content(candidates[0].text) if candidates else None
+        return self.worded(candidates[0]) if candidates else None
+
+    def worded(self, value: Value) -> str:
+        """Return the value, and its unit and direction if the gold has one: "a loss of $60" gives "$60 loss"."""
+        content = _content(value.text).rstrip()
+        if self._context.units:
+            before = re.search(r"(\w+) (?:of|by) $", self.text[max(0, value.start - 40) : value.start])
+            after = _UNIT_WORDS.match(self.text, value.end)
+            worded = (
+                content
+                + (after[0] if after else "")
+                + (f" {before[1]}" if before and is_direction(before[1]) else "")
+            )
+            if split_unit(tidy(worded))[1]:
+                return worded
+        return content
+
+    def _in_asked_measure(self, values: list[Value]) -> list[Value]:
+        """Of "180 minutes, which is 3 hours", keep the hours if the question asks for hours."""
+        asked = next(filter(None, map(measure_of, _ASKED_MEASURE.findall(self._asked))), None)
+        measures = [measure_of(self._unit(value) or "") for value in values]
+        if not asked or asked not in measures:
+            return values
+        return [
+            value
+            for value, measure in zip(values, measures, strict=True)
+            if measure == asked or not (measure or _PLURAL.match(self.text, value.end))
+        ]
 
     def _trimmed(self, value: Value) -> Value:
         """Remove a list's bullet, and the operator that joins a value to words before it."""
@@ -214,6 +286,8 @@ class _Passage:
     def _unit(self, value: Value) -> str | None:
         if value.text.endswith("%"):
             return "%"
+        if re.search(r"\$[\d,.]+$", value.text):
+            return "dollar"
         word = _NEXT_WORD.match(self.text, value.end)
         return word[1].removesuffix("s") if word else None
 
@@ -238,8 +312,11 @@ class _Passage:
         solved = solved_value(content)
         number = read_number(tidy(solved))
         size = abs(number.value) if number else None
-        is_result = solved != content or before.rstrip().endswith(("=", "\\approx", "equals"))
-        is_last_result = size is not None and self._results[-1:] == [size]
+        is_condition = _ASSIGNMENT.fullmatch(content) and (
+            _CONDITION.search(before[-40:]) or _IS_SUBJECT.match(after)
+        )
+        is_result = not is_condition and (solved != content or bool(_YIELDS.search(before[-80:])))
+        is_last_result = not is_condition and size is not None and self._results[-1:] == [size]
         is_new = (
             bool(self._context.question)
             and size not in self._question_numbers
@@ -260,6 +337,9 @@ class _Passage:
             (-2, _CIRCUMSTANCE.search(before)),
             (-3, _SUBORDINATE.search(before[-200:])),
             (-3, re.search(r", which is $", before) and _COMPARISON.match(after)),
+            (-4, is_condition),
+            (-3, _OPERATES.match(before) and not is_result),
+            (-2, _IS_SUBJECT.match(after)),
             (-4, _ATTRIBUTE.match(after) or _ORDINAL.search(value.text)),
             (-5, is_operand and not (is_result and not _OPERAND_AFTER.match(after))),
             (-5, in_brackets),

@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 # A reply that states more answers than this is graded on its last ones.
 _MOST_STATEMENTS = 50
+_LONGEST_WHOLE = 1000
 
 _BOX_OR_BRACE = re.compile(r"\\{1,2}(?:boxed|fbox|framebox)\s{0,3}\{|\\.|[{}]", re.DOTALL)
 _BARE_BOX = re.compile(r"\\boxed +([^\s${}]{1,100})(?=[\s$])")
@@ -32,16 +33,29 @@ _REST_OF_OBJECT = re.compile(r'(?:[^{}"]++|"(?:[^"\\]++|\\.)*+")*+\}')
 _HASHES = re.compile(r"####(?!#)[ \t]{0,9}([^\n#]{1,300}?)[ \t\r]{0,9}(\n|\Z)")
 # "#### 2. Add them" and "#### Step 2" are Markdown headings.
 _HEADING = re.compile(r"^\W{0,3}\d+[.):] +\w|(?<![\\A-Za-z{])(?<!\d )[A-Za-z]{3}|[\u4e00-\u9fff]{2}")
-_NOUN = r"(?:answers?|(?:correct|right|best|final) (?:option|choice)s?|final (?:result|value))"
+_STEP = "final (?:result|value)|ergebnis|resultado|résultat|risultato|результат"
+_NOUN = rf"(?:answers?|(?:correct|right|best|final) (?:option|choice)s?|(?P<step>{_STEP}))"
 _VERB = r"(?:is|are|(?:would|should|must|will|has to) be|comes (?:out )?to)\b"
-_PHRASE = re.compile(
-    rf"\b{_NOUN}(?: to (?:the|this|your|our) (?:\w+ )?(?:question|problem))?(?: here| \([^()\n]{{1,40}}\))?"
-    rf"[*_ ]{{0,4}}(?:(?P<verb>{_VERB})|[:=]|(?P<heading>\r?\n))[\s:*]{{0,20}}"
-    r"|(?:答案|正确选项|最终结果)[*\] 】]{0,4}(?:应该|应|就)?(?:[是为選选:]|(?<=[】\]]))[\s:*]{0,20}"
-    r"|(?:故|应|所以|因此|本题)(?:, )?选择?[\s:*]{0,9}|答:\s{0,9}",
-    re.IGNORECASE,
+_ANSWER_ABROAD = (
+    "antwort|antwoord|respuesta|resposta|risposta|réponse|răspuns|odpowiedź|odpověď|svar|vastaus|válasz|cevap|yanıt"
+    "|jawaban|jawapan|jibu|đáp án|ответ|відповідь|отговор|απάντηση|תשובה|إجابة|جواب|پاسخ|उत्तर|উত্তর|คำตอบ"
+    "|答え|解答|正解|정답"
 )
-_CUES = ("answer", "option", "choice", "final")
+_PHRASE = re.compile(
+    rf"""(?:
+        \b{_NOUN.replace(" ", "[ ]")}
+        (?: [ ]to[ ](?:the|this|your|our)[ ](?:\w+[ ])?(?:question|problem) )? (?: [ ]here | [ ]\([^()\n]{{1,40}}\) )?
+        [*_ ]{{0,4}} (?: (?P<verb>{_VERB.replace(" ", "[ ]")}) | [:=] | (?P<heading>\r?\n) )
+      | (?:{_ANSWER_ABROAD.replace(" ", "[ ]")}) (?: [ ](?:final|corr?e[ct]|giust|akhir)\w* )? [*_ ]{{0,4}}
+        (?: [:—] | (?P<verb_abroad> (?<=[ ])(?:ist|lautet|is|es|est|é|è|är|er|adalah|là)\b | [は은] ) )
+      | (?:答案|正确选项|最终结果) [*\] 】]{{0,4}} (?:应该|应|就)? (?:[是为選选:]|(?<=[】\]]))
+      | (?:故|应|所以|因此|本题) (?:,[ ])? 选择? | 答:
+    ) (?P<gap> (?: (?![ ]\*\.?\Z) [\s:*~&] | \\[ ,;] | \\q?quad ){{0,20}} )""",
+    re.IGNORECASE | re.VERBOSE,
+)
+_CUES = f"answer|option|choice|答|正确|最终|选|final|ergebnis|sulta|результат|{_ANSWER_ABROAD}".split("|")
+_ASCII_CUES = tuple(filter(str.isascii, _CUES))
+_MARKER_IN_LATEX = re.compile(r"(\\(?:text|math)[a-z]{0,6} ?\{)([^{}]{1,300})\}")
 _BEFORE_HEADING = re.compile(r"(?:\A|\n)[#*_ \t\W]{0,12}(?:(?:the|final|correct) ){0,2}$", re.IGNORECASE)
 _BEFORE_CHECK = re.compile(r"(?:check|verify|confirm|test)(?:ing)? (?:the|our|my|this|your) $", re.IGNORECASE)
 _BEFORE_SUPPOSITION = re.compile(r"\b(?:if|otherwise|had)\b(?:[^.\n]|\.\d)*$", re.IGNORECASE)
@@ -85,23 +99,41 @@ class Statement(NamedTuple):
     start: int
     place: int
     """The statement with the latest place wins. This is where a box or field ends, or a sentence starts."""
+    whole: str
+    """All that follows a phrase. Its `text` ends with the sentence, but a name may hold a full stop."""
     is_aside: bool = False
     """A remark or a supposition counts only where the reply states nothing else."""
+    may_be_working: bool = False
+    """A "final value" may be that of an investment, and the reply may go on to work out the gain."""
 
 
 def statements_in(reply: str, truncated: bool = False) -> list[Statement]:
     """Return the reply's statements, the latest first. In a truncated reply, only complete ones count."""
-    found = [*_boxes(reply), *_hash_lines(reply, truncated), *_phrases(reply, truncated)]
-    for field in (*_tags(reply, truncated), *_json_fields(reply)):
-        inside = (*_boxes(field.text), *_hash_lines(field.text, False), *_phrases(field.text, False))
-        inner = max((each for each in inside if not each.is_aside), key=_place, default=None)
-        found.append(
-            field._replace(text=inner.text, form=Form.BOX if inner.form is Form.BOX else Form.FIELD)
-            if inner
-            else field
-        )
+    if "\\text" in reply or "\\math" in reply:
+        reply = _MARKER_IN_LATEX.sub(_unwrapped_marker, reply)
+    found = [*_hash_lines(reply, truncated), *_phrases(reply, truncated)]
+    found += map(_innermost, (*_boxes(reply), *_tags(reply, truncated), *_json_fields(reply)))
     found.sort(key=_place, reverse=True)
     return [each for each in found[:_MOST_STATEMENTS] if each.text]
+
+
+def _unwrapped_marker(text: re.Match[str]) -> str:
+    """Take a marker out of its `\\text{…}`. Spaces fill the gaps, so that offsets hold."""
+    return f"{' ' * len(text[1])}{text[2]} " if _PHRASE.search(f"{text[2]}:") else text[0]
+
+
+def _innermost(outer: Statement) -> Statement:
+    inside = (*_boxes(outer.text), *_hash_lines(outer.text, False), *_phrases(outer.text, False))
+    inner = max((each for each in inside if not each.is_aside), key=_place, default=None)
+    if inner is None:
+        return outer
+    return outer._replace(
+        text=inner.text, whole=inner.whole, form=Form.BOX if inner.form is Form.BOX else Form.FIELD
+    )
+
+
+def _enclosed(text: str, form: Form, start: int, end: int) -> Statement:
+    return Statement(text, form, start, end, text)
 
 
 def _place(statement: Statement) -> tuple[bool, int]:
@@ -116,16 +148,16 @@ def _boxes(reply: str) -> Iterator[Statement]:
     first_start = last_end = 0
     for start, content_start, end in _box_spans(reply):
         if listed and not _BETWEEN_LISTED_BOXES.fullmatch(reply, last_end, start):
-            yield Statement(", ".join(dict.fromkeys(listed)), Form.BOX, first_start, last_end)
+            yield _enclosed(", ".join(dict.fromkeys(listed)), Form.BOX, first_start, last_end)
             listed = []
         if not listed:
             first_start = start
         listed.append(reply[content_start : end - 1].strip())
         last_end = end
     if listed:
-        yield Statement(", ".join(dict.fromkeys(listed)), Form.BOX, first_start, last_end)
+        yield _enclosed(", ".join(dict.fromkeys(listed)), Form.BOX, first_start, last_end)
     for bare in _BARE_BOX.finditer(reply):
-        yield Statement(bare[1], Form.BOX, *bare.span())
+        yield _enclosed(bare[1], Form.BOX, *bare.span())
 
 
 def _box_spans(reply: str) -> Iterator[tuple[int, int, int]]:
@@ -154,11 +186,11 @@ def _tags(reply: str, truncated: bool) -> Iterator[Statement]:
         if not any(tag.groups()):
             opening = tag
         elif opening:
-            yield Statement(reply[opening.end() : tag.start()].strip(), Form.FIELD, opening.end(), tag.end())
+            yield _enclosed(reply[opening.end() : tag.start()].strip(), Form.FIELD, opening.end(), tag.end())
             opening = None
     # A closing tag that served as the stop string is not in the text.
     if opening and not truncated and "\n" not in (rest := reply[opening.end() :].strip()):
-        yield Statement(rest, Form.FIELD, opening.end(), len(reply))
+        yield _enclosed(rest, Form.FIELD, opening.end(), len(reply))
 
 
 def _json_fields(reply: str) -> Iterator[Statement]:
@@ -178,7 +210,7 @@ def _json_fields(reply: str) -> Iterator[Statement]:
         # Tool outputs have a "result" field too, so it counts only in an object that ends the reply.
         is_result = field[0][1:].lower().startswith("result")
         if not is_result or not reply[end:].strip("`\n "):
-            yield Statement(text.strip(), Form.FIELD, field.start(), end - is_result)
+            yield _enclosed(text.strip(), Form.FIELD, field.start(), end - is_result)
 
 
 def _escaped(backslash: re.Match[str]) -> str:
@@ -193,7 +225,7 @@ def _hash_lines(reply: str, truncated: bool) -> Iterator[Statement]:
         ends_reply = line.end(1) >= last and not truncated
         is_answer = ends_reply or (line[2] and not _HEADING.search(line[1]))
         if is_answer and not (_has_statement(line[1]) or _PHRASE.search(f"{line[1]}\n")):
-            yield Statement(_stripped(line[1]), Form.FIELD, *line.span(1))
+            yield _enclosed(_stripped(line[1]), Form.FIELD, *line.span(1))
 
 
 def _phrases(reply: str, truncated: bool) -> Iterator[Statement]:
@@ -208,8 +240,9 @@ def _phrases(reply: str, truncated: bool) -> Iterator[Statement]:
             continue
         text = _stripped(sentence[1])
         if not text.startswith("不是"):
-            form = Form.SENTENCE if phrase["verb"] else Form.MARKER
-            yield Statement(text, form, phrase.end(), phrase.end(), _is_aside(phrase, text))
+            form = Form.SENTENCE if phrase["verb"] or phrase["verb_abroad"] else Form.MARKER
+            end, whole = phrase.end(), reply[phrase.start("gap") : phrase.end() + _LONGEST_WHOLE]
+            yield Statement(text, form, end, end, whole, _is_aside(phrase, text), bool(phrase["step"]))
 
 
 def _is_aside(phrase: re.Match[str], text: str) -> bool:
@@ -223,10 +256,12 @@ def _is_aside(phrase: re.Match[str], text: str) -> bool:
 
 def _first_cue(reply: str) -> int:
     """Return an offset before which no answer phrase starts. `str.find` is much faster than the regex."""
-    if not reply.isascii():
-        return 0
     lowered = reply.lower()
-    places = [place for cue in _CUES if (place := lowered.find(cue)) >= 0]
+    if len(lowered) != len(reply):
+        return 0
+    places = [
+        place for cue in (_ASCII_CUES if reply.isascii() else _CUES) if (place := lowered.find(cue)) >= 0
+    ]
     return max(0, min(places) - len("correct ")) if places else len(reply)
 
 
@@ -236,5 +271,7 @@ def _has_statement(text: str) -> bool:
 
 def _stripped(text: str) -> str:
     """Remove the emphasis and the full stop around a statement."""
+    if text.strip(" .") == "*":
+        return "*"
     text = text.strip(" \t\r*`")
     return text if text.endswith("...") else text.removesuffix(".").removesuffix("。").strip("*`")

@@ -8,7 +8,7 @@ from offleash.text.answers.notation import SCALES
 
 # This matches braces that are nested up to four deep.
 _GROUP = r"\{(?:[^{}]{1,200}+|" * 3 + r"\{[^{}]{0,200}+\}" + r"){0,40}+\}" * 3
-_FUNCTIONS = "sqrt|pi|sin|cos|tan|cot|sec|csc|arcsin|arccos|arctan|log|ln|exp|infinity"
+FUNCTIONS = "sqrt|pi|sin|cos|tan|cot|sec|csc|arcsin|arccos|arctan|log|ln|exp|infinity"
 _NUMBER = rf"""
     (?: \d+ [ ] \d+/\d+                                                                 # 3 1/2
       | \d{{1,3}} (?: (?:,(?:\\![ ]?)?|\{{,\}}|\\,) \d{{3}}(?!\d) | [ ]\d{{3}}(?![\d/-]) )+   # 1,250
@@ -29,7 +29,7 @@ _TOKEN = re.compile(
     | (?P<opening> [(\[] | \\\{{ )
     | (?P<closing> [)\]] | \\\}} )
     | (?P<symbol> \\?[$%] | [€£¥₹°] | !(?=[ ]?[-+*/)=\\]|\.) | (?<=\b[a-z])! | \\[A-Za-z]+ | {_GROUP}
-                | (?:{_FUNCTIONS})(?![A-Za-z]) )
+                | (?:{FUNCTIONS})(?![A-Za-z]) )
     | (?P<word> (?<![-+*/^=\d])(?<![-+*/^=][ ]) [aAI] (?=[ ][A-Za-z]{{2}}|[ ]\$?\d)   # "a" and "I" may be words.
               | [A-Za-z] (?:[A-Za-z]+|(?=-[a-z]{{3}}|['’][a-z])) (?:['’][a-z]+)? )
     | (?P<letter> [A-Za-z]'* )
@@ -39,37 +39,15 @@ _TOKEN = re.compile(
     re.DOTALL | re.VERBOSE,
 )
 _PROSE = re.compile(
-    r"(?<![\\A-Za-z])[A-Za-z]{2,} +[A-Za-z]{2,}|^\$[\d.,]+ [A-Za-z]{3}|[\u4e00-\u9fff]|[A-Za-z]{3} \$$"
+    r"(?<![\\A-Za-z])[A-Za-z]{2,} +[A-Za-z]{2,}|^\$[\d.,]+ [A-Za-z]{3}|[\u4e00-\u9fff]|[A-Za-z]{3},? \$$"
 )
 _TEXT = re.compile(r"\\[a-z]+ ?\{[^{}]*\}")
 _BESIDE_OPERATOR = re.compile(r" ?[-+*/^=]")
-_SMALL_WORDS = frozenset(
-    [
-        "is",
-        "are",
-        "was",
-        "be",
-        "so",
-        "to",
-        "of",
-        "or",
-        "and",
-        "the",
-        "in",
-        "on",
-        "at",
-        "as",
-        "by",
-        "for",
-        "it",
-        "if",
-        "per",
-        "not",
-        "get",
-        "has",
-    ]
+_SMALL_WORD = re.compile(
+    "is|are|was|be|so|to|of|or|and|the|in|on|at|as|by|for|it|if|per|not|get|has", re.IGNORECASE
 )
-_ARITHMETIC_ASIDE = re.compile(r"\((?:[^A-Za-z()]|\\times|\\div|\\cdot| x )*\)")
+_ARITHMETIC_ASIDE = re.compile(r"\((?:[^A-Za-z()]|\\times|\\div|\\cdot|(?<=[\d%]) x (?=[\d$]))*\)")
+_FACTOR = re.compile(r"(?:\$|\\\() ?\\(?:sqrt|[dt]?frac|pi|times|cdot)")
 
 
 @dataclass(frozen=True)
@@ -91,12 +69,10 @@ def values_in(text: str, variables: bool = False) -> list[Value]:
         if kind == "space":
             continue
         continues = _continues(run, token, depth, variables)
-        if not continues:
+        if run and not continues:
             values += _balanced(text, run)
             run, depth = [], 0
-        if kind == "formula":
-            values.append(Value(token[0], *token.span()))
-        elif continues or kind in ("number", "opening", "symbol", "letter"):
+        if continues or kind in ("formula", "number", "opening", "symbol", "letter"):
             run.append(token)
             depth += (kind == "opening") - (kind == "closing")
     return values + _balanced(text, run)
@@ -121,11 +97,13 @@ def _continues(run: list[re.Match[str]], token: re.Match[str], depth: int, varia
     last = run[-1] if run else None
     touches = last is not None and last.end() == token.start()
     after_value = last is not None and last.lastgroup in ("number", "closing")
+    if last and "formula" in (kind, last.lastgroup):
+        return _joins_formula(last, token)
     if kind == "word":
         if touches and last and last.lastgroup == "number":
             return True  # This is the unit of 5kg, or the variables of 2ab.
         in_formula = (last and last.lastgroup == "operator") or _BESIDE_OPERATOR.match(text, token.end())
-        return bool(variables and in_formula and len(token[0]) <= 3 and token[0].lower() not in _SMALL_WORDS)
+        return bool(variables and in_formula and len(token[0]) <= 3 and not _SMALL_WORD.fullmatch(token[0]))
     if kind == "other":
         return depth > 0 and token[0] in ",;:"
     if kind == "closing":
@@ -137,6 +115,15 @@ def _continues(run: list[re.Match[str]], token: re.Match[str], depth: int, varia
     if kind == "number" and last and last.lastgroup == "letter" and not touches:
         return False
     return kind != "formula"
+
+
+def _joins_formula(last: re.Match[str], token: re.Match[str]) -> bool:
+    """Return whether a value goes on across a formula's delimiter, as 7$\\sqrt{3}$ and $\\pi$/2 do."""
+    kinds = {last.lastgroup, token.lastgroup}
+    if last.end() == token.start():
+        is_hyphen = token[0] == "-" and token.string[token.end() : token.end() + 2].isalpha()
+        return kinds <= {"formula", "number", "operator", "letter", "symbol"} and not is_hyphen
+    return "operator" in kinds or (last.lastgroup == "number" and _FACTOR.match(token[0]) is not None)
 
 
 def _balanced(text: str, run: list[re.Match[str]]) -> list[Value]:
