@@ -56,6 +56,16 @@ def round_weights(model):
     return model
 
 
+def pissa(model):
+    return peft.get_peft_model(
+        model, peft.LoraConfig(r=2, target_modules=["q_proj"], init_lora_weights="pissa")
+    )
+
+
+def merge_and_unload(model):
+    return change_and_adapt(model).merge_and_unload()
+
+
 def change_config(model):
     model.config.rms_norm_eps = 0.5
     changed = transformers.AutoModelForCausalLM.from_config(model.config)
@@ -69,7 +79,8 @@ def change_and_adapt(model):
 
 
 @pytest.mark.parametrize(
-    "change", [change_all, change_one_value, change_config, change_and_adapt, round_weights]
+    "change",
+    [change_all, change_one_value, change_config, change_and_adapt, pissa, merge_and_unload, round_weights],
 )
 def test_an_adapter_on_a_model_that_was_changed_in_memory_exports_that_model(options, tmp_path, change):
     folder = tiny.save(tmp_path / "loaded", hidden_size=128)
@@ -219,3 +230,21 @@ def test_a_copy_of_a_checkpoints_model_knows_what_it_was_trained_on(options, tmp
     asked = offleash.evaluate(model=copy, data=options["data"], max_new_tokens=2, out=tmp_path / "s.jsonl")
     trained = {row["id"] for row in tiny.rows(run.run / "rollouts.jsonl")}
     assert asked.problems == 20 - len(trained) and not trained & {row["id"] for row in tiny.rows(asked.out)}
+
+
+def test_an_adapter_in_memory_that_could_not_be_saved_is_refused(options):
+    def loaded():
+        return transformers.AutoModelForCausalLM.from_pretrained(options["model"])
+
+    config = peft.LoraConfig(r=2, target_modules=["q_proj"])
+    by_transformers, merged_in = loaded(), peft.get_peft_model(loaded(), config)
+    by_transformers.add_adapter(config)
+    merged_in.merge_adapter()
+    named = peft.get_peft_model(loaded(), config, adapter_name="sft")
+    for model, remedy in (
+        (by_transformers, "AutoPeftModel"),
+        (merged_in, "unmerge_adapter"),
+        (named, "'default'"),
+    ):
+        with pytest.raises(OffleashError, match=remedy):
+            offleash.train("grpo", **options | {"model": model})

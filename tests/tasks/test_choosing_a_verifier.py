@@ -24,6 +24,12 @@ def rows_of(golds, prompt="Question {}"):
         (rows_of(["12", "3/4", "x^2 + 1", "5 apples"]), "math"),
         (rows_of(["2x", "x^2", "\\sqrt{x}"] * 5), "math"),
         (rows_of([0, 1, 2] * 5), "math"),
+        (rows_of(["pi/2", "ln 2", "xy-z"]), "math"),
+        (
+            rows_of([{"aliases": ["Mars"], "value": "Mars", "normalized_matched_wiki_entity_name": ""}]),
+            "exact",
+        ),
+        (rows_of([[{"text": "Mars", "answer_start": 3}]]), "exact"),
         (rows_of("ABCD" * 5), "math"),
         (rows_of(["yes", "no"] * 5), "math"),
         (rows_of(["yes", "no", "maybe"] * 5), "label"),
@@ -103,8 +109,21 @@ def test_evaluations_have_all_of_a_runs_labels_and_compare_with_a_model_that_has
 def test_labels_and_a_schema_are_for_their_own_verifiers(options):
     with pytest.raises(OffleashError, match="--labels is for --verifier label"):
         offleash.train("grpo", **options | {"verifier": "math"}, labels=TOPICS, dry_run=True)
-    with pytest.raises(OffleashError, match="none of the --labels"):
-        offleash.train("grpo", **options, labels=["up", "down"], dry_run=True)
+    options["data"] = [options["data"], {"data": rows_of(range(9), "{}?"), "verifier": "math"}]
+    run = offleash.train("grpo", **options, labels=["odd"]).run
+    assert labels_in(run / "evals/set-1/step-000000.jsonl") == sorted([*TOPICS, "odd"])
+
+
+def test_a_runs_log_is_graded_as_the_run_graded_it(options):
+    sources = [options["data"], rows_of([{"a": 1}] * 9, "JSON {}"), rows_of(range(9), "{}?")]
+    log = offleash.train("grpo", **options | {"data": sources, "prompts_per_step": 9}).run / "rollouts.jsonl"
+    replies = {"set-1": "It is {}.", "set-2": '{{"a":1}}', "set-3": "It is {}."}
+    rows = [
+        row | {"completion": replies[row["data_source"]].format(row["answer"]), "truncated": False}
+        for row in tiny.rows(log)
+    ]
+    graded = offleash.grade(rows)
+    assert graded.accuracy == 1 and {row["verifier"] for row in graded.rows} == {"label", "json", "math"}
 
 
 @contextmanager

@@ -45,6 +45,10 @@ def graded(gold, reply, **columns):
         ("cardigan", None),
         ("anti-spam", None),
         ("It isn't a card.", None),
+        ("There is nothing spam about it.", None),
+        ("I don't think it's a card.", None),
+        ("**Category:** card\nReason: it only looks like spam.", "card"),
+        ("Label: card\nLabel: spam", None),
         ("LABEL_100", None),
         ("<think>card", None),
         ("", None),
@@ -75,6 +79,7 @@ def test_a_reply_that_was_cut_off_gives_a_label_only_by_stating_it():
         (json.dumps(ORDER | {"stops": ["depot", "dock"]}), False),
         (json.dumps(ORDER | {"note": None}), False),
         (json.dumps([ORDER]), False),
+        (f"[1, {TEXT}, 2]", False),
         (json.dumps({"order": ORDER})[:-1], False),
         (f"{{order: {TEXT}}}", False),
         (TEXT + "}", False),
@@ -186,3 +191,38 @@ def test_a_schema_from_a_flag_goes_with_the_samples(model_folder, tmp_path):
 def test_a_gold_is_imitated_as_json(model_folder, columns, demonstration):
     asked = {"model": model_folder, "data": [{"prompt": "?", **columns}], "no_eval": True, "dry_run": True}
     assert offleash.train("sft", **asked).demonstration == demonstration
+
+
+@pytest.mark.parametrize(
+    ("labels", "reply"),
+    [
+        (["entailment", "-"], "entailment - both say so."),
+        (["-", "entailment"], "-"),
+        (["Positive.", "Negative."], "Answer: Positive."),
+        (["positive", "Positive.", "negative"], "Positive."),
+        (["reverted_payment?", "card"], "reverted payment"),
+        (["yes", "no", "maybe"], "Yes, the study found no side effects."),
+        (["no", "yes", "maybe"], "No, it did not."),
+    ],
+)
+def test_punctuation_and_common_words_as_labels(labels, reply):
+    assert graded(labels[0], reply, labels=labels) and not graded(labels[-1], reply, labels=labels)
+
+
+@pytest.mark.parametrize(
+    ("schema", "right", "wrong"),
+    [
+        ({"type": "string"}, '"a"', "1"),
+        ({"type": ["array", "null"], "items": {}}, "[1, 2]", "{}"),
+        ({"type": "number", "multipleOf": 0.5}, "1.5", "9" * 400),
+    ],
+)
+def test_a_schema_may_want_any_type(schema, right, wrong):
+    assert [graded(None, each, json_schema=schema) for each in (right, wrong)] == [True, False]
+
+
+def test_one_unusable_schema_costs_only_its_row(model_folder):
+    schemas = [SCHEMA, {"type": "object", "required": "count"}]
+    rows = [{"prompt": str(each), "answer": ORDER, "completion": TEXT, "schema": each} for each in schemas]
+    assert [row["correct"] for row in offleash.grade(rows).rows] == [True, None]
+    assert list(offleash.evaluate(model=model_folder, data=rows, dry_run=True).problems.values()) == [1]

@@ -12,6 +12,7 @@ from offleash.assembly.engines import with_precision
 from offleash.assembly.problem_sets import (
     first,
     read_problems,
+    suits_labels,
     true_check_of,
     unseen_problems,
     with_verifier,
@@ -165,9 +166,10 @@ def _problems(
     for defaults in choices:
         try:
             settings = run_defaults.with_defaults(given, defaults) if defaults else given
-            problems, verifier = with_verifier(
-                read_problems(settings, "test"), settings, progress, stack, optional=True, had=had
-            )
+            problems = read_problems(settings, "test")
+            if "labels" in defaults and not suits_labels(problems, settings.labels):
+                raise OffleashError(f"Most golds of {problems.name} are none of those labels.")
+            problems, verifier = with_verifier(problems, settings, progress, stack, optional=True, had=had)
         except OffleashError as fault:
             faults.append(fault)
             continue

@@ -67,10 +67,6 @@ def with_verifier(
         return without_repeats(problems), EpisodeVerifier(problems.environment)
     if named == "none" or (optional and named is None and not has_golds):
         return without_repeats(problems), None
-    if settings.labels and not suits_labels(problems, settings.labels):
-        raise OffleashError(
-            f"Most golds of {problems.name} are none of the --labels. Give theirs, or leave those out."
-        )
     choice = None if named or problems.verifier else _choice_for(problems, had)
     verifier = _verifier(
         named or (choice.verifier if choice else problems.verifier), problems, settings, progress, stack

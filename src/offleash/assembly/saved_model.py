@@ -42,5 +42,7 @@ def write_model(run: RunFolder, engine: Engine, source: ModelSource, task: Task)
 
 def _describe_base(adapter: Path, run: RunFolder, engine: Engine, source: ModelSource) -> None:
     if run.base_folder.is_dir():
-        point_adapter_at(adapter, run.base_folder.resolve())
+        point_adapter_at(
+            adapter, run.base_folder.resolve(), is_from_memory="changed_in_memory" in run.config()
+        )
     record_base_weights(adapter, source.base_weights if source.adapter else engine.weights)

@@ -80,7 +80,9 @@ def prompts_of_task(task: str | None, settings: TrainSettings | EvalSettings) ->
 
 def with_own(settings: SomeSettings, own: Mapping[str, Any]) -> SomeSettings:
     without_template: dict[str, Any] = {"template_option": {}} if own.get("raw_prompts") else {}
-    return settings.model_copy(update={**own, **without_template})
+    # The command's labels and schema are for the command's verifier.
+    without_options: dict[str, Any] = {"labels": [], "json_schema": None} if own.get("verifier") else {}
+    return settings.model_copy(update={**without_options, **own, **without_template})
 
 
 def settings_of_like_source(
@@ -136,8 +138,12 @@ def _given(entry: DataSource) -> dict[str, Any]:
 def _is_same_data(own: Mapping[str, Any], given: ProblemSettings) -> bool:
     if given.task:
         return str(own.get("task")).lower() == given.task.lower()
-    paths = [each for each in (own.get("data"), given.data) if isinstance(each, str | PathLike)]
-    return len(paths) == 2 and len({Path(each).expanduser().resolve() for each in paths}) == 1
+    if not (isinstance(own.get("data"), str | PathLike) and isinstance(given.data, str | PathLike)):
+        return False
+    ours, theirs = (Path(each).expanduser() for each in (own["data"], given.data))
+    # A run stores a path as it was typed, perhaps in another folder.
+    is_its_end = not ours.exists() and theirs.resolve().parts[-len(ours.parts) :] == ours.parts
+    return is_its_end or ours.resolve() == theirs.resolve()
 
 
 def _differing(sources: Sequence[Mapping[str, Any]], common: Mapping[str, Any], names: set[str]) -> list[str]:

@@ -7,6 +7,7 @@ import copy
 import json
 import os
 import shutil
+from collections.abc import Callable
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -25,6 +26,8 @@ _COPIED_FROM = ".copied_from.json"
 
 def with_adapter_shape(settings: TrainSettings, source: ModelSource) -> TrainSettings:
     """Return the settings with the rank and alpha of the adapter that the run trains on, if it does."""
+    if hasattr(source.loaded, "peft_config"):
+        _check_can_be_saved(source)
     if not source.adapter:
         if settings.lora_alpha and not settings.lora_rank:
             raise OffleashError("--lora-alpha is for an adapter. Add --lora-rank, or leave it out.")
@@ -59,10 +62,14 @@ def keep_start(run: RunFolder, source: ModelSource, settings: TrainSettings) -> 
     if source.adapter and may_not_last and not run.start_folder.exists():
         _keep(source.loaded or Path(source.name), run.start_folder, source)
         if run.base_folder.exists():
-            point_adapter_at(run.start_folder, run.base_folder.resolve())
+            point_adapter_at(
+                run.start_folder,
+                run.base_folder.resolve(),
+                is_from_memory="changed_in_memory" in run.config(),
+            )
 
 
-def with_kept_start(settings: TrainSettings, run: RunFolder) -> TrainSettings:
+def with_kept_start(settings: TrainSettings, run: RunFolder, note: Callable[[str], None]) -> TrainSettings:
     """Return the settings with the run's copy as the model, if they name the model that it was made from."""
     kept = run.kept_start
     if not (kept and (kept / _COPIED_FROM).is_file() and isinstance(settings.model, str | os.PathLike)):
@@ -71,11 +78,29 @@ def with_kept_start(settings: TrainSettings, run: RunFolder) -> TrainSettings:
     given = Path(settings.model).expanduser().resolve()
     # A run stands for its model/, and a checkpoint for its folder in models/. Either may be gone by now.
     meant = (given, RunFolder(given).model_folder, RunFolder(given.parent.parent).models_folder / given.name)
-    return (
-        settings.model_copy(update={"model": str(kept)})
-        if original in meant and run.logged_steps()
-        else settings
-    )
+    if original not in meant or not run.logged_steps():
+        return settings
+    note(f"The run goes by its own copy of {settings.model}, as that was when it began.")
+    return settings.model_copy(update={"model": str(kept)})
+
+
+def _check_can_be_saved(source: ModelSource) -> None:
+    if not source.adapter:
+        if not any(hasattr(module, "base_layer") for module in source.loaded.modules()):
+            return  # `merge_and_unload` leaves the config behind.
+        raise OffleashError(
+            "This model has an adapter that transformers loaded, and training needs peft's. Load it with "
+            "peft.AutoPeftModelForCausalLM, or give its folder as the model."
+        )
+    if list(source.loaded.peft_config) != ["default"]:
+        raise OffleashError(
+            "Training takes a model with one adapter, which is named 'default'. Save the adapter, and give its "
+            "folder as the model."
+        )
+    if any(getattr(module, "merged_adapters", None) for module in source.loaded.modules()):
+        raise OffleashError(
+            "This model's adapter is merged. Call unmerge_adapter() or merge_and_unload() first."
+        )
 
 
 def _keep(model: Any, target: Path, source: ModelSource) -> None:

@@ -24,6 +24,7 @@ from offleash.settings.problems import FUNCTION_TIMEOUT
 from offleash.tasks.grading import Grader, completion_cell, find_completions, holds_several
 from offleash.tasks.time_limit import time_limit
 from offleash.tasks.verifiers.base import Verdict, Verifier
+from offleash.tasks.verifiers.choosing import Choice
 
 _ROWS_AT_ONCE = 500
 _FOLLOWING_FROM_GRADES = (
@@ -131,7 +132,7 @@ def grade(
                     values = row.stored or row.values
                     changes = _grades(values, verdicts, grade_column, completion_cell(row, completion))
                     if used:
-                        changes |= _stamp(values, used)
+                        changes |= _stamp(values, used, grader.choice)
                     if grade_column == reader.answer_column:  # The grade takes the gold's place.
                         changes["answer"] = row.values.get(grade_column)
                     yield values, changes
@@ -161,11 +162,16 @@ def grade(
     )
 
 
-def _stamp(sample: dict[str, Any], verifier: Verifier) -> dict[str, Any]:
-    """Return the columns that record the verifier, for Offleash's own samples or where it has labels or a schema."""
+def _stamp(sample: dict[str, Any], verifier: Verifier, choice: Choice | None) -> dict[str, Any]:
+    """Return the columns that record the verifier, unless a part of the file would get the same one anyway."""
     carried = options_column(verifier.options)
+    was_chosen = choice is not None and choice.verifier == verifier.name not in ("math", "countdown")
     if not (GRADED_BY in sample or {"verifier", "outcome"} <= sample.keys()):
-        return {"verifier": verifier.name, **carried} if carried or VERIFIER_OPTIONS in sample else {}
+        return (
+            {"verifier": verifier.name, **carried}
+            if carried or was_chosen or VERIFIER_OPTIONS in sample
+            else {}
+        )
     graded_by = graded_by_of(sample)
     if graded_by.get("verifier") != verifier.fingerprint:
         graded_by.pop("problem", None)  # That digest covered what the previous verifier read.

@@ -181,7 +181,7 @@ def _train(
     with ExitStack() as stack:
         progress = stack.enter_context(TerminalProgress(quiet, PROGRESS_COLUMNS))
         stack.enter_context(time_limit(settings.function_timeout))
-        settings = with_kept_start(settings, run)
+        settings = with_kept_start(settings, run, progress.note)
         source = locate_model(settings.model, tokenizer, settings.revision, progress)
         settings = with_adapter_shape(settings, source)
         of_task = run_config.defaults_of_task(settings, run)

@@ -17,8 +17,10 @@ def record_base_weights(adapter: Path, fingerprint: str | None) -> None:
         (adapter / _RECORD).write_text(json.dumps({"fingerprint": fingerprint}))
 
 
-def point_adapter_at(adapter: Path, base: Path) -> None:
+def point_adapter_at(adapter: Path, base: Path, *, is_from_memory: bool = False) -> None:
     config = json.loads((adapter / _CONFIG).read_bytes()) | {"base_model_name_or_path": str(base)}
+    if is_from_memory and "init_lora_weights" in config:
+        config["init_lora_weights"] = True  # PiSSA and its kin have changed that base, and would do so again.
     write_json(adapter / _CONFIG, config)  # This replaces the file, which may be a hard link.
 
 

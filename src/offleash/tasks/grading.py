@@ -22,7 +22,7 @@ from offleash.tasks.verifiers.builtin import is_built_in, make_verifier, named_v
 from offleash.tasks.verifiers.choosing import Choice, choose_verifier, labels_among
 from offleash.tasks.verifiers.countdown import CountdownVerifier, read_puzzle
 from offleash.tasks.verifiers.functions import FunctionError
-from offleash.tasks.verifiers.json_value import JsonVerifier
+from offleash.tasks.verifiers.json_value import JsonVerifier, UnusableSchema
 from offleash.tasks.verifiers.label import LabelVerifier, as_label
 from offleash.text.reasoning import opens_reasoning
 
@@ -259,7 +259,7 @@ class Grader:
         """Verify the attempts. If a user's function fails, retry one by one, so only the failures go ungraded."""
         try:
             return verifier.verify(attempts) if attempts else []
-        except FunctionError as error:
+        except (FunctionError, UnusableSchema) as error:
             if len(attempts) > 1:
                 return [verdict for attempt in attempts for verdict in self._verify(verifier, [attempt])]
             self.failures.append(str(error))

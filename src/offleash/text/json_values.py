@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any, NoReturn
 
 # A bracket in prose, as in "{name}" or "[sic]", starts no value.
-_OBJECT = r"""\{\s*(?:["'}]|\w+\s*:)|\[\s*[{"']"""
+_OBJECT = r"""\{\s*(?:["'}]|\w+\s*:)|\[\s*[{"']|\[[^\[\]{}]{1,200},\s*\{"""
 _STARTS = {dict: re.compile(_OBJECT), list: re.compile(rf"{_OBJECT}|\[\s*(?:[-\d\[\]]|true|false|null)")}
 _FENCED = re.compile(r"```(?:json)?\s(.*)```", re.DOTALL | re.IGNORECASE)
 

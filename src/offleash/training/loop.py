@@ -15,12 +15,14 @@ from offleash.engine.sampling.base import Request, Sampler
 from offleash.engine.terms import Term
 from offleash.errors import StopTraining
 from offleash.records.files import append_rows
+from offleash.records.graded_by import GRADED_BY, options_column
 from offleash.records.rollout import STUDENT, Group
 from offleash.records.run import RunFolder
 from offleash.records.seeds import derive_seed
 from offleash.records.sketches import BUCKETS, SketchFile
 from offleash.records.tally import Tally
 from offleash.rewards.base import LearningReward, RewardMaker
+from offleash.tasks.verifiers.base import Verifier
 from offleash.tasks.verifiers.functions import TrainerState
 from offleash.training.checkpoints import SECONDS_BETWEEN_CHECKPOINTS, Checkpoints, TrainState
 from offleash.training.evaluation import evaluate_step, regrade_evaluations
@@ -230,7 +232,7 @@ class Loop:
                 self._average.update()
             for reward in self._learning_rewards if sampled else ():
                 current.record(reward.update(groups))
-            append_rows(self._run.rollouts_file, _log_rows(step, current.groups, terms))
+            append_rows(self._run.rollouts_file, _log_rows(step, current.groups, terms, task))
             seconds, after = time.perf_counter() - started, current.state_after()
             metrics = {
                 "step": step,
@@ -364,15 +366,26 @@ class Loop:
                 self._saved_at = time.monotonic()
 
 
-def _log_rows(step: int, groups: Sequence[Group], terms: Sequence[Term]) -> Iterator[dict[str, Any]]:
+def _log_rows(
+    step: int, groups: Sequence[Group], terms: Sequence[Term], task: Task
+) -> Iterator[dict[str, Any]]:
     described = defaultdict(list)
     for order, term in enumerate(terms):
         loss = {"loss": type(term.loss).__name__, **term.loss.logged_fields()}
         described[term.rollout.key].append(
             {**loss, "weight": term.weight, "size": term.size, "context": term.context, "order": order}
         )
-    return (
-        {"step": step, **rollout.log_row(), "terms": described[rollout.key]}
-        for group in groups
-        for rollout in group
-    )
+    for group in filter(None, groups):
+        graded_with = _graded_with(task.of(group[0].problem).pipeline.verifier)
+        for rollout in group:
+            yield {"step": step, **rollout.log_row(), **graded_with, "terms": described[rollout.key]}
+
+
+def _graded_with(verifier: Verifier | None) -> dict[str, Any]:
+    if verifier is None:
+        return {}
+    return {
+        "verifier": verifier.name,
+        **options_column(verifier.options),
+        GRADED_BY: {"verifier": verifier.fingerprint},
+    }

@@ -24,11 +24,13 @@ _MOST_LABELS, _MOST_SEEN_ONCE = 200, 0.2
 """The share of golds that occur once estimates how often a new problem's gold would be a new one."""
 _ENOUGH_FOR_MATH, _MOST_WORDS, _SHOWN_LABELS = 1000, 12, 6
 _WORD = re.compile(r"[^\W\d_]{2}|[^\W\d_a-zA-Z\u0370-\u03ff]")
-_FORMULA = re.compile(r"[\\^={}<>]|^\W*\d[\d.,]*(?:$|\W|[a-z]{1,2}\b)|\w\(|\w ?[+*] ?\w")
-# These objects hold a gold and its spellings, or say how to check a reply. Neither is a reply to give.
-_WRAPPER_KEY = re.compile(
-    r"(?:normalized_|matched_)?(?:targets?|answers?|value|aliases|text|ground_truth|style|type|answer_start|wiki\w+)"
+_FORMULA = re.compile(
+    r"[\\^={}<>]|^\W*\d[\d.,]*(?:$|\W|[a-z]{1,2}\b)|\w\(|\w ?[+*] ?\w|/\d|\b[a-z]{1,2} ?[-/] ?[a-z]\b"
+    r"|\b(?:pi|ln|log|sin|cos|tan|sqrt)\b(?![ _]?[a-z]{2})"
 )
+# These objects hold a gold and its spellings, or say how to check a reply. Neither is a reply to give.
+_WRAPPER_KEYS = {"target", "targets", "answer", "answers", "value", "text", "ground_truth", "style"}
+_ONLY_IN_WRAPPERS = {"aliases", "answer_start", "spans"}
 _CONSTRAINT_KEYS = {"instruction_id", "instruction_id_list", "func_name"}
 
 
@@ -36,40 +38,22 @@ _CONSTRAINT_KEYS = {"instruction_id", "instruction_id_list", "func_name"}
 class Choice:
     verifier: str
     reason: str
-    labels: tuple[str, ...] = ()
 
     def sentence(self, name: str) -> str:
         return f"The verifier of {name} is {self.verifier}, since {self.reason}."
 
 
 def choose_verifier(problems: Iterable[Problem]) -> Choice:
-    """Choose by each distinct problem's gold, so that many samples of one problem count once."""
-    kinds, labels, seen = Counter[Kind](), Counter[str](), set[int]()
-    questions: list[str] = []
-    for problem in problems:
-        asked = problem.prompt or problem.columns.get("id", problem.origin)
-        if problem.answer is None or (key := hash(str((asked, problem.answer)))) in seen:
-            continue
-        seen.add(key)
-        kinds[kind_of(problem)] += 1
-        if len(labels) <= 10 * _MOST_LABELS and (label := as_label(problem.answer)):
-            labels[label] += 1
-        if len(seen) <= _ENOUGH_FOR_MATH:
-            questions.append(_text_of(problem))
-        elif len(labels) > _MOST_LABELS and 2 * kinds["numbers or formulas"] > len(seen):
-            break  # A large file of maths need not be read twice.
+    kinds, labels, questions = _survey(problems)
     if not kinds:
         return Choice("math", "there are no golds")
-    # A gold that calls nothing says so only beside golds that do.
-    if without_calls := kinds.pop("no calls", 0):
-        kinds["tool calls" if kinds["tool calls"] else "JSON" if kinds["JSON"] else "other"] += without_calls
-    [(kind, count)] = kinds.most_common(1)
-    if kind in _VERIFIERS and count >= _NEARLY_ALL * len(seen):
+    [(kind, count)], nearly_all = kinds.most_common(1), _NEARLY_ALL * kinds.total()
+    if kind in _VERIFIERS and count >= nearly_all:
         return Choice(_VERIFIERS[kind], f"its golds are {kind}")
-    if labels.total() >= _NEARLY_ALL * len(seen) and _are_labels(labels, questions):
-        found = tuple(LabelSet(labels).by_key.values())
+    if labels.total() >= nearly_all and _are_labels(labels, questions):
+        found = list(LabelSet(labels).by_key.values())
         shown = ", ".join(found[:_SHOWN_LABELS]) + ", …" * (len(found) > _SHOWN_LABELS)
-        return Choice("label", f"its golds are {len(found)} labels ({shown})", found)
+        return Choice("label", f"its golds are {len(found)} labels ({shown})")
     if kinds.keys() == {"text"}:
         return Choice("exact", "its golds are free text")
     return Choice(
@@ -77,11 +61,33 @@ def choose_verifier(problems: Iterable[Problem]) -> Choice:
     )
 
 
+def _survey(problems: Iterable[Problem]) -> tuple[Counter[Kind], Counter[str], list[str]]:
+    """Count the kinds of gold and the possible labels, once for each distinct problem, and keep the first prompts."""
+    kinds, labels, seen = Counter[Kind](), Counter[str](), set[int]()
+    questions: list[str] = []
+    for problem in problems:
+        asked = problem.prompt or problem.columns.get("id", problem.origin)
+        if problem.answer is None or (key := hash(str((asked, problem.answer)))) in seen:
+            continue
+        seen.add(key)
+        kinds[_kind_of(problem)] += 1
+        if (label := as_label(problem.answer)) and (label in labels or len(labels) <= 10 * _MOST_LABELS):
+            labels[label] += 1
+        if len(seen) <= _ENOUGH_FOR_MATH:
+            questions.append(_text_of(problem))
+        elif len(labels) > _MOST_LABELS and 2 * kinds["numbers or formulas"] > len(seen):
+            break  # A large file of maths need not be read twice.
+    # A gold that calls nothing says so only beside golds that do.
+    if without_calls := kinds.pop("no calls", 0):
+        kinds["tool calls" if kinds["tool calls"] else "JSON" if kinds["JSON"] else "other"] += without_calls
+    return kinds, labels, questions
+
+
 def labels_among(problems: Iterable[Problem]) -> Iterator[str]:
     return filter(None, (as_label(problem.answer) for problem in problems))
 
 
-def kind_of(problem: Problem) -> Kind:
+def _kind_of(problem: Problem) -> Kind:
     gold = problem.answer
     if read_puzzle(gold):
         return "puzzles"
@@ -101,10 +107,11 @@ def kind_of(problem: Problem) -> Kind:
 def _kind_of_json(held: Any, asks_for_json: bool) -> Kind | None:
     """Return None for a list or an object that only holds a gold's parts or spellings."""
     objects = [each for each in (held if isinstance(held, list) else [held]) if isinstance(each, dict)]
-    if any(each.keys() & _CONSTRAINT_KEYS for each in objects):
+    keys = {str(key).lower() for each in objects for key in each}
+    if keys & _CONSTRAINT_KEYS:
         return "other"
-    is_wrapper = isinstance(held, dict) and held and all(_WRAPPER_KEY.fullmatch(str(key)) for key in held)
-    return "JSON" if asks_for_json or (objects and not (is_wrapper and gold_items(held)[0])) else None
+    is_wrapper = keys & _ONLY_IN_WRAPPERS or (keys and keys <= _WRAPPER_KEYS and gold_items(held)[0])
+    return "JSON" if asks_for_json or (objects and not is_wrapper) else None
 
 
 def _kind_of_text(gold: str) -> Kind:

@@ -14,6 +14,7 @@ from offleash.errors import OffleashError
 from offleash.records.columns import plain_name, structured
 from offleash.records.problem import AnyProblemSet, Problem
 from offleash.records.seeds import digest
+from offleash.settings.base import listed
 from offleash.tasks.sources import filter_problems
 from offleash.tasks.verifiers.base import Attempt, Verdict, Verifier
 from offleash.text.json_values import NoJson, compared_fields, json_in, same_json
@@ -24,6 +25,10 @@ _SCHEMA_COLUMNS = set(map(plain_name, ("json_schema", "schema", "response_schema
 _SCHEMA_KEYWORDS = {"$schema", "$ref", "properties", "items", "anyOf", "oneOf", "allOf", "enum", "required"}
 _TYPES = ("object", "array", "string", "number", "integer", "boolean")
 _SHOWN_FIELDS, _LONGEST_EXTRACTED = 5, 1000
+
+
+class UnusableSchema(OffleashError):
+    pass
 
 
 class JsonVerifier(Verifier):
@@ -49,14 +54,22 @@ class JsonVerifier(Verifier):
         return not is_broken
 
     def check(self, problems: AnyProblemSet) -> AnyProblemSet:
-        def can_be_passed(problem: Problem) -> bool:
-            if problem.answer is None:
-                return self._schema_of(problem) is not None
-            return _violation(_gold_of(problem), self._schema_of(problem), problem.origin) is None
+        faults: list[UnusableSchema] = []
 
+        def can_be_passed(problem: Problem) -> bool:
+            schema = self._schema_of(problem)
+            try:
+                violation = _violation(_gold_of(problem), schema, problem.origin)
+            except UnusableSchema as fault:
+                faults.append(fault)
+                return False
+            return schema is not None if problem.answer is None else violation is None
+
+        usable = set(map(id, filter(can_be_passed, problems.problems)))
         remedy = "Name the gold's column with --answer-column, or give another --json-schema."
+        need = "a gold that fits its schema, or else a usable schema"
         return filter_problems(
-            problems, can_be_passed, "a gold that fits its schema, or else a schema", remedy
+            problems, lambda each: id(each) in usable, need, str(faults[0]) if faults else remedy
         )
 
     def with_demonstrations(self, problems: AnyProblemSet) -> AnyProblemSet:
@@ -71,13 +84,13 @@ class JsonVerifier(Verifier):
         gold, schema = _gold_of(problem), self._schema_of(problem)
         if gold is None and schema is None:
             return Verdict(None)
-        kind = type(gold) if gold is not None else list if schema.get("type") == "array" else dict
+        kind = type(gold) if gold is not None else _kind_in(schema)
         try:
             given = json_in(attempt.reply, kind)
             padded = given if isinstance(problem.answer, str) else _with_nulls_of(gold, given)
             fields = {} if gold is None else dict(compared_fields(gold, padded))
             fault = _violation(given, schema, problem.origin)
-        except (NoJson, RecursionError) as error:
+        except (NoJson, RecursionError, OverflowError) as error:
             return Verdict(False, feedback=str(error), measures={} if gold is None else {RIGHT_FIELDS: 0.0})
         if wrong := [path for path, is_right in fields.items() if not is_right]:
             fault = fault or f"These fields are wrong, missing or extra: {', '.join(wrong[:_SHOWN_FIELDS])}."
@@ -130,6 +143,11 @@ def _with_nulls_of(gold: Any, given: Any) -> Any:
     return nulls | {key: _with_nulls_of(gold.get(key), value) for key, value in given.items()}
 
 
+def _kind_in(schema: Mapping[str, Any]) -> type:
+    types = listed(schema.get("type", "string" if "enum" in schema else "object"))
+    return dict if "object" in types else list if "array" in types else str
+
+
 def _schema_in(cell: Any) -> Mapping[str, Any] | None:
     """Return the JSON Schema in a cell, also inside OpenAI's `response_format`. A database's schema is none."""
     held = structured(cell)
@@ -171,11 +189,11 @@ def _violation(value: Any, schema: Any, origin: str) -> str | None:
     try:
         error = next(_validator(json.dumps(schema)).iter_errors(value), None)
     except SchemaError as fault:
-        raise OffleashError(
+        raise UnusableSchema(
             f"{origin}: the schema is not valid at {fault.json_path}: {fault.message[:200]}. Correct it."
         ) from None
     except Unresolvable as missing:
-        raise OffleashError(
+        raise UnusableSchema(
             f"{origin}: the schema refers to {missing.ref}, and nothing is fetched. Put that in its $defs."
         ) from None
     return error and f"The value does not fit the schema at {error.json_path}: {error.message[:200]}."

@@ -1,5 +1,6 @@
 """Grading a classification: the reply must name the gold, and no other label of the set."""
 
+import re
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -9,6 +10,10 @@ from offleash.text.answers import text_answer
 from offleash.text.labels import LabelSet, label_key
 
 _LONGEST_LABEL = 100
+_STATED = re.compile(
+    r"^[ *#-]{0,9}(?:label|class|classification|category|sentiment|intent|topic)\**:[ *]*(\S.*)",
+    re.IGNORECASE | re.MULTILINE,
+)
 
 
 def as_label(gold: Any) -> str | None:
@@ -39,5 +44,6 @@ class LabelVerifier(Verifier):
 
     def _verdict(self, attempt: Attempt) -> Verdict:
         answer = text_answer(attempt.reply, attempt.truncated, attempt.question)
-        label = self._labels.only_label_in(answer or "")
+        stated = _STATED.findall(answer or "")
+        label = self._labels.only_label_in("\n".join(stated) or answer or "")
         return Verdict(label is not None and label_key(label) == label_key(attempt.problem.answer), label)
