@@ -22,6 +22,9 @@ LENGTHS = "Input: cat\nOutput: 3\n\nInput: horse\nOutput: 5\n\nInput: elephant\n
 # The question, the reply, the gold that it gives (or None), and golds that it does not.
 KINDS = {
     "no answer is stated": [
+        ("", "\\boxed{54}\nI hope the answer is helpful.", "54"),
+        ("", "The answer is 54.\nTell me if the answer is unclear!", "54"),
+        ("", "Answer: There is no way to lose, so the chance is 1.", "1"),
         ("", "Trying 6 gets close.\n\n**Final Answer:** There is no such integer.", None, "6"),
         ("", "The sum grows past 100.\nThe answer is infinite.", None, "100"),
         ("", "We would need 12 more facts. Answer: cannot be determined", None, "12"),
@@ -296,6 +299,10 @@ KINDS = {
         ("Find all pairs.", "\\boxed{(2,1), (1,2)}", "(1,2), (2,1)", "(1,2), (1,1)"),
     ],
     "an option is or is not chosen": [
+        (ORGANS, "The answers are:\nB) Kidney\nC) Skin", "BC", "B"),
+        (ORGANS, "Answer:\nA) Lung: swaps gases\nB) Kidney: makes urine\nC) Skin: sweats", None, "A", "C"),
+        (ORGANS, "Answer: B) Kidney\n\nC) Skin only sweats.\nD) Heart only pumps.", "B", "BCD"),
+        ("Which holds?\n(A) Bats are birds\n(B) Whales are not fish", "(B) Whales are not fish", "B", "A"),
         (PLANETS, "Let the radius be R and the area A = 4\\pi R^2", None, "A"),
         (PLANETS, "The options are:\nA. Mars\nB. Venus\nC. Jupiter\nD. Mercury", None, "A", "D"),
         (CELLS, "The answer is B cells.", "C", "B"),

@@ -94,6 +94,8 @@ def _is_rounded_alike(first: str, second: str) -> bool:
 def _compare(reply: str, gold: str, truncated: bool, question: str, algebra: Algebra) -> Verdict:
     wanted = answer_type(gold, question)
     found = readings(reply, wanted, truncated, question, units=bool(split_unit(gold)[1]))
+    if found == [gold]:
+        return Verdict(True, gold)
     *longer, answer = [each if len(each) <= LONGEST_ANSWER else "" for each in found] or [""]
     if wanted is AnswerType.LETTERS:
         return Verdict(answer == gold_letters(gold, question), answer or None)

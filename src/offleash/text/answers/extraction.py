@@ -29,6 +29,7 @@ from offleash.text.answers.statements import Form, Statement, statements_in
 from offleash.text.answers.texts import stated_readings, unstated_readings
 
 _BARE_NUMBER = re.compile(r"-?\d{1,99}(?:\.\d{1,99})?")
+_DIGIT = re.compile(r"\d")
 _WRITTEN_NUMBER = re.compile(r"\$?\d+(?:[.,]\d+)*")
 _CALCULATOR = re.compile(r"<<[^<>=\n]{1,200}=[^<>\n]{1,50}>>")  # GSM8K's 6 * 8 = <<6*8=48>>48
 _SPELLED_COUNT = re.compile(
@@ -41,7 +42,7 @@ _DESCRIPTION = re.compile(
     r"|an? (?:\w+ )?(?:integer|number|fraction|decimal|square|prime|multiple|value|percentage|approximation))\b"
 )
 _POINTS_ELSEWHERE = re.compile(r"\b(?:above|below)\b")
-_INSIDE_A_SENTENCE = re.compile(r"\w (?:the|my|our|your|this) answer")
+_INSIDE_A_SENTENCE = re.compile(r"\w (?:the|my|our|your|this) (?:final )?answer")
 _NUMBERED_STEP = re.compile(r"^\W{0,3}\d+\W{0,3}$", re.MULTILINE)
 _YES_OR_NO = re.compile(
     r"\W*(yes|no|true|false)(?:[.!:;]|,(?! (?:or|and|yes|no|true|false)\b)|\*\*|\s*$|\n| [-–—])",
@@ -102,7 +103,7 @@ def _own_reply(reply: str, question: str) -> str:
 def _formula(reply: str, statements: list[Statement], truncated: bool, context: Context) -> str | None:
     start = 0
     for statement in statements:
-        if NO_ANSWER.match(statement.text):
+        if NO_ANSWER.match(statement.text) and not statement.is_aside:
             return statement.text if statement.form is Form.BOX else None
         is_working = _is_working(statement, reply)
         if not is_working and (value := _stated_formula(statement, reply, context)):
@@ -110,8 +111,11 @@ def _formula(reply: str, statements: list[Statement], truncated: bool, context: 
         if statement.form is Form.FIELD:
             return None
         if is_working or not _is_remark(statement, reply):
-            start = statement.start
-            break
+            # The prose before it is out of reach. Only a box or the like outlasts "the answer is helpful".
+            start = max(start, statement.start)
+            is_terse = statement.form is Form.MARKER and len(statement.text.split()) < 4
+            if is_working or is_terse or _DIGIT.search(reply, start):
+                break
     if truncated:
         return None
     if not start and (value := _opening_value(reply, context)):
@@ -129,7 +133,7 @@ def _formula(reply: str, statements: list[Statement], truncated: bool, context: 
 
 def _stated_formula(statement: Statement, reply: str, context: Context) -> str | None:
     text = statement.text
-    if not re.search(r"\d", text):
+    if not _DIGIT.search(text):
         text = _SPELLED_COUNT.sub(spelled_value, text)
     if _BARE_NUMBER.fullmatch(text):
         return text
@@ -211,9 +215,10 @@ def _letters(reply: str, statements: list[Statement], truncated: bool, question:
         line = statement.whole.strip().partition("\n")[0].strip(" *.")
         if line != text and (letter := option_named(line, question)):
             return letter  # The full stop of "E. coli" ended no sentence.
-        if letters := stated_letters(with_further_options(text, rest) if is_phrase else text, question):
+        listed = with_further_options(text, statement.whole, question) if is_phrase else text
+        if letters := stated_letters(listed, question):
             return letters
-        if NO_ANSWER.match(text):
+        if NO_ANSWER.match(text) and not statement.is_aside:
             return None
         # Where no options are listed, a value cannot contradict the letter that came before it.
         if not _is_remark(statement, reply) and (options_in(question) or not re.search(r"[\d\\]", text)):

@@ -33,6 +33,7 @@ _CODE = re.compile(
     re.VERBOSE,
 )
 _ATOMS = re.compile(r"(?<!\\)[A-Z][a-z]?(?<!\dE)\d")  # 2H2 + O2
+_BOX_OR_TAG = re.compile(r"\\boxed|</|\[/")
 _ALIAS_FIELDS = ("target", "targets", "answer", "answers", "value", "aliases", "text", "ground_truth")
 
 
@@ -98,10 +99,11 @@ def is_sequence(gold: Any, question: str) -> bool:
 
 def gold_text(gold: Any) -> str:
     """Return the answer in a gold, which may be a worked solution that states it as a reply would."""
-    text = "" if gold is None else reply_of(str(gold)).strip()
+    text = "" if gold is None else str(gold)
     _, hashes, last = text.rpartition("####")
-    if hashes and "\\boxed" not in last and not last.endswith(">"):
+    if hashes and not _BOX_OR_TAG.search(last):
         return last.strip()
+    text = reply_of(text).strip()
     if text.isdecimal() or len(text) < len("答:5"):
         return text
     statements = statements_in(plain_punctuation(text))

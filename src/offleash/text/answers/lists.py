@@ -22,7 +22,8 @@ _ASKS_FOR_ORDER = re.compile(
 )
 _ASKS_FOR_SET = re.compile(
     r"\b(?:all|any order|solve|solutions?|roots?|zeroe?s|\w*values?|possible|set|factors|divisors|primes|points"
-    r"|\w*intercepts|satisf\w+|which|(?:what|two|three) (?:\w+ )?(?:numbers|integers))\b|[=解根值]|所有",
+    r"|\w*intercepts|satisf\w+|such that|every|lengths|sides|angles|which"
+    r"|(?:what|two|three) (?:\w+ )?(?:numbers|integers))\b|[=解根值]|所有",
     re.IGNORECASE,
 )
 

@@ -7,20 +7,19 @@ from offleash.text.answers.choices import (
     LETTER,
     WORD,
     in_order,
-    option_named,
     options_in,
     stated_letters,
 )
 from offleash.text.answers.qualifiers import RETRACTION
 
-_LONGEST_PASSAGE = 2000
+_LONGEST_PASSAGE, _MOST_WORDS_OF_AN_OPTION = 2000, 3
 _NAMED = r"(?:\*\*|[(\[]|(?:[Oo]ption|[Cc]hoice|letter)[ ]|选项)"
 _AN_OPTION = rf"(?!{WORD.pattern}|.[ ]?=)({LETTER})"
 _MENTIONED = re.compile(rf"(?:{_NAMED}| (?=.\) \w)){_AN_OPTION}")
 _CHOSEN = re.compile(
     rf"""
-      (?: \b(?i:choose|pick|select|go[ ]with|is|it['’]s|be|so|hence|therefore|thus|leaves|matches|corresponds[ ]to)
-          [,:]?[ ]
+      (?: \b(?i:choose|pick|select|say|go[ ]with|is|it['’]s|be|so|hence|therefore|thus|leaves|matches
+               |corresponds[ ]to) [,:]?[ ]
         | 选 | ^[^\W\d_]+:[ ] ) {_NAMED}* {_AN_OPTION}
     | ({LETTER}) (?= [)*]*[ ] (?:(?:is|seems)[ ](?:the[ ])?(?:correct|right|best|answer|only|closest)|fits|matches)\b
                    | 项?正确 )
@@ -45,12 +44,21 @@ _DISMISSED = re.compile(r"\b(?:not|cannot|wrong|incorrect|false)\b|n['’]t|不|
 _SET_ASIDE = re.compile(r"\b(?:unlikely|except|ruled? out|eliminated?|look at|consider)\b|排除")
 
 
-def with_further_options(text: str, after: str) -> str:
-    """Join to a stated option those on the lines under it, so that listing every option chooses all of them."""
-    last = _label(text)
-    for line in filter(str.strip, after[:_LONGEST_PASSAGE].split("\n")[1:]):
+def with_further_options(text: str, whole: str, question: str) -> str:
+    """Join to a stated option those listed under it, so that going through every option chooses all of them."""
+    before, *lines = _labels_only(whole, question).split("\n")
+    first, *further = filter(None, (line.strip(" *:") for line in (before, *lines, "?")))
+    # Under "Answer: A) Iron", only more bare options are a list. Anything else explains the choice.
+    is_review = not before.strip(" *:") and not _is_bare(first, question)
+    last = _label(first)
+    for line in further:
         letter = _label(line)
-        if not last or letter <= last or _DISMISSED.search(line) or " is " in line:
+        if (
+            not last
+            or letter <= last
+            or _DISMISSED.search(line)
+            or not (is_review or _is_bare(line, question))
+        ):
             break
         text, last = f"{text}, ({letter})", letter
     return text
@@ -58,15 +66,14 @@ def with_further_options(text: str, after: str) -> str:
 
 def opening_letters(line: str, next_line: str, question: str) -> str | None:
     """Return the letter that is alone on a reply's first line, or there with only its option's text."""
-    heading = _HEADING.match(line)
-    if not heading or _label(next_line) == chr(ord(heading[1]) + 1):
-        return None
-    rest = line[heading.end() :].strip(" *.")
-    return heading[1] if not rest or option_named(rest, question) == heading[1] else None
+    letter = _label(line := _labels_only(line, question))
+    is_alone = letter and line.strip(" *.:()[]#") == letter
+    return letter if is_alone and _label(next_line) != chr(ord(letter) + 1) else None
 
 
 def closing_letters(reply: str, question: str) -> str | None:
-    lines = [line for line in reply[-_LONGEST_PASSAGE:].splitlines() if line.strip(" .*$\\[]")]
+    passage = _labels_only(reply[-_LONGEST_PASSAGE:], question)
+    lines = [line for line in passage.splitlines() if line.strip(" .*$\\[]")]
     sentences = [each for line in lines for each in _SENTENCE_END.split(line) if each.strip(" .*")]
     if not sentences:
         return None
@@ -102,6 +109,21 @@ def _decided(sentences: Sequence[str], review: dict[str, str], question: str) ->
         if wavers or (has_one_letter and _MENTIONED.search(sentence)):
             break
     return None
+
+
+def _labels_only(text: str, question: str) -> str:
+    """Shorten each "B. Tin" to "(B)", since the full stops and the "not" in an option's text are not the reply's."""
+    for letter, option in options_in(question).items():
+        if (option := option.rstrip(".")) and option in text:
+            text = re.sub(
+                rf"(?<!\w)\(?{letter}[).:](\**) *{re.escape(option)}(?!\w|\.\d)", rf"({letter})\1", text
+            )
+    return text
+
+
+def _is_bare(line: str, question: str) -> bool:
+    """Return whether the line is an option without a comment. Where the options are unknown, a short one is."""
+    return len(line.split()) <= (1 if options_in(question) else _MOST_WORDS_OF_AN_OPTION)
 
 
 def _label(line: str) -> str:

@@ -12,7 +12,8 @@ RETRACTION = re.compile(
     r"\b(?:wait|actually|oops|sorry|correction|mistake|scratch that|on second thoughts?)\b", re.IGNORECASE
 )
 NO_ANSWER = re.compile(
-    r"""\D*?(?:\b(?:
+    r"""(?!.*\b(?:so|therefore|thus|hence)\b\D{0,80}\d)      # "There is no way, so 0" does answer.
+    \D*?(?:\b(?:
         (?: none | nothing | neither | n/a | dne | empty | impossible | infinite(?:ly)? | insufficient | non-?existent
           | un(?:defined|known|clear|sure|certain|able|\w+[ai]ble|determined|bounded)
           | (?:contradict|diverge|indetermin|inconsist)\w+

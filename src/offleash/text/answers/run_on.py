@@ -41,8 +41,7 @@ def own_reply(reply: str, question: str = "") -> str:
         end = _END.search(reply, start + 1)
         reply = reply[: end.start()] if end else reply
     if "?" in reply or ":" in reply or "[" in reply or "#" in reply:
-        if _LABEL.search(reply):
-            reply, question = _without_examples(reply, question)
+        reply, question = _without_examples(reply, question)
         reply = reply[: _labelled_question(reply, question)]
     if "?" in reply:
         reply = reply[: _unlabelled_question(reply, question)]
@@ -51,9 +50,11 @@ def own_reply(reply: str, question: str = "") -> str:
 
 def _without_examples(reply: str, prompt: str) -> tuple[str, str]:
     """Remove the prompt's worked examples from the prompt, and from a reply that goes through them again."""
+    if ":" not in prompt:
+        return reply, prompt
     *earlier, (_, asked) = _blocks(prompt)
     examples = [text for _, text in earlier if _ANSWERED.search(text)]
-    if not examples:
+    if not examples or not _LABEL.search(reply):
         return reply, prompt
     kept = []
     for label, text in _blocks(reply):

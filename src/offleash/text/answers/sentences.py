@@ -89,6 +89,8 @@ _UNIT_WORDS = re.compile(
     r"(?: (?!(?:a|an|and|as|at|because|but|by|each|for|from|if|in|is|of|on|per|since|so|than|that|to|when|which|with)\b"
     r"|or \W?\d)[A-Za-z/]+(?: per [a-z]+)?(?:\^\{?\d\}?)?){1,3}"
 )
+# A digit follows, and no prose or bracket does.
+_MORE_FORMULA = re.compile(r" ?+(?![(\[,;])(?=.*(?<![-^{])\d)(?:\\[A-Za-z]++|(?![^\W\d_]{2}).)*+")
 _GOES_ON = re.compile(r"=|\b(?:so|therefore|thus|hence)\b[^\n.]{0,200}\d|所以|因此", re.IGNORECASE)
 _COMPARISON = re.compile(r"(?: [a-z]+)? (?:more|less|fewer) than\b")
 _ATTRIBUTE = re.compile(r"-[A-Za-z]{2}")
@@ -106,7 +108,7 @@ _RESULT = re.compile(
 )
 _NUMBER = re.compile(r"\d{1,3}(?:,\d{3})+(?:\.\d{1,30})?|\d{1,30}(?:\.\d{1,30})?|\.\d{1,30}")
 _ASKED_UNIT = re.compile(r"\bhow many (?:more |fewer |less |total )?([a-z]+)(?: ([a-z]+))?|多少(\w)|几(\w)")
-_ASKED_MEASURE = re.compile(r"(?:\bhow many(?: more| fewer| total)?|\bnumber of|\bin|\bto) (?=([a-z]+))")
+_ASKED_MEASURE = re.compile(r"\b(?:number of|in|to) (?=([a-z]+))")
 _ASKED_SIGN = {"%": re.compile(r"percent"), "$": re.compile(r"how much|cost|price|dollars")}
 
 
@@ -134,11 +136,8 @@ def leading_value(text: str, context: Context) -> str | None:
         return first.text + qualifier[0]
     if _OPERAND_AFTER.match(passage.text, first.end):
         return None
-    rest = passage.text[first.end :]
-    if re.fullmatch(r" ?(?![(\[,;])(?:\\[A-Za-z]+|(?![^\W\d_]{2}).)*", rest) and re.search(
-        r"\d|\\[a-z]", rest
-    ):
-        return _content(passage.text[first.start :])  # No prose follows, so this is more of the formula.
+    if _MORE_FORMULA.fullmatch(passage.text, first.end):
+        return _content(passage.text[first.start :])
     return passage.worded(first)
 
 
@@ -222,7 +221,9 @@ class _Passage:
 
     def _in_asked_measure(self, values: list[Value]) -> list[Value]:
         """Of "180 minutes, which is 3 hours", keep the hours if the question asks for hours."""
-        asked = next(filter(None, map(measure_of, _ASKED_MEASURE.findall(self._asked))), None)
+        counted = _ASKED_UNIT.search(self._asked)
+        words = filter(None, counted.groups()) if counted else _ASKED_MEASURE.findall(self._asked)
+        asked = next(filter(None, map(measure_of, words)), None)
         measures = [measure_of(self._unit(value) or "") for value in values]
         if not asked or asked not in measures:
             return values
@@ -277,6 +278,8 @@ class _Passage:
             return False
         if joint[0] == " " and (_ATTRIBUTE.match(self.text, second.end) or _is_count_of(first, second)):
             return False
+        if joint[0] == " " and re.fullmatch(r"\([^,]*\d [^,]*\)", second.text):
+            return False  # This is the working of "54 (6 x 9)".
         if joint["comma"]:  # The comma of "On day 3, 15 people came" makes no list.
             return not (self._precedes(_CIRCUMSTANCE, first) or self._precedes(_SUBORDINATE, first))
         # "90 minutes, or 1.5 hours" is one amount in two units.

@@ -11,6 +11,8 @@ from contextlib import suppress
 from enum import Enum, auto
 from typing import NamedTuple
 
+from offleash.text.answers.qualifiers import NO_ANSWER
+
 # A reply that states more answers than this is graded on its last ones.
 _MOST_STATEMENTS = 50
 _LONGEST_WHOLE = 1000
@@ -33,8 +35,9 @@ _REST_OF_OBJECT = re.compile(r'(?:[^{}"]++|"(?:[^"\\]++|\\.)*+")*+\}')
 _HASHES = re.compile(r"####(?!#)[ \t]{0,9}([^\n#]{1,300}?)[ \t\r]{0,9}(\n|\Z)")
 # "#### 2. Add them" and "#### Step 2" are Markdown headings.
 _HEADING = re.compile(r"^\W{0,3}\d+[.):] +\w|(?<![\\A-Za-z{])(?<!\d )[A-Za-z]{3}|[\u4e00-\u9fff]{2}")
-_STEP = "final (?:result|value)|ergebnis|resultado|résultat|risultato|результат"
-_NOUN = rf"(?:answers?|(?:correct|right|best|final) (?:option|choice)s?|(?P<step>{_STEP}))"
+_RESULT_ABROAD = "ergebnis|resultado|résultat|risultato|результат"
+_STEP = rf"(?P<step>final (?:result|value)|{_RESULT_ABROAD})"
+_NOUN = rf"(?:answers?|(?:correct|right|best|final) (?:option|choice)s?|{_STEP})"
 _VERB = r"(?:is|are|(?:would|should|must|will|has to) be|comes (?:out )?to)\b"
 _ANSWER_ABROAD = (
     "antwort|antwoord|respuesta|resposta|risposta|réponse|răspuns|odpowiedź|odpověď|svar|vastaus|válasz|cevap|yanıt"
@@ -53,11 +56,14 @@ _PHRASE = re.compile(
     ) (?P<gap> (?: (?![ ]\*\.?\Z) [\s:*~&] | \\[ ,;] | \\q?quad ){{0,20}} )""",
     re.IGNORECASE | re.VERBOSE,
 )
-_CUES = f"answer|option|choice|答|正确|最终|选|final|ergebnis|sulta|результат|{_ANSWER_ABROAD}".split("|")
+# Every phrase starts with one of these.
+_CUES = ["answer", "correct ", "right ", "best ", "final ", *"答正最故应", "所以", "因此", "本题"]
+_CUES += f"{_RESULT_ABROAD}|{_ANSWER_ABROAD}".split("|")
 _ASCII_CUES = tuple(filter(str.isascii, _CUES))
 _MARKER_IN_LATEX = re.compile(r"(\\(?:text|math)[a-z]{0,6} ?\{)([^{}]{1,300})\}")
 _BEFORE_HEADING = re.compile(r"(?:\A|\n)[#*_ \t\W]{0,12}(?:(?:the|final|correct) ){0,2}$", re.IGNORECASE)
 _BEFORE_CHECK = re.compile(r"(?:check|verify|confirm|test)(?:ing)? (?:the|our|my|this|your) $", re.IGNORECASE)
+_BEFORE_REMARK = re.compile(r"\b(?:this|that|(?:if|whether) (?:the|my)) $", re.IGNORECASE)
 _BEFORE_SUPPOSITION = re.compile(r"\b(?:if|otherwise|had)\b(?:[^.\n]|\.\d)*$", re.IGNORECASE)
 # These deny an answer or remark on one.
 _REMARK = re.compile(
@@ -123,6 +129,8 @@ def _unwrapped_marker(text: re.Match[str]) -> str:
 
 
 def _innermost(outer: Statement) -> Statement:
+    if outer.text.isdecimal():
+        return outer
     inside = (*_boxes(outer.text), *_hash_lines(outer.text, False), *_phrases(outer.text, False))
     inner = max((each for each in inside if not each.is_aside), key=_place, default=None)
     if inner is None:
@@ -229,7 +237,7 @@ def _hash_lines(reply: str, truncated: bool) -> Iterator[Statement]:
 
 
 def _phrases(reply: str, truncated: bool) -> Iterator[Statement]:
-    for phrase in deque(_PHRASE.finditer(reply, _first_cue(reply)), maxlen=_MOST_STATEMENTS):
+    for phrase in deque(_phrase_matches(reply), maxlen=_MOST_STATEMENTS):
         start = phrase.start()
         if phrase["heading"] and not _BEFORE_HEADING.search(reply, max(0, start - 40), start):
             continue
@@ -251,18 +259,19 @@ def _is_aside(phrase: re.Match[str], text: str) -> bool:
     reply, start = phrase.string, phrase.start()
     if phrase["verb"] == "would be" and _BEFORE_SUPPOSITION.search(reply, max(0, start - 200), start):
         return True
-    return reply.endswith(("this ", "This ", "that ", "That "), 0, start) or _REMARK.match(text) is not None
+    is_remark = _REMARK.match(text) and not NO_ANSWER.match(text)
+    return bool(is_remark or _BEFORE_REMARK.search(reply, max(0, start - 20), start))
 
 
-def _first_cue(reply: str) -> int:
-    """Return an offset before which no answer phrase starts. `str.find` is much faster than the regex."""
-    lowered = reply.lower()
-    if len(lowered) != len(reply):
-        return 0
-    places = [
-        place for cue in (_ASCII_CUES if reply.isascii() else _CUES) if (place := lowered.find(cue)) >= 0
-    ]
-    return max(0, min(places) - len("correct ")) if places else len(reply)
+def _phrase_matches(reply: str) -> Iterator[re.Match[str]]:
+    """Try the regex only at the cues, since finding those is much faster."""
+    lowered = reply.replace("İ", "i").lower()  # In lower case, İ would be two characters.
+    cues = [cue for cue in (_ASCII_CUES if reply.isascii() else _CUES) if cue in lowered]
+    end = 0
+    for start in sorted([found.start() for cue in cues for found in re.finditer(cue, lowered)]):
+        if start >= end and (phrase := _PHRASE.match(reply, start)):
+            end = phrase.end()
+            yield phrase
 
 
 def _has_statement(text: str) -> bool:

@@ -57,7 +57,7 @@ _SPELLINGS = [
         (r"^\(([^\W\d_][^(),]+)\)$", r"\1"),
         (r"^(?:the (?=\w)|an? (?=\w\w))", ""),
         (r"(?<![\[(,\d])\d{1,3}(?:,\d{3})+\b", lambda number: number[0].replace(",", "")),
-        (r"\b([a-z])\. ?(?=[a-z]\b)", r"\1"),  # J. K. is JK.
+        (r"\b([a-z])\. ?(?=[a-z]\.)", r"\1"),  # J. K. is JK.
         (r"(?<=[a-z])\.(?= )|(?<=[a-z]{2})-(?=[a-z]{2})|(?<=[^,]),(?=[^,])|(?<=[^.])[.。]$", " "),
         ("’", "'"),
     )
@@ -146,7 +146,9 @@ def _core(sentence: str, question: str) -> str:
 
 
 def _only_echoes(text: str, question: str) -> bool:
-    return len(_CONTENT_WORD.findall(text)) > 1 and not _new_words(text, question)
+    """Return whether the text says the question again. A description, as "the first Roman emperor", may add a word."""
+    new = len(_new_words(text, question))
+    return len(_CONTENT_WORD.findall(text)) - new > 1 and new <= text.startswith("the ")
 
 
 def _is_hedged(text: str) -> bool:

@@ -92,7 +92,8 @@ def lacks_a_word(gold_unit: str, unit: str) -> bool:
     needed = (
         word
         for word in gold_unit.split()
-        if is_direction(word) or (word.istitle() and len(word) > 2 and _meaning(word) not in _SYNONYMS)
+        if is_direction(word)
+        or (re.fullmatch(r"[A-Z][a-z]+[a-rt-z]", word) and _meaning(word) not in _SYNONYMS)
     )
     return not _meanings(" ".join(needed)) <= _meanings(unit)
 
