@@ -22,8 +22,10 @@ def contents(run):
         {name: value for name, value in row.items() if name not in TIMINGS}
         for row in tiny.rows(run / "metrics.jsonl")
     ]
-    files = [run / "rollouts.jsonl", *run.glob("model/*.safetensors"), *run.glob("evals/*/*")]
-    return metrics, {file.relative_to(run): file.read_bytes() for file in files}
+    # A test may stop a run with a faulty verifier, which then has a fingerprint of its own in the log.
+    rollouts = [row | {"graded_by": None} for row in tiny.rows(run / "rollouts.jsonl")]
+    files = [*run.glob("model/*.safetensors"), *run.glob("evals/*/*")]
+    return metrics, rollouts, {file.relative_to(run): file.read_bytes() for file in files}
 
 
 def assert_resumes(options, recipe="dapo"):

@@ -58,7 +58,7 @@ def test_a_users_copy_of_a_recipe_trains_the_same_weights(options):
 
     theirs = offleash.train("dr-grpo", **options | {"out": options["out"].with_name("theirs")}, kl=0.1)
     model = Path("model/model.safetensors")
-    assert contents(offleash.train(mine, **options, kl=0.1).run)[1][model] == contents(theirs.run)[1][model]
+    assert contents(offleash.train(mine, **options, kl=0.1).run)[-1][model] == contents(theirs.run)[-1][model]
 
 
 def weighing(weight):

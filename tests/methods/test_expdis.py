@@ -281,8 +281,8 @@ def test_more_steps_go_to_the_last_stage_and_fewer_are_refused(options):
         offleash.train("expdis", **options)
     with pytest.raises(OffleashError, match="laid over 16 steps"):
         offleash.train("expdis", **options | {"steps": 12})
-    before, _ = contents(offleash.train("expdis", **options).run)
-    after, _ = contents(offleash.train("expdis", **options | {"steps": 30}).run)
+    before = contents(offleash.train("expdis", **options).run)[0]
+    after = contents(offleash.train("expdis", **options | {"steps": 30}).run)[0]
     assert after[:16] == before
     assert [row["stage"] for row in after[16:]] == ["student 2"] * 14
 

@@ -224,11 +224,7 @@ class TraceOptions(TypedDict, total=False):
     behavior: str | Callable[..., Any] | None
     buckets: int | None
     causal: bool | None
-    causal_control: (
-        Literal["fluency", "advantage", "match", "advantage-match"]
-        | Sequence[Literal["fluency", "advantage", "match", "advantage-match"]]
-        | None
-    )
+    causal_control: Literal["fluency", "advantage", "match", "advantage-match"] | Sequence[Literal["fluency", "advantage", "match", "advantage-match"]] | None
     device: str | None
     estimator: str | Callable[..., Any] | None
     form: Literal["plain", "centred", "weighted"] | None

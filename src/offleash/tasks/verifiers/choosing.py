@@ -22,7 +22,7 @@ _NEARLY_ALL = 0.9
 """A few broken rows do not make a file mixed."""
 _MOST_LABELS, _MOST_SEEN_ONCE = 200, 0.2
 """The share of golds that occur once estimates how often a new problem's gold would be a new one."""
-_ENOUGH_FOR_MATH, _MOST_WORDS, _SHOWN_LABELS = 1000, 12, 6
+_ENOUGH_FOR_MATH, _MOST_WORDS, _SHOWN_LABELS = 300, 12, 6
 _WORD = re.compile(r"[^\W\d_]{2}|[^\W\d_a-zA-Z\u0370-\u03ff]")
 _FORMULA = re.compile(
     r"[\\^={}<>]|^\W*\d[\d.,]*(?:$|\W|[a-z]{1,2}\b)|\w\(|\w ?[+*] ?\w|/\d|\b[a-z]{1,2} ?[-/] ?[a-z]\b"
@@ -75,8 +75,8 @@ def _survey(problems: Iterable[Problem]) -> tuple[Counter[Kind], Counter[str], l
             labels[label] += 1
         if len(seen) <= _ENOUGH_FOR_MATH:
             questions.append(_text_of(problem))
-        elif len(labels) > _MOST_LABELS and 2 * kinds["numbers or formulas"] > len(seen):
-            break  # A large file of maths need not be read twice.
+        elif 2 * kinds["numbers or formulas"] > len(seen) and not 0 < len(labels) <= _MOST_LABELS // 2:
+            break  # A large file of maths need not be read twice. A few numbers may yet be among labels.
     # A gold that calls nothing says so only beside golds that do.
     if without_calls := kinds.pop("no calls", 0):
         kinds["tool calls" if kinds["tool calls"] else "JSON" if kinds["JSON"] else "other"] += without_calls
