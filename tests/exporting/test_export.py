@@ -97,6 +97,7 @@ def test_llama_cpp_agrees_with_the_original(llama_server, tmp_path, name, dtype)
 @pytest.mark.slow
 def test_a_trained_smollm_agrees_and_can_be_evaluated_as_it_is_shipped(llama_server, hub_model, tmp_path):
     problems = {"task": "arithmetic", "task_size": 8, "max_new_tokens": 8, "device": "cpu"}
+    problems["precision"] = "float32"  # In bfloat16, the default on some processors, a near tie may turn.
     training = {"steps": 2, "prompts_per_step": 2, "lora_rank": 4, "lr": 3e-3, "no_eval": True}
     run = offleash.train("sft", model=hub_model(SMOLLM), **problems, **training, out=tmp_path / "run").run
     merged = offleash.export(run, format="hf", out=tmp_path / "merged").out

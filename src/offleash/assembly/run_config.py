@@ -36,8 +36,9 @@ from offleash.training.task import Task
 _READ_OTHERWISE = (
     "If you changed them, go back to what it had. If not, the file is now read otherwise than when the run began: "
     "a prompt gains its row's options, system message, history and passage, tests are taken from every column, and "
-    "a gold that nothing can match, or that is only a placeholder, is skipped. Nor is a held-out problem trained on in other wording, as it was in "
-    "the terminal and bugfix tasks, or by the starting model (--include-trained allows that). "
+    "a gold that nothing can match, or that is only a placeholder, is skipped. Nor is a held-out problem trained on "
+    "in other wording, as it was in the terminal and bugfix tasks, or by the starting model (--include-trained "
+    "allows that). "
     "--dry-run with a new --out shows the prompts. Finish the run with the "
     "Offleash that began it, or start a new one with another --out. It still opens for audit, report and export."
 )
