@@ -49,15 +49,11 @@ def started(options, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("status", [2, 143])
-def test_a_c_call_that_holds_the_gil_loses_no_step(options, started, status):
-    process = started(
-        "sum(range(10**14))", *["--function-timeout", "3"] * (status == 2), stderr=subprocess.PIPE
-    )
-    if status == 143:
-        process.terminate()
-    assert "The function has_digit" in process.communicate()[1]
-    assert (process.returncode, checkpoint_steps(options)) == (status, [2])
+def test_a_c_call_that_holds_the_gil_is_named_and_the_run_resumes(options, started):
+    flags = ("--function-timeout", "3", "--save-every", "1")
+    process = started("sum(range(10**14))", *flags, stderr=subprocess.PIPE)
+    assert 'r.py", line 7 in has_digit' in process.communicate()[1]
+    assert (process.returncode, checkpoint_steps(options)) == (1, [1, 2])
     assert_resumes(options)
 
 

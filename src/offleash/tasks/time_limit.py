@@ -1,13 +1,15 @@
-"""This module ends user code that exceeds its time limit, or that keeps running after a stop signal.
+"""Ending user code that exceeds its time limit, or that keeps running after a stop signal.
 
-User code runs on the caller's thread, so it may hold any state and use signals. An overdue call first gets an
-exception, and then one that a bare `except:` cannot swallow. If the call still has not ended, another thread
-saves the run and exits the process.
+User code runs on the caller's thread, so it may hold any state and use signals. An overdue call is ended in the
+first of these ways that works:
+
+1. A signal raises an exception in it.
+2. Another thread saves the run and exits.
+3. If C code holds the GIL, so that no thread can run, `faulthandler` prints the stacks and exits.
 """
 
 import ctypes
-import gc
-import itertools
+import faulthandler
 import math
 import os
 import signal
@@ -24,99 +26,141 @@ from typing import Any, NoReturn
 
 from offleash.errors import OffleashError, Terminated
 from offleash.processes import TERMINATIONS, handling_stops
-from offleash.tasks.watchdog import Send, signal_pipe, watchdog
-from offleash.tasks.watchdog_program import INTERRUPTING_SIGNAL
 
-_SECONDS_BEFORE_EXITING = 4
+# Users' code is left SIGALRM. The timer of this signal counts processor time, and needs no thread of ours to fire.
+_SIGNAL, _TIMER = signal.SIGVTALRM, signal.ITIMER_VIRTUAL
+_TICK, _SECONDS_TO_UNWIND, _SECONDS_FOR_CLEANUP = 0.1, 1, 10
+_SECONDS_BEFORE_EXITING, _SECONDS_BEFORE_FAULTHANDLER, _SECONDS_TO_SAVE = 4, 10, 600
 _SHOW_CURSOR = b"\x1b[?25h"  # The progress bar hides the cursor.
 
 
 class _Overdue(BaseException):
-    """This exception passes through a user's `except Exception`, and then becomes an `OffleashError`."""
+    """It passes through a user's `except Exception`, and then becomes an `OffleashError`."""
 
 
-@dataclass
+@dataclass(eq=False)
 class _Call:
     name: str
     thread: int
+    due: float
     stop: BaseException | None = None
     """The call raises this as it ends, even if the user's code has caught it."""
+    raised_at: float = -math.inf
 
 
-class _Watch:
-    """A watch tracks the calls of user code that one command has in progress."""
+class _Watchdog:
+    """Times the calls of user code that one command has in progress."""
 
-    def __init__(self, limit: float, stack: ExitStack) -> None:
-        self._limit, self._stack, self._signals = limit, stack, stack.enter_context(signal_pipe())
-        self._process, self._thread = os.getpid(), threading.get_ident()
-        self._calls: dict[int, _Call] = {}
-        self._keys, self._starting = itertools.count(), threading.Lock()
-        self._send: Send | None = None
-        self._pending: tuple[BaseException, bool] | None = None
+    def __init__(self, limit: float) -> None:
+        self._limit, self._process, self._thread = limit, os.getpid(), threading.get_ident()
+        self._gets_signals = threading.current_thread() is threading.main_thread()
+        self._calls: list[_Call] = []
+        self._lock, self._closed = threading.RLock(), threading.Event()
+        self._watcher = threading.Thread(target=self._watch, daemon=True)
         self._is_exiting = False
         self.save: Callable[[], None] | None = None
-        self.stop_signals: list[int] = []
 
     @contextmanager
     def call(self, name: str) -> Iterator[None]:
         if os.getpid() != self._process:
             yield
             return
-        send, key, tracer = self._started(), next(self._keys), sys.gettrace()
-        call = self._calls[key] = _Call(name, threading.get_ident())
+        call = _Call(name, threading.get_ident(), time.monotonic() + self._limit)
         try:
-            send("begin", key, name[:200], self.stop_signals)
+            self._set_calls(lambda calls: [*calls, call])
             yield
         finally:
-            self._calls.pop(key, None)
-            send("end", key)
+            self._set_calls(lambda calls: [each for each in calls if each is not call])
             if self._is_exiting:
                 threading.Event().wait()
             if call.stop:
-                sys.settrace(tracer)
                 self._abandon_unless_in_call()
                 raise self._as_error(call.stop)
-
-    def stop(self, stop: BaseException) -> None:
-        """Raise the exception on the command's thread, and make every call in progress end with it."""
-        if self._is_exiting:
-            return
-        for call in list(self._calls.values()):
-            call.stop = stop
-        self._abandon_unless_in_call()
-        raise stop if self._is_in_call() else self._as_error(stop)
 
     def on_stop_signal(self, handler: Callable[..., Any], number: int, frame: FrameType | None) -> None:
         try:
             handler(number, frame)
         except KeyboardInterrupt as stop:
-            self.stop(stop)
+            # In a notebook, an interrupt must not kill the kernel.
+            if number != signal.SIGINT or not ("ipykernel" in sys.modules or hasattr(sys, "ps1")):
+                self._limit = min(self._limit, _SECONDS_FOR_CLEANUP)
+                for call in self._calls:
+                    call.due = min(call.due, time.monotonic() + _SECONDS_TO_UNWIND)
+                self._set_calls(list)
+            self._raise(stop)
 
-    def on_interrupting_signal(self, number: int, frame: FrameType | None) -> None:
-        if self._calls and not self._pending:
-            # A regular expression holds the GIL but runs handlers. This lets the listener read the report.
-            time.sleep(0.05)
-        pending, self._pending = self._pending, None
-        if pending and self._calls and not self._is_exiting:
-            stop, was_caught = pending
-            if was_caught and self._is_in_call():
-                _raise_again_when_caught(stop, frame)
-            self.stop(stop)
+    def on_timer(self, number: int, frame: FrameType | None) -> None:
+        if call := self._next_to_interrupt():
+            self._raise(call.stop or _Overdue(call.name))
 
     def forget_calls(self) -> None:
-        self._calls.clear()
-        if self._send:
-            self._send("forget")
+        self._set_calls(lambda calls: [])
 
-    def _started(self) -> Send:
-        """Start the watchdog on first use, so that a command without user code has none, and return its sender."""
-        with self._starting:
-            if self._send is None:
-                self._send = self._stack.enter_context(watchdog(self._limit, self._signals, self._on_overdue))
-            return self._send
+    def before_fork(self) -> None:
+        if self._calls and os.getpid() == self._process:
+            faulthandler.cancel_dump_traceback_later()  # A child would wait for its thread, which it lacks.
+
+    def after_fork(self) -> None:
+        if os.getpid() == self._process:
+            self._set_calls(list)
+
+    def close(self) -> None:
+        self._closed.set()
+        self.forget_calls()
+        if self._watcher.ident:
+            self._watcher.join()
+
+    def _set_calls(self, change: Callable[[list[_Call]], list[_Call]]) -> None:
+        """Change the calls in progress, and set the timers by the one that is due first."""
+        with self._lock:
+            before, self._calls = self._calls, change(self._calls)
+            if self._is_exiting or not (before or self._calls):
+                return
+            left = min((call.due for call in self._calls), default=math.inf) - time.monotonic()
+            is_timed = left < threading.TIMEOUT_MAX / 2 and not self._closed.is_set()
+            if self._gets_signals:
+                signal.setitimer(_TIMER, max(left, _TICK) if is_timed else 0, _TICK)
+            if not is_timed:
+                faulthandler.cancel_dump_traceback_later()
+                return
+            faulthandler.dump_traceback_later(max(left, 0) + _SECONDS_BEFORE_FAULTHANDLER, file=2, exit=True)
+            if not self._watcher.ident:
+                self._watcher.start()
+
+    def _watch(self) -> None:
+        while not self._closed.wait(_TICK):
+            first = min(self._calls, key=lambda call: call.due, default=None)
+            if first is None or (late := time.monotonic() - first.due) < 0:
+                continue
+            if late >= _SECONDS_BEFORE_EXITING:
+                self._save_and_exit(first)
+            if self._gets_signals:
+                signal.pthread_kill(self._thread, _SIGNAL)
+            elif call := self._next_to_interrupt():
+                call.stop = _Overdue(call.name)
+                ctypes.pythonapi.PyThreadState_SetAsyncExc(
+                    ctypes.c_ulong(call.thread), ctypes.py_object(_Overdue)
+                )
+
+    def _next_to_interrupt(self) -> _Call | None:
+        now = time.monotonic()
+        for call in self._calls:
+            if now >= max(call.due, call.raised_at + _SECONDS_TO_UNWIND):
+                call.raised_at = now
+                return call
+        return None
+
+    def _raise(self, stop: BaseException) -> None:
+        """Raise the exception on the command's thread, and make every call in progress end with it."""
+        if self._is_exiting:
+            return
+        for call in self._calls:
+            call.stop, call.raised_at = stop, time.monotonic()
+        self._abandon_unless_in_call()
+        raise stop if self._is_in_call() else self._as_error(stop)
 
     def _is_in_call(self) -> bool:
-        return any(call.thread == self._thread for call in list(self._calls.values()))
+        return any(call.thread == self._thread for call in self._calls)
 
     def _abandon_unless_in_call(self) -> None:
         """Stop timing other threads' calls once the command's thread is out of user code, and so can save."""
@@ -130,25 +174,10 @@ class _Watch:
             f"{stop} did not return within {self._limit:g} seconds. Fix it, or raise --function-timeout."
         )
 
-    def _on_overdue(self, key: int, number: int, seconds: int) -> None:
-        if (call := self._calls.get(key)) is None:
-            return
-        stop = stop_for(number) if number else _Overdue(call.name)
-        if seconds >= _SECONDS_BEFORE_EXITING:
-            self._save_and_exit(call, stop)
-        if self._thread == threading.main_thread().ident:
-            self._pending = stop, call.stop is not None
-            signal.pthread_kill(self._thread, INTERRUPTING_SIGNAL)
-        else:
-            call.stop = stop
-            ctypes.pythonapi.PyThreadState_SetAsyncExc(
-                ctypes.c_ulong(call.thread), ctypes.py_object(_Overdue)
-            )
-
-    def _save_and_exit(self, call: _Call, stop: BaseException) -> NoReturn:
+    def _save_and_exit(self, call: _Call) -> NoReturn:
         self._is_exiting = True
-        gc.disable()  # A parked thread may have left an object half initialised.
-        self._started()("saving")
+        faulthandler.dump_traceback_later(_SECONDS_TO_SAVE, file=2, exit=True)
+        stop = call.stop or _Overdue(call.name)
         if isinstance(stop, _Overdue):
             status, lines = 2, [str(self._as_error(stop))]
         else:
@@ -165,7 +194,11 @@ class _Watch:
         os._exit(status)
 
 
-_watch: ContextVar[_Watch | None] = ContextVar("watch", default=None)
+_watchdog: ContextVar[_Watchdog | None] = ContextVar("watchdog", default=None)
+os.register_at_fork(
+    before=lambda: (watchdog := _watchdog.get()) and watchdog.before_fork(),
+    after_in_parent=lambda: (watchdog := _watchdog.get()) and watchdog.after_fork(),
+)
 
 
 @contextmanager
@@ -174,9 +207,10 @@ def time_limit(seconds: float) -> Iterator[None]:
     if not seconds >= 0:
         raise OffleashError(f"--function-timeout cannot be {seconds:g}. Give seconds, or 0 for no limit.")
     with ExitStack() as stack:
-        watch = _Watch(seconds or math.inf, stack)
-        stack.callback(_watch.reset, _watch.set(watch))
-        stack.enter_context(handling_stops(watch.on_interrupting_signal, [INTERRUPTING_SIGNAL]))
+        watchdog = _Watchdog(seconds or math.inf)
+        stack.callback(_watchdog.reset, _watchdog.set(watchdog))
+        stack.enter_context(handling_stops(watchdog.on_timer, [_SIGNAL]))
+        stack.callback(watchdog.close)
         stack.enter_context(enforcing_stops())
         yield
 
@@ -184,8 +218,8 @@ def time_limit(seconds: float) -> Iterator[None]:
 @contextmanager
 def timed(name: str) -> Iterator[None]:
     """Run the block as one call of user code, under the command's time limit if it has one."""
-    if watch := _watch.get():
-        with watch.call(name):
+    if watchdog := _watchdog.get():
+        with watchdog.call(name):
             yield
     else:
         yield
@@ -195,26 +229,20 @@ def timed(name: str) -> Iterator[None]:
 def enforcing_stops(save: Callable[[], None] | None = None) -> Iterator[None]:
     """Make the command's current stop signals end user code too. `save` is called before a forced exit."""
     with ExitStack() as stack:
-        if watch := _watch.get():
-            handlers: dict[int, Any] = {
-                each: signal.getsignal(each) for each in (signal.SIGINT, *TERMINATIONS)
-            }
-            numbers = [number for number, handler in handlers.items() if _stops_the_command(handler)]
-            for number in numbers:
-                stack.enter_context(handling_stops(partial(watch.on_stop_signal, handlers[number]), [number]))
-            # In a notebook, an interrupt must not kill the kernel.
-            if "ipykernel" in sys.modules or hasattr(sys, "ps1"):
-                numbers = [number for number in numbers if number != signal.SIGINT]
-            stack.callback(setattr, watch, "save", watch.save)
-            stack.callback(setattr, watch, "stop_signals", watch.stop_signals)
-            watch.save, watch.stop_signals = save, numbers
+        if watchdog := _watchdog.get():
+            for number in (signal.SIGINT, *TERMINATIONS):
+                handler: Any = signal.getsignal(number)
+                if _stops_the_command(handler):
+                    stack.enter_context(handling_stops(partial(watchdog.on_stop_signal, handler), [number]))
+            stack.callback(setattr, watchdog, "save", watchdog.save)
+            watchdog.save = save
         yield
 
 
 def forget_calls() -> None:
     """Stop timing the calls in progress. A signal can interrupt one before it has reported its end."""
-    if watch := _watch.get():
-        watch.forget_calls()
+    if watchdog := _watchdog.get():
+        watchdog.forget_calls()
 
 
 def exit_despite_threads(status: int) -> None:
@@ -244,22 +272,3 @@ def _stops_the_command(handler: object) -> bool:
     return handler is signal.default_int_handler or str(getattr(handler, "__module__", "")).startswith(
         "offleash."
     )
-
-
-def _raise_again_when_caught(stop: BaseException, frame: FrameType | None) -> None:
-    """Raise `stop` on the next line of user code, which is in the `except` block and so outside its `try`."""
-
-    def trace(frame: FrameType, event: str, argument: object) -> Any:
-        if event == "line":
-            raise stop
-        return trace
-
-    while frame and frame.f_globals is globals():
-        frame = frame.f_back
-    user_frames = []
-    while frame and not frame.f_globals.get("__name__", "").startswith("offleash."):
-        user_frames.append(frame)
-        frame = frame.f_back
-    for each in user_frames:
-        each.f_trace = trace
-    sys.settrace(lambda frame, event, argument: None)
