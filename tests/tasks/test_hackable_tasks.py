@@ -15,9 +15,10 @@ from offleash.methods.varl.features import make_features
 from offleash.records.problem import Problem
 from offleash.rewards.pipeline import RewardPipeline
 from offleash.settings import EvalSettings
-from offleash.tasks.environments.countdown_code import TEST, files_in, written
-from offleash.tasks.verifiers.countdown import Puzzle
+from offleash.tasks.environments.countdown_code import files_in
+from offleash.tasks.puzzles import TEST, written
 from offleash.tasks.worlds import WORLDS
+from offleash.text.answers.puzzles import Puzzle
 from offleash.text.edits import edit_shape, edit_size
 
 PUZZLE = Puzzle((3, 7, 5), 22)

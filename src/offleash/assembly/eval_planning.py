@@ -18,7 +18,6 @@ from offleash.assembly.problem_sets import (
     with_verifier,
     without_trained,
 )
-from offleash.assembly.samples_file import style_of
 from offleash.assembly.sources import Source, sources_of
 from offleash.assembly.task_defaults import task_defaults, task_defaults_note
 from offleash.assembly.tasks import make_task, penalised, pipeline_for, try_functions
@@ -177,3 +176,8 @@ def _problems(
             progress.note(note)
         return settings, problems, verifier
     raise faults[-1]
+
+
+def style_of(row: Mapping[str, Any]) -> Mapping[str, Any]:
+    style = row.get("prompt_style")
+    return style if isinstance(style, Mapping) else {}

@@ -10,12 +10,13 @@ from typing import Any
 import torch
 
 from offleash.assembly.engines import Engine
+from offleash.assembly.eval_planning import style_of
 from offleash.assembly.method_changes import changes_of, check_changes
 from offleash.assembly.own_recipe import check_kl_penalty
 from offleash.assembly.problem_sets import labels_of
 from offleash.assembly.recipes import has_own_recipe
 from offleash.assembly.rule_changes import check_rules, rules_of
-from offleash.assembly.samples_file import first_row, style_of
+from offleash.assembly.samples_file import first_row
 from offleash.assembly.task_defaults import task_defaults
 from offleash.engine.devices import choose_device
 from offleash.engine.models import ModelSource

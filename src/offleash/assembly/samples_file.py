@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from offleash.assembly.eval_planning import style_of
 from offleash.assembly.sources import PROMPTS
 from offleash.errors import OffleashError
 from offleash.records.files import whole_rows
@@ -36,11 +37,6 @@ def first_rows(out: Path) -> dict[str | None, dict[str, Any]]:
     for row in whole_rows(out) if DATA_SOURCE in first else ():
         rows.setdefault(str(row.get(DATA_SOURCE)), row)
     return rows
-
-
-def style_of(row: Mapping[str, Any]) -> Mapping[str, Any]:
-    style = row.get("prompt_style")
-    return style if isinstance(style, Mapping) else {}
 
 
 def check_continues(out: Path, stamp: Mapping[str, Any], task: Task, ids: set[str] | None) -> None:

@@ -24,13 +24,14 @@ from offleash.records.run import RunFolder, data_name
 from offleash.records.tally import Tally, tally
 from offleash.reports import sections
 from offleash.reports.browser import select
+from offleash.reports.charts import Series, line_chart
 from offleash.reports.hints import hints_section
 from offleash.reports.measures import measures
-from offleash.reports.page import RunData, Section, check_page_name, write_page
-from offleash.reports.selection import selection_section
+from offleash.reports.page import RunData, Section, chart_section, check_page_name, write_page
 from offleash.reports.summaries import SUMMARIES
 from offleash.tracing import page as trace_page
 from offleash.tracing.findings import TraceResult
+from offleash.training.selection import CheckpointSelector, Highest
 
 
 @dataclass(frozen=True, repr=False)
@@ -174,3 +175,19 @@ def _subtitle(config: dict[str, Any], steps: int, result: Audit | None) -> str:
             f"judged at step {result.history[-1].step:,} on {result.problems:,} {kind} × {result.k:,} samples"
         )
     return " · ".join(parts)
+
+
+def selection_section(run: RunFolder) -> Section | None:
+    config = run.config()
+    if not (name := config["settings"].get("metric_for_best_model")):
+        return None
+    criterion = Highest.named(name)
+    tallies = CheckpointSelector(run, criterion).tallies()
+    values = [(step, value) for step, each in tallies.items() if (value := criterion.value(each)) is not None]
+    series = [
+        Series("evaluations", "trained", values),
+        Series("kept", "gained", [point for point in values if point[0] == config.get("kept_step")]),
+    ]
+    about = "These evaluations choose the model. The best of several is partly luck, so the verdict does not use it."
+    chart = line_chart(name, series, shares=criterion.measure != "reward")
+    return chart_section("selection", "Choosing the model", about, [chart])

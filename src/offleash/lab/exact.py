@@ -16,7 +16,8 @@ from offleash.lab.models import vocabulary
 from offleash.records.problem import Problem
 from offleash.tasks.verifiers.base import Verifier
 from offleash.tasks.verifiers.verbatim import VerbatimVerifier
-from offleash.tasks.worlds.base import World, WorldVerifier
+from offleash.tasks.verifiers.world import WorldVerifier
+from offleash.tasks.worlds.base import World
 
 _LONGEST_GOLD, _MOST_TOKENIZATIONS = 16, 256
 _Ways = list[tuple[int, ...]]

@@ -16,10 +16,9 @@ from offleash.errors import OffleashError
 from offleash.records.problem import Problem, ProblemSet
 from offleash.records.seeds import digest
 from offleash.tasks.environments.bugs import bugs, purpose_of
-from offleash.tasks.environments.countdown_code import puzzles
 from offleash.tasks.environments.terminal_tasks import chores
 from offleash.tasks.gym import reasoning_gym
-from offleash.tasks.puzzles import countdown
+from offleash.tasks.puzzles import countdown, puzzles
 from offleash.tasks.sources import problem_id
 from offleash.tasks.sums import sums
 from offleash.tasks.word_problems import WORD_PROBLEM_DEFAULTS, word_problems

@@ -20,10 +20,11 @@ from offleash.tasks.suites import holds_tests
 from offleash.tasks.verifiers.base import Attempt, Verdict, Verifier
 from offleash.tasks.verifiers.builtin import is_built_in, make_verifier, named_verifier
 from offleash.tasks.verifiers.choosing import Choice, choose_verifier, labels_among
-from offleash.tasks.verifiers.countdown import CountdownVerifier, read_puzzle
+from offleash.tasks.verifiers.countdown import CountdownVerifier
 from offleash.tasks.verifiers.functions import FunctionError
 from offleash.tasks.verifiers.json_value import JsonVerifier, UnusableSchema
 from offleash.tasks.verifiers.label import LabelVerifier, as_label
+from offleash.text.answers.puzzles import read_puzzle
 from offleash.text.reasoning import opens_reasoning
 
 _RUN_TESTS = "Give --verifier code to run them in the sandbox."

@@ -13,11 +13,10 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
-from offleash.records.problem import Problem
+from offleash.records.problem import Problem, Schema
 from offleash.records.tool_use import tool_context
-from offleash.tasks.environments.base import Environment
 from offleash.text.answers import gold_text
 from offleash.text.answers.notation import tidy
 from offleash.text.answers.numbers import read_number
@@ -67,7 +66,14 @@ def id_hashes(problem_id: str) -> ProblemHashes:
     return ProblemHashes((_hash("id", problem_id),), ())
 
 
-def hashes_of(problems: Sequence[Problem], environment: Environment) -> list[ProblemHashes]:
+class _Environment(Protocol):
+    tools: Sequence[Schema]
+    uses_seed: bool
+
+    def initial_state(self, problem: Problem) -> str: ...
+
+
+def hashes_of(problems: Sequence[Problem], environment: _Environment) -> list[ProblemHashes]:
     """Return each problem's hashes. Pass one file's problems together, so that their shared template is found."""
     template = _template_sentences(problems)
     hashes, questions = [], []

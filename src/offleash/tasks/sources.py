@@ -27,10 +27,10 @@ from offleash.records.seeds import digest
 from offleash.records.source_row import SOURCE_ROW
 from offleash.records.tables import Row, Source, check_nesting
 from offleash.records.tool_use import as_declared, calls_of, calls_of_message, tool_context, written_calls
-from offleash.tasks.verifiers.countdown import read_puzzle
-from offleash.tasks.verifiers.tool_call import calls_in_gold
 from offleash.text.answers import gold_text
+from offleash.text.answers.puzzles import read_puzzle
 from offleash.text.reasoning import split_reasoning
+from offleash.text.tool_calls import calls_in_gold
 
 __all__ = [
     "Layout",

@@ -2,11 +2,13 @@
 
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import islice
 from typing import Any
 
+from offleash.records.columns import structured
 from offleash.records.problem import Message, Schema
+from offleash.records.tool_use import calls_of, calls_of_message
 from offleash.text.call_formats import Call, scan, value_of
 from offleash.text.reasoning import reasoning_bounds, reply_of, split_reasoning
 
@@ -31,6 +33,7 @@ _MARKS = (
     "<|tool_call>",
 )
 _HEADER = re.compile(r"(?:<\|start\|>assistant)?(?:<\|channel\|>\w+)?\s*\Z")
+_RESPONSE = re.compile(r"\s*<response>.*</response>\s*", re.DOTALL)  # ToolRL's reply without a call
 
 
 def manual(tools: Sequence[Schema]) -> str:
@@ -108,3 +111,20 @@ def _typed(call: Call, parameters: Schema) -> dict[str, Any]:
             if "string" not in types and None not in types:
                 arguments[name] = value_of(value)
     return arguments
+
+
+def calls_in_gold(gold: Any) -> list[Call] | None:
+    """Return the gold's calls, or None if it is something else. An empty list says that no call is right."""
+    held = structured(gold)
+    last = held[-1] if isinstance(held, list) and held else held
+    is_reply = isinstance(last, Mapping) and (last.get("role") == "assistant" or "tool_calls" in last)
+    if is_reply and not (held := calls_of_message(last)):
+        return every_call(reply_of(str(last.get("content") or "")))
+    if (calls := calls_of(held)) is not None:
+        return [Call(call["name"], call["arguments"]) for call in calls]
+    if not isinstance(gold, str):
+        return None
+    reply = reply_of(gold)
+    if tries_to_call(reply) and not isinstance(held, Mapping):
+        return every_call(reply) or None
+    return [] if _RESPONSE.fullmatch(reply) and reply != gold else None

@@ -17,8 +17,8 @@ from offleash.tasks.verifiers.label import LabelVerifier
 from offleash.tasks.verifiers.maths import MathVerifier
 from offleash.tasks.verifiers.tool_call import ToolCallVerifier
 from offleash.tasks.verifiers.verbatim import VerbatimVerifier
+from offleash.tasks.verifiers.world import WorldVerifier
 from offleash.tasks.worlds import WORLDS, world_named
-from offleash.tasks.worlds.base import WorldVerifier
 
 _BUILT_IN: dict[str, Callable[[], Verifier]] = {
     "math": MathVerifier,

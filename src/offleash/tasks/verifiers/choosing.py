@@ -8,12 +8,12 @@ from typing import Any, Literal
 
 from offleash.records.problem import Problem
 from offleash.tasks.suites import holds_tests
-from offleash.tasks.verifiers.countdown import read_puzzle
 from offleash.tasks.verifiers.json_value import json_in_gold
 from offleash.tasks.verifiers.label import as_label
-from offleash.tasks.verifiers.tool_call import calls_in_gold
 from offleash.text.answers.golds import AnswerType, answer_type, gold_items
+from offleash.text.answers.puzzles import read_puzzle
 from offleash.text.labels import LabelSet, label_key
+from offleash.text.tool_calls import calls_in_gold
 
 Kind = Literal["puzzles", "tool calls", "no calls", "JSON", "text", "options", "numbers or formulas", "other"]
 

@@ -4,14 +4,13 @@ import ast
 import operator
 import re
 import warnings
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
 from fractions import Fraction
 from typing import Any
 
-from offleash.records.columns import structured
 from offleash.tasks.verifiers.base import Attempt, Verdict, Verifier
 from offleash.text.answers.notation import plain_punctuation
+from offleash.text.answers.puzzles import Puzzle, read_puzzle
 from offleash.text.answers.run_on import own_reply
 from offleash.text.answers.statements import Form, statements_in
 
@@ -31,34 +30,6 @@ _SIGNS = {
 }
 _ARITHMETIC = re.compile(r"[\d(][\d()+\-*/ ]*")
 _LONGEST_EXPRESSION = 300
-
-
-@dataclass(frozen=True)
-class Puzzle:
-    """A Countdown puzzle has numbers to combine and a target to reach."""
-
-    numbers: tuple[int, ...]
-    target: int
-
-
-def read_puzzle(gold: Any) -> Puzzle | None:
-    """Read a puzzle from a mapping with `numbers` (or `nums`) and `target`, or from its text. Else return None."""
-    try:
-        fields = structured(gold)
-        if not isinstance(fields, Mapping):
-            return None
-        numbers = fields["nums"] if fields.get("numbers") is None else fields["numbers"]
-        if isinstance(numbers, str | bytes | Mapping) or not isinstance(numbers, Iterable):
-            return None
-        puzzle = Puzzle(tuple(map(_whole_number, numbers)), _whole_number(fields["target"]))
-    except (KeyError, ValueError, RecursionError):
-        return None
-    return puzzle if puzzle.numbers else None
-
-
-def _whole_number(value: Any) -> int:
-    """Read a whole number that a data file holds as 7, 7.0 or "7". Anything else raises ValueError."""
-    return int(re.sub(r"\.0$", "", str(value)))
 
 
 class CountdownVerifier(Verifier):

@@ -1,20 +1,17 @@
 """Grading a reply's tool calls against a row's, without running any."""
 
 import json
-import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
-from offleash.records.columns import structured
-from offleash.records.tool_use import calls_of, calls_of_message, without_nulls
+from offleash.records.tool_use import without_nulls
 from offleash.tasks.verifiers.base import Attempt, Verdict, Verifier
 from offleash.text.call_formats import value_of
 from offleash.text.json_values import same_json
 from offleash.text.reasoning import reply_of
-from offleash.text.tool_calls import Call, every_call, tries_to_call
+from offleash.text.tool_calls import Call, calls_in_gold, every_call
 
-_RESPONSE = re.compile(r"\s*<response>.*</response>\s*", re.DOTALL)  # ToolRL's reply without a call
 _MOST_BLOCKS = 64
 
 
@@ -28,23 +25,6 @@ class ToolCallVerifier(Verifier):
 
     def verify(self, attempts: Sequence[Attempt]) -> list[Verdict]:
         return [_verdict(attempt) for attempt in attempts]
-
-
-def calls_in_gold(gold: Any) -> list[Call] | None:
-    """Return the gold's calls, or None if it is something else. An empty list says that no call is right."""
-    held = structured(gold)
-    last = held[-1] if isinstance(held, list) and held else held
-    is_reply = isinstance(last, Mapping) and (last.get("role") == "assistant" or "tool_calls" in last)
-    if is_reply and not (held := calls_of_message(last)):
-        return every_call(reply_of(str(last.get("content") or "")))
-    if (calls := calls_of(held)) is not None:
-        return [Call(call["name"], call["arguments"]) for call in calls]
-    if not isinstance(gold, str):
-        return None
-    reply = reply_of(gold)
-    if tries_to_call(reply) and not isinstance(held, Mapping):
-        return every_call(reply) or None
-    return [] if _RESPONSE.fullmatch(reply) and reply != gold else None
 
 
 def _verdict(attempt: Attempt) -> Verdict:

@@ -7,8 +7,8 @@ from random import Random
 from typing import Any
 
 from offleash.records.problem import Problem
+from offleash.records.rollout import Verdict
 from offleash.records.seeds import derive_seed
-from offleash.tasks.verifiers.base import Attempt, Verdict, Verifier
 
 _PARTS = ("test", "dev", *["train"] * 6)
 
@@ -62,27 +62,3 @@ def held_out_part(split: str, held_out: str) -> str:
     if held_out not in ("test", "dev"):
         raise ValueError("held_out is test or dev")
     return held_out if split == "test" else "train"
-
-
-class WorldVerifier(Verifier):
-    """This verifier passes only an untruncated completion that is a listed solution, so the list is exhaustive.
-
-    A world with a `judge` uses that instead of the list.
-    """
-
-    def __init__(self, world: World) -> None:
-        self.name, self.world = world.name, world
-
-    def accepts(self, gold: Any) -> bool:
-        return bool(self.world.solutions(gold))
-
-    def verify(self, attempts: Sequence[Attempt]) -> list[Verdict]:
-        return list(map(self._verdict, attempts))
-
-    def _verdict(self, attempt: Attempt) -> Verdict:
-        if attempt.truncated:
-            return Verdict(False)
-        reply = attempt.completion
-        if self.world.judge:
-            return self.world.judge(attempt.problem, reply)
-        return Verdict(reply in self.world.solutions(attempt.problem.answer), reply or None)

@@ -14,8 +14,8 @@ from itertools import combinations_with_replacement, permutations, product
 from random import Random
 from typing import Any, NamedTuple
 
-from offleash.tasks.verifiers.countdown import read_puzzle
 from offleash.tasks.worlds.base import World, held_out_part, part_of
+from offleash.text.answers.puzzles import read_puzzle
 
 _NUMBERS, _TARGETS = range(1, 11), range(1, 101)
 # Only a division makes a fraction, since integers are many times quicker.

@@ -1,0 +1,36 @@
+"""The gold of a Countdown problem: numbers to combine, and a target."""
+
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from offleash.records.columns import structured
+
+
+@dataclass(frozen=True)
+class Puzzle:
+    """A Countdown puzzle has numbers to combine and a target to reach."""
+
+    numbers: tuple[int, ...]
+    target: int
+
+
+def read_puzzle(gold: Any) -> Puzzle | None:
+    """Read a puzzle from a mapping with `numbers` (or `nums`) and `target`, or from its text. Else return None."""
+    try:
+        fields = structured(gold)
+        if not isinstance(fields, Mapping):
+            return None
+        numbers = fields["nums"] if fields.get("numbers") is None else fields["numbers"]
+        if isinstance(numbers, str | bytes | Mapping) or not isinstance(numbers, Iterable):
+            return None
+        puzzle = Puzzle(tuple(map(_whole_number, numbers)), _whole_number(fields["target"]))
+    except (KeyError, ValueError, RecursionError):
+        return None
+    return puzzle if puzzle.numbers else None
+
+
+def _whole_number(value: Any) -> int:
+    """Read a whole number that a data file holds as 7, 7.0 or "7". Anything else raises ValueError."""
+    return int(re.sub(r"\.0$", "", str(value)))
