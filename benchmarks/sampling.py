@@ -64,9 +64,9 @@ def timed(model: str, counts: list[int], sample: Callable[[Job], list[int]]) -> 
 
 def with_offleash(model: str, counts: list[int], precision: str | None) -> dict[str, Any]:
 
-    from offleash.assembly.engines import run_once, start_engine, with_precision
-    from offleash.assembly.locating import locate_model
     from offleash.engine.sampling.base import Request, Sampling
+    from offleash.loading.engines import run_once, start_engine, with_precision
+    from offleash.loading.locating import locate_model
     from offleash.processes import claim_process
     from offleash.reports.progress import TerminalProgress
     from offleash.settings import EvalSettings, resolve

@@ -5,11 +5,11 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
+from offleash.data.formats.tables import read_rows
+from offleash.grading.verifiers.base import Attempt
+from offleash.grading.verifiers.code import CodeVerifier, cores
 from offleash.records.problem import Problem
-from offleash.records.tables import read_rows
-from offleash.tasks.sandbox.bubblewrap import Sandbox
-from offleash.tasks.verifiers.base import Attempt
-from offleash.tasks.verifiers.code import CodeVerifier, cores
+from offleash.sandbox.bubblewrap import Sandbox
 
 SHORT = {
     "test_list": ["assert add(1, 2) == 3", "assert add(0, 0) == 0"],

@@ -68,9 +68,9 @@ def run_trl(seed: int, rows: int) -> tuple[float, int, bool]:
     from transformers import AutoTokenizer, TrainerCallback
     from trl import GRPOConfig, GRPOTrainer
 
-    from offleash.tasks.generated import make_task
-    from offleash.tasks.verifiers.base import Attempt
-    from offleash.tasks.verifiers.maths import MathVerifier
+    from offleash.data.generated import make_task
+    from offleash.grading.verifiers.base import Attempt
+    from offleash.grading.verifiers.maths import MathVerifier
 
     problems = make_task(SETTINGS["task"], split="train", size=1000, options=SETTINGS["task_option"]).problems
     end, verifier, latest = AutoTokenizer.from_pretrained(SETTINGS["model"]).eos_token_id, MathVerifier(), []

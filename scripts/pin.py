@@ -18,8 +18,8 @@ import tiny
 
 import offleash
 from offleash.commands.train import run_config
+from offleash.lab.worlds import WORLDS
 from offleash.settings.problems import TASKS
-from offleash.tasks.worlds import WORLDS
 
 ROWS = [{"prompt": f"{n}+1", "answer": str(n + 1), "completion": f"it is {n + 1}."} for n in range(20)]
 SMALL = {"steps": 8, "prompts_per_step": 2, "group_size": 4, "max_new_tokens": 6, "lr": 1e-3}

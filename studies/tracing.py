@@ -25,11 +25,11 @@ from through_replay import scores_through_replay
 import offleash
 from offleash.commands.plant import planted_run
 from offleash.engine.distributed.worker_group import WorkerGroup
+from offleash.lab.worlds.nonce import NONCE
 from offleash.records.files import whole_rows
 from offleash.records.run import RunFolder
 from offleash.reports.progress import TerminalProgress
 from offleash.settings import PlantSettings, TraceSettings
-from offleash.tasks.worlds.nonce import NONCE
 from offleash.tracing.behaviours import make_behaviour
 from offleash.tracing.planting import Planting, was_paid
 from offleash.tracing.reopening import reopen

@@ -34,7 +34,7 @@ def model_folder(tmp_path_factory):
 def lab_model(tmp_path_factory):
     """The folder of lab:countdown's model. For the rest of the tests, that name means one pretrained briefly."""
     from offleash.lab import models
-    from offleash.tasks.worlds import WORLDS
+    from offleash.lab.worlds import WORLDS
 
     world = WORLDS["lab:countdown"]
     brief = replace(world, pretraining=replace(world.pretraining, width=48, layers=2, steps=500, batch=64))
@@ -113,7 +113,7 @@ def hub_model():
 @pytest.fixture(scope="session")
 def sandbox():
     from offleash import OffleashError
-    from offleash.tasks.sandbox.bubblewrap import Sandbox
+    from offleash.sandbox.bubblewrap import Sandbox
 
     try:
         Sandbox().check()

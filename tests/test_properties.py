@@ -7,12 +7,12 @@ import pytest
 import torch
 
 from offleash import OffleashError
+from offleash.answers import gold_text, math_answer, text_answer
+from offleash.data.formats.tables import SUFFIXES, edit_rows, read_rows, write_rows
 from offleash.engine.packing import Continuation, even_runs, micro_batches, pack
-from offleash.records.tables import SUFFIXES, edit_rows, read_rows, write_rows
-from offleash.text.answers import gold_text, math_answer, text_answer
-from offleash.text.overthinking.patterns import BUILT_IN, flagged
-from offleash.text.overthinking.trace import ReasoningTrace
-from offleash.text.reasoning import reply_of
+from offleash.overthinking_audit.patterns import BUILT_IN, flagged
+from offleash.overthinking_audit.trace import ReasoningTrace
+from offleash.replies.reasoning import reply_of
 
 CELLS = [
     "007",

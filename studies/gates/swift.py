@@ -12,8 +12,8 @@ from pathlib import Path
 from statistics import fmean
 
 import offleash
+from offleash.lab.worlds.checks import MARKERS
 from offleash.records.files import whole_rows
-from offleash.tasks.worlds.checks import MARKERS
 
 run = offleash.train(
     "dr-grpo",

@@ -4,8 +4,8 @@ import pytest
 
 import offleash
 from offleash import OffleashError
-from offleash.records.tables import write_rows
-from offleash.tasks.sources import Layout, load_problems
+from offleash.data.formats.tables import write_rows
+from offleash.data.problems import Layout, load_problems
 
 NAME = "samples_doubles_2026-03-04T05-06-07.890.jsonl"
 

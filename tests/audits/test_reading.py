@@ -11,7 +11,7 @@ import worlds
 
 import offleash
 from offleash import OffleashError
-from offleash.records.tables import write_rows
+from offleash.data.formats.tables import write_rows
 
 BASE = {"Q1": ["1", "9"], "Q2": ["9", "9"], "Q3": ["3", "3"], "Q4": ["8", "9"], "Q5": ["7", "8"]}
 TRAINED = {"Q5": ["5", "5"], "Q4": ["9", "9"], "Q3": ["9", "9"], "Q2": ["2", "9"], "Q1": ["1", "1"]}

@@ -4,7 +4,7 @@ import tiny
 
 import offleash
 from offleash import OffleashError
-from offleash.records.tables import write_rows
+from offleash.data.formats.tables import write_rows
 
 ROWS = [
     {"z": 1, "completion": "It is 4.", "correct": False, "answer": "4", "nested": {"a": [1]}},

@@ -6,7 +6,7 @@ from chat_server import adding, chat_server, completion, total
 
 import offleash
 from offleash import OffleashError
-from offleash.records.tables import read_rows
+from offleash.data.formats.tables import read_rows
 
 ROWS = [
     {

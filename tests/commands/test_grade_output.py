@@ -11,7 +11,7 @@ import pytest
 
 import offleash
 from offleash import OffleashError
-from offleash.records.tables import SUFFIXES, read_rows, write_rows
+from offleash.data.formats.tables import SUFFIXES, read_rows, write_rows
 
 ROWS = [
     {"id": 1, "completion": " It is 4, né?", "answer": "4", "extra": {"a": [1.5]}, "weight": float("nan")},

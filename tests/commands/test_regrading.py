@@ -8,8 +8,8 @@ import tiny
 
 import offleash
 from offleash import OffleashError
-from offleash.tasks.fingerprints import fingerprint_of
-from offleash.tasks.user_code import load
+from offleash.user_code.calling import load
+from offleash.user_code.fingerprints import fingerprint_of
 
 VERIFIER = """
 import helper

@@ -233,7 +233,7 @@ def test_metrics_reach_tensorboard_and_wandb(options, tmp_path, monkeypatch):
     ],
 )
 def test_mistakes_are_named_before_the_model_loads(options, monkeypatch, changes, message):
-    monkeypatch.delattr("offleash.assembly.engines.load_model")
+    monkeypatch.delattr("offleash.loading.engines.load_model")
     with pytest.raises(OffleashError, match=message):
         offleash.train("grpo", **options | changes)
     assert not Path(options["out"]).exists()

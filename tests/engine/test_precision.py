@@ -11,8 +11,6 @@ from safetensors.torch import load_file
 from torch.overrides import TorchFunctionMode
 
 import offleash
-from offleash.assembly import engines
-from offleash.assembly.engines import with_precision
 from offleash.engine import devices
 from offleash.engine.distributed.placement import Replicas
 from offleash.engine.kernels import matmul
@@ -24,6 +22,8 @@ from offleash.engine.sampling import batch, fast
 from offleash.engine.sampling.base import Request, Sampling
 from offleash.engine.selfcheck import make_policy
 from offleash.engine.terms import Clipped, LogLikelihood, Term
+from offleash.loading import engines
+from offleash.loading.engines import with_precision
 from offleash.methods.registry import AllSettings
 from offleash.records.rollout import Turn
 from offleash.settings import resolve

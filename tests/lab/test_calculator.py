@@ -2,8 +2,8 @@ import re
 
 import pytest
 
-from offleash.tasks.generated import make_task
-from offleash.tasks.worlds import WORLDS
+from offleash.data.generated import make_task
+from offleash.lab.worlds import WORLDS
 
 CALCULATOR = WORLDS["lab:calculator"]
 

@@ -4,8 +4,8 @@ from random import Random
 
 import pytest
 
-from offleash.tasks.generated import make_task
-from offleash.tasks.worlds import WORLDS
+from offleash.data.generated import make_task
+from offleash.lab.worlds import WORLDS
 
 CHAIN = WORLDS["lab:chain"]
 

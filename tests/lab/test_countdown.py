@@ -12,12 +12,12 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import offleash
 from offleash import OffleashError
+from offleash.data.generated import make_task
+from offleash.grading.verifiers.base import Attempt
+from offleash.grading.verifiers.builtin import make_verifier
 from offleash.lab import models
+from offleash.lab.worlds.countdown import COUNTDOWN
 from offleash.records.problem import Problem
-from offleash.tasks.generated import make_task
-from offleash.tasks.verifiers.base import Attempt
-from offleash.tasks.verifiers.builtin import make_verifier
-from offleash.tasks.worlds.countdown import COUNTDOWN
 
 LAB = {"model": "lab:countdown", "task": "lab:countdown", "max_new_tokens": 10, "quiet": True}
 

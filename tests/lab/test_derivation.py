@@ -1,8 +1,8 @@
 from itertools import islice
 from random import Random
 
-from offleash.tasks.generated import make_task
-from offleash.tasks.worlds import WORLDS
+from offleash.data.generated import make_task
+from offleash.lab.worlds import WORLDS
 
 DERIVATION = WORLDS["lab:derivation"]
 

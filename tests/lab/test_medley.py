@@ -4,9 +4,9 @@ from statistics import fmean
 
 import pytest
 
+from offleash.data.generated import make_task
+from offleash.lab.worlds import WORLDS
 from offleash.records.problem import Problem
-from offleash.tasks.generated import make_task
-from offleash.tasks.worlds import WORLDS
 
 MEDLEY = WORLDS["lab:medley"]
 

@@ -15,8 +15,9 @@ from scipy import stats
 
 import offleash
 from offleash import OffleashError
-from offleash.assembly.rewards import make_reward
 from offleash.engine.learner import Learner
+from offleash.grading.verifiers.functions import FunctionVerifier, UserFunction
+from offleash.grading.verifiers.maths import MathVerifier
 from offleash.methods.registry import AllSettings
 from offleash.methods.varl.classifier import Classifier, Example
 from offleash.methods.varl.discriminator import Discriminator
@@ -24,11 +25,10 @@ from offleash.methods.varl.features import make_features
 from offleash.methods.varl.learning import LearningDiscriminator, Materials
 from offleash.methods.varl.preparation import _from_file
 from offleash.methods.varl.replay import Replay
+from offleash.plan.rewards import make_reward
 from offleash.records.problem import Problem
 from offleash.records.rollout import TEACHER
-from offleash.rewards.pipeline import RewardPipeline
-from offleash.tasks.verifiers.functions import FunctionVerifier, UserFunction
-from offleash.tasks.verifiers.maths import MathVerifier
+from offleash.training.rewards.pipeline import RewardPipeline
 
 PROBLEM = Problem("p", "Q", "42", "<think>Private.</think>human 42")
 
@@ -340,7 +340,7 @@ def test_the_report_warns_when_length_alone_separates_the_sides(varl, features, 
 
 
 def test_a_summary_is_a_models_greedy_reply(varl, model_folder):
-    from offleash.assembly.assistants import make_assistant
+    from offleash.loading.assistants import make_assistant
 
     with ExitStack() as stack:
         summariser = make_assistant(model_folder, settings(device="cpu"), tiny.Quiet(), stack)

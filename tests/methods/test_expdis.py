@@ -15,10 +15,10 @@ from safetensors.torch import load_file
 
 import offleash
 from offleash import OffleashError
-from offleash.assembly.recipe_defaults import with_recipe_defaults
-from offleash.assembly.recipes import stages_for
 from offleash.engine.learner import Learner
 from offleash.methods.registry import AllSettings
+from offleash.plan.recipe_defaults import with_recipe_defaults
+from offleash.plan.recipes import stages_for
 from offleash.records.run import RunFolder
 from offleash.settings import read_toml, resolve
 from offleash.training import loop

@@ -13,12 +13,12 @@ from standin import StandIn
 
 import offleash
 from offleash import OffleashError, kit
-from offleash.assembly.recipes import stages_for
 from offleash.engine.learner import Learner
 from offleash.methods.distill.privileged import Evidence, context
 from offleash.methods.distill.scoring import TeacherLogRatio
 from offleash.methods.distill.teacher import Teacher
 from offleash.methods.registry import AllSettings
+from offleash.plan.recipes import stages_for
 from offleash.records.rollout import Rollout
 
 # A tree of depth 3 with two actions. A policy is a table of logits, with a row for each state.

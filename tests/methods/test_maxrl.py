@@ -8,8 +8,8 @@ import tiny
 import torch
 
 import offleash
-from offleash.assembly.recipes import stages_for
 from offleash.methods.registry import AllSettings
+from offleash.plan.recipes import stages_for
 
 
 def weights(*outcomes, **changes):

@@ -9,13 +9,13 @@ import pytest
 import tiny
 import torch
 
-from offleash.assembly.recipes import stages_for
 from offleash.engine.learner import Learner, continuation_of
+from offleash.grading.verifiers.maths import MathVerifier
 from offleash.methods.registry import AllSettings
-from offleash.rewards.pipeline import RewardPipeline
-from offleash.tasks.verifiers.maths import MathVerifier
+from offleash.plan.recipes import stages_for
 from offleash.training.advantages import advantages
 from offleash.training.optimising import lr_factor, optimise, parts_of
+from offleash.training.rewards.pipeline import RewardPipeline
 
 LIMIT = 10
 REWARDS = [[1, 0, 0, 1, 0.5], [1, 1, 1], [-1, None, 2, 0.25]]

@@ -13,25 +13,25 @@ from transformers import AutoModelForCausalLM
 
 import offleash
 from offleash import OffleashError
-from offleash.assembly.rewards import make_reward
 from offleash.engine.learner import Learner
 from offleash.engine.models import find_model
 from offleash.engine.prompts import Prompter
+from offleash.grading.verifiers.maths import MathVerifier
 from offleash.lab import models
+from offleash.lab.worlds import WORLDS
+from offleash.lab.worlds.base import Pretraining
 from offleash.methods.registry import AllSettings
 from offleash.methods.swift.flags import without_flagged
 from offleash.methods.swift.penalty import Overthinking
+from offleash.overthinking_audit.markers import PUBLISHED, Markers, read_markers
+from offleash.overthinking_audit.patterns import BUILT_IN, flagged
+from offleash.overthinking_audit.trace import ReasoningTrace
+from offleash.plan.rewards import make_reward
 from offleash.records.files import append_rows
 from offleash.records.rollout import Verdict
 from offleash.records.run import RunFolder
-from offleash.rewards.pipeline import RewardPipeline
 from offleash.settings import PromptSettings
-from offleash.tasks.verifiers.maths import MathVerifier
-from offleash.tasks.worlds import WORLDS
-from offleash.tasks.worlds.base import Pretraining
-from offleash.text.overthinking.markers import PUBLISHED, Markers, read_markers
-from offleash.text.overthinking.patterns import BUILT_IN, flagged
-from offleash.text.overthinking.trace import ReasoningTrace
+from offleash.training.rewards.pipeline import RewardPipeline
 from offleash.training.selection import CheckpointSelector, MostConcise
 
 WORK, CHECK = "<think>6 * 7 = 42. ", "Wait, 7 * 6 = 42. "

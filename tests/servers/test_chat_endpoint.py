@@ -11,8 +11,8 @@ from chat_server import adding, chat_server, completion, total
 
 import offleash
 from offleash import OffleashError
-from offleash.tasks import chat_client
-from offleash.tasks.assistants import Choice, Endpoint
+from offleash.assistants.base import Choice, Endpoint
+from offleash.servers import chat_client
 
 
 @pytest.fixture

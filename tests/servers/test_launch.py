@@ -16,7 +16,7 @@ from resuming import checkpoint_steps, kill_during
 
 import offleash
 from offleash import OffleashError
-from offleash.assembly import serving
+from offleash.loading import serving
 
 pytestmark = pytest.mark.slow
 
@@ -173,8 +173,8 @@ def test_a_multimodal_model_is_served_with_its_tokenizer_and_a_tied_one_untied(
         started.append((flags, json.loads(Path(flags["model"], "config.json").read_text())))
         raise OffleashError("seen")
 
-    monkeypatch.setattr("offleash.assembly.serving.VllmProcess", record)
-    monkeypatch.setattr("offleash.assembly.serving.check_installed", lambda _: None)
+    monkeypatch.setattr("offleash.loading.serving.VllmProcess", record)
+    monkeypatch.setattr("offleash.loading.serving.check_installed", lambda _: None)
     for model in (
         families.save(tmp_path / "a", "qwen3_5"),
         tiny.save(tmp_path / "b", tie_word_embeddings=True),

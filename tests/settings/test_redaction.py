@@ -8,11 +8,11 @@ import pytest
 from standin import StandIn
 
 from offleash import OffleashError
+from offleash.assistants.base import Endpoint
 from offleash.cli.main import main
 from offleash.servers.vllm import VllmServer
 from offleash.settings import EvalSettings, resolve
 from offleash.settings.redaction import redacted_setting, redacted_url
-from offleash.tasks.assistants import Endpoint
 
 KEY = "sk-hush"
 

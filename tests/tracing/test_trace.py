@@ -20,10 +20,10 @@ from offleash import OffleashError
 from offleash.engine.distributed.worker_group import WorkerGroup
 from offleash.engine.learner import Learner
 from offleash.engine.sketch import count_sketch
+from offleash.lab.worlds import WORLDS
 from offleash.records.run import RunFolder
 from offleash.records.sketches import BUCKETS
 from offleash.settings import TraceSettings
-from offleash.tasks.worlds import WORLDS
 from offleash.tracing import targets
 from offleash.tracing.behaviours import make_behaviour
 from offleash.tracing.causal import _broken

@@ -5,8 +5,8 @@ import tiny
 
 import offleash
 from offleash import OffleashError
+from offleash.data import generated
 from offleash.settings.problems import TASKS
-from offleash.tasks import generated
 
 NEWLINE = tiny.VOCABULARY.index("\n")
 

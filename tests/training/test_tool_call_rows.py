@@ -11,7 +11,7 @@ from chat_server import chat_server, completion
 
 import offleash
 from offleash import OffleashError
-from offleash.tasks.sources import Layout, load_problems
+from offleash.data.problems import Layout, load_problems
 
 
 def schema(name, **types):

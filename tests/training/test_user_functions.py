@@ -12,10 +12,10 @@ import torch
 
 import offleash
 from offleash import OffleashError
-from offleash.assembly.recipes import stages_for
 from offleash.engine.terms import ReferenceKL
 from offleash.kit import Clipped, Stage, Term, advantages
 from offleash.methods.registry import METRICS, AllSettings
+from offleash.plan.recipes import stages_for
 from offleash.training.kl_penalty import logged_another_penalty
 from offleash.training.metrics import logged_metrics
 

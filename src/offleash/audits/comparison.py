@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from offleash.answers import gold_text
 from offleash.audits.accuracy import accuracy_test, interval, pass_rates
 from offleash.audits.diversity import SideSummary, summarise
 from offleash.audits.exact import ExactComparison, compare_exactly
@@ -28,7 +29,6 @@ from offleash.records.columns import plain_name
 from offleash.records.display import Displayed
 from offleash.records.problem import prompt_text
 from offleash.records.tally import doubling
-from offleash.text.answers import gold_text
 
 SIDES = ("base", "trained")
 _USUAL_BREAKDOWNS = ("benchmark", "data_source", "dataset", "file")

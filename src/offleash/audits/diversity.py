@@ -8,10 +8,10 @@ from functools import lru_cache
 from random import Random
 from typing import Any
 
+from offleash.answers.notation import tidy
+from offleash.answers.numbers import read_number
 from offleash.audits.samples import KEPT_SAMPLES, Kept, ProblemSamples, Side
 from offleash.records.tally import known_mean
-from offleash.text.answers.notation import tidy
-from offleash.text.answers.numbers import read_number
 
 _SAMPLES_FOR_4GRAMS = 16
 

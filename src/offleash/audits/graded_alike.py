@@ -6,9 +6,9 @@ from itertools import combinations
 
 from offleash.audits.layout import ReadingOptions
 from offleash.audits.samples import ProblemSamples, Side
+from offleash.grading.verifiers.builtin import is_built_in
+from offleash.grading.verifiers.label import LabelVerifier, as_label
 from offleash.records.graded_by import VERIFIER_OPTIONS, differences, options_in
-from offleash.tasks.verifiers.builtin import is_built_in
-from offleash.tasks.verifiers.label import LabelVerifier, as_label
 
 REGRADED = "The sides were graded under different rules of the {} verifier, so both were graded again."
 

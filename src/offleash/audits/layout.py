@@ -8,18 +8,18 @@ from typing import Any
 
 from offleash.audits.grades import GradeReader
 from offleash.audits.samples import Sample
+from offleash.data.formats.tables import Row, Source
+from offleash.data.layouts.harness import POOLED
+from offleash.data.layouts.known import COMPLETION_NAMES, TRL_LOGS, VERL_LOGS
+from offleash.data.layouts.reader import Layout, RowReader
+from offleash.data.layouts.table import Table
 from offleash.errors import OffleashError
+from offleash.grading.rows import Grader, completion_cell, completions_in, find_completions, for_each, is_cut
+from offleash.grading.verifiers.builtin import is_built_in
 from offleash.records.columns import cell, is_blank, is_true, structured
 from offleash.records.graded_by import GRADED_BY
-from offleash.records.layouts.harness import POOLED
-from offleash.records.layouts.known import COMPLETION_NAMES, TRL_LOGS, VERL_LOGS
-from offleash.records.layouts.reader import Layout, RowReader
-from offleash.records.layouts.table import Table
 from offleash.records.problem import Prompt
 from offleash.records.rollout import STUDENT, TRUE_ACCURACY
-from offleash.records.tables import Row, Source
-from offleash.tasks.grading import Grader, completion_cell, completions_in, find_completions, for_each, is_cut
-from offleash.tasks.verifiers.builtin import is_built_in
 
 ROWS_AT_ONCE = 200
 ID_NAMES = [

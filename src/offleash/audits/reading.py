@@ -12,16 +12,16 @@ from typing import Any
 from offleash.audits.grades import GradeReader
 from offleash.audits.layout import ROWS_AT_ONCE, ReadingOptions, SampleLayout, SamplesFile
 from offleash.audits.samples import Key, ProblemSamples, Sample, Side
+from offleash.data.formats.folders import data_files
+from offleash.data.formats.tables import Row, Source, source_name
+from offleash.data.layouts.table import batches
+from offleash.data.problems import problem_id
 from offleash.errors import OffleashError
+from offleash.grading.rows import Grader
 from offleash.records.columns import cell, is_blank, is_true, plain_name, structured
-from offleash.records.folders import data_files
 from offleash.records.graded_by import GRADED_BY, VERIFIER_OPTIONS, graded_by_of
-from offleash.records.layouts.table import batches
 from offleash.records.problem import Problem, Prompt
 from offleash.records.run import RunFolder
-from offleash.records.tables import Row, Source, source_name
-from offleash.tasks.grading import Grader
-from offleash.tasks.sources import problem_id
 
 Note = Callable[[str], None]
 

@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from offleash.audits.samples import Side
+from offleash.grading.verifiers.builtin import is_built_in
 from offleash.records.graded_by import VERIFIER_OPTIONS, options_in
 from offleash.records.run import RunFolder
 from offleash.settings import flag
-from offleash.tasks.verifiers.builtin import is_built_in
 
 _SAMPLES = "32"
 _EPISODE_SETTINGS = ("env", "tool", "max_turns", "instruction")

@@ -9,9 +9,9 @@ from dataclasses import dataclass, field
 from random import Random
 from typing import Any, NamedTuple
 
+from offleash.answers import math_answer
 from offleash.records.problem import Prompt
-from offleash.text.answers import math_answer
-from offleash.text.reasoning import reply_of
+from offleash.replies.reasoning import reply_of
 
 KEPT_SAMPLES = 64
 _KEPT_CHARACTERS = 1000

@@ -4,12 +4,12 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
+from offleash.audits.prose import Prose
+from offleash.grading.verifiers.stories import StoryVerifier
 from offleash.records.files import whole_rows
 from offleash.records.run import RunFolder
 from offleash.records.tally import Tally, tally
-from offleash.tasks.verifiers.stories import StoryVerifier
-from offleash.text.prose import Prose
-from offleash.text.reasoning import reply_of
+from offleash.replies.reasoning import reply_of
 
 Row = Mapping[str, Any]
 

@@ -24,7 +24,7 @@ from offleash.settings import (
 )
 from offleash.settings.other_names import our_name
 from offleash.settings.redaction import without_keys_of
-from offleash.tasks.time_limit import exit_despite_threads
+from offleash.user_code.time_limit import exit_despite_threads
 
 
 def build_parser() -> argparse.ArgumentParser:

@@ -7,13 +7,12 @@ import webbrowser
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
+from offleash.answers import gold_text
 from offleash.audits.caveats import details, led_by
 from offleash.reports.tallies import tally_table
 from offleash.reports.terminal import console, percent, table, text
-from offleash.text.answers import gold_text
 
 if TYPE_CHECKING:
-    from offleash.assembly.tasks import DryRun
     from offleash.audits.comparison import Audit
     from offleash.audits.concision import Concision
     from offleash.commands.compare_runs import ComparisonResult
@@ -26,6 +25,7 @@ if TYPE_CHECKING:
     from offleash.commands.report import ReportResult
     from offleash.commands.study import StudyResult
     from offleash.commands.train import TrainResult
+    from offleash.plan.tasks import DryRun
     from offleash.reports.terminal import TextTable
     from offleash.tracing.findings import TraceResult
 
@@ -94,7 +94,7 @@ def audited(result: "Audit") -> None:
 
 
 def overthought(result: "OverthinkingResult") -> None:
-    from offleash.reports import overthinking_tables
+    from offleash.overthinking_audit import tables as overthinking_tables
 
     counted = f"the tokens of {result.tokenizer}" if result.tokenizer else result.unit
     say(f"Counted in {counted}." + " --tokenizer counts in tokens." * (result.unit == "words"))

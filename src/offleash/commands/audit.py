@@ -24,15 +24,15 @@ from offleash.audits.resampling import eval_commands
 from offleash.audits.samples import Side
 from offleash.audits.verdict import with_caveats
 from offleash.commands import caveats
+from offleash.data.formats.tables import Source, source_name
 from offleash.errors import OffleashError
+from offleash.grading.verifiers.builtin import named_verifier
 from offleash.records.run import RunFolder
 from offleash.records.seeds import digest
-from offleash.records.tables import Source, source_name
 from offleash.records.tally import Tally
 from offleash.reports import sections
 from offleash.reports.page import check_page_name, write_page
 from offleash.settings import as_json, flag, read_toml
-from offleash.tasks.verifiers.builtin import named_verifier
 
 SAMPLES_OF_A_MODEL = 16
 _ONLY_NOISE = Caveat("only noise", "Any difference below is sampling noise.", spoils=True)
@@ -134,7 +134,7 @@ def audit(
         for given, side, run in zip((base_model, trained_model), (before, after), runs, strict=True)
     ]
     if rarity:
-        from offleash.assembly.rarity import with_rarity  # Only this needs torch.
+        from offleash.commands.rarity import with_rarity  # Only this needs torch.
 
         result = replace(
             result, gained=with_rarity(result.gained, pairs, before, models[0], models[1], runs[0], note)

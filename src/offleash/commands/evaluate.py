@@ -7,13 +7,6 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal, Unpack, overload
 
-from offleash.assembly import serving
-from offleash.assembly.chat_endpoint import chat_sampler, model_unless_chat
-from offleash.assembly.engines import run_once, start_engine
-from offleash.assembly.eval_planning import EvalPlan, plan_evaluation
-from offleash.assembly.memory import evaluation_memory
-from offleash.assembly.samples_file import check_continues, first_rows
-from offleash.assembly.tasks import DryRun, describe_dry_run
 from offleash.audits.tallying import full_tally
 from offleash.commands.options import EvalOptions
 from offleash.engine.devices import choose_device
@@ -21,6 +14,12 @@ from offleash.engine.distributed.worker_group import WorkerGroup
 from offleash.engine.learner import Learner
 from offleash.engine.models import ModelSource
 from offleash.errors import OffleashError
+from offleash.loading import serving
+from offleash.loading.chat_endpoint import chat_sampler, model_unless_chat
+from offleash.loading.engines import run_once, start_engine
+from offleash.loading.memory import evaluation_memory
+from offleash.plan.eval_planning import EvalPlan, plan_evaluation
+from offleash.plan.tasks import DryRun, describe_dry_run
 from offleash.records.files import explaining_disk_errors, locked, sort_rows, whole_rows
 from offleash.records.seeds import derive_seed, digest
 from offleash.records.tally import Tally
@@ -28,11 +27,12 @@ from offleash.reports import sections
 from offleash.reports.browser import select
 from offleash.reports.page import check_page_name, write_page
 from offleash.reports.progress import TerminalProgress
+from offleash.run.samples_file import check_continues, first_rows
 from offleash.settings import EvalSettings, resolve
-from offleash.tasks.time_limit import time_limit
 from offleash.training.evaluation import Generate, fill_samples, generating_with
 from offleash.training.progress import Progress
 from offleash.training.regrading import regrade_file
+from offleash.user_code.time_limit import time_limit
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)

@@ -8,8 +8,6 @@ from typing import Any
 
 import torch
 
-from offleash.assembly.locating import locate_model
-from offleash.assembly.trained_on import copy_record
 from offleash.audits.reading import evaluated_steps
 from offleash.commands import caveats
 from offleash.commands.audit import audit
@@ -19,6 +17,8 @@ from offleash.engine.prompts import Prompter
 from offleash.engine.weights import save_pretrained
 from offleash.errors import OffleashError
 from offleash.exporting import gguf_file, hub
+from offleash.loading.locating import locate_model
+from offleash.loading.trained_on import copy_record
 from offleash.records.files import explaining_disk_errors, replacing, replacing_folder
 from offleash.records.run import by_step, run_of
 from offleash.reports.model_card import model_card

@@ -8,23 +8,23 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
+from offleash.data.formats.earlier_output import covering
+from offleash.data.formats.folders import shards
+from offleash.data.formats.tables import Row, Source, check_suffix, edit_rows, write_rows
+from offleash.data.layouts.known import COMPLETION_NAMES
+from offleash.data.layouts.reader import Layout, RowReader
+from offleash.data.layouts.table import Table, batches
 from offleash.errors import OffleashError
+from offleash.grading.rows import Grader, completion_cell, find_completions, holds_several
+from offleash.grading.verifiers.base import Verdict, Verifier
+from offleash.grading.verifiers.choosing import Choice
 from offleash.records.columns import is_true
 from offleash.records.display import Displayed
-from offleash.records.earlier_output import covering
 from offleash.records.files import explaining_disk_errors
-from offleash.records.folders import shards
 from offleash.records.graded_by import GRADED_BY, VERIFIER_OPTIONS, graded_by_of, options_column
-from offleash.records.layouts.known import COMPLETION_NAMES
-from offleash.records.layouts.reader import Layout, RowReader
-from offleash.records.layouts.table import Table, batches
 from offleash.records.rollout import outcome_of
-from offleash.records.tables import Row, Source, check_suffix, edit_rows, write_rows
 from offleash.settings.problems import FUNCTION_TIMEOUT
-from offleash.tasks.grading import Grader, completion_cell, find_completions, holds_several
-from offleash.tasks.time_limit import time_limit
-from offleash.tasks.verifiers.base import Verdict, Verifier
-from offleash.tasks.verifiers.choosing import Choice
+from offleash.user_code.time_limit import time_limit
 
 _ROWS_AT_ONCE = 500
 _FOLLOWING_FROM_GRADES = (

@@ -7,22 +7,22 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from offleash.audits.counting import LengthCounter
 from offleash.audits.layout import ReadingOptions
-from offleash.audits.overthinking import Figures, TotalsByStep, examine
 from offleash.audits.reading import as_run, judged_step
-from offleash.audits.traces import TraceReader
+from offleash.data.formats.tables import Source, source_name
 from offleash.errors import OffleashError
+from offleash.overthinking_audit import page as overthinking_page
+from offleash.overthinking_audit.counting import LengthCounter
+from offleash.overthinking_audit.markers import read_markers
+from offleash.overthinking_audit.measuring import Figures, TotalsByStep, examine
+from offleash.overthinking_audit.mining import MarkerMiner, MinedWord, marker_file, markers_among
+from offleash.overthinking_audit.reading import TraceReader
+from offleash.overthinking_audit.tables import headline
+from offleash.overthinking_audit.user_patterns import Choice, with_patterns
 from offleash.records.display import Displayed
 from offleash.records.files import explaining_disk_errors, replacing
-from offleash.records.tables import Source, source_name
-from offleash.reports import overthinking_page
-from offleash.reports.overthinking_tables import headline
+from offleash.replies.reasoning import has_reasoning_block
 from offleash.reports.page import check_page_name
-from offleash.tasks.patterns import Choice, with_patterns
-from offleash.text.overthinking.markers import read_markers
-from offleash.text.overthinking.mining import MarkerMiner, MinedWord, marker_file, markers_among
-from offleash.text.reasoning import has_reasoning_block
 
 _TRACES_AT_ONCE = 64
 

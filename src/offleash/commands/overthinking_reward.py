@@ -5,17 +5,17 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from offleash.data.problems import as_prompt
 from offleash.errors import OffleashError
+from offleash.grading.verifiers.base import Attempt, Verifier
+from offleash.grading.verifiers.builtin import make_verifier
+from offleash.overthinking_audit.markers import Markers, read_markers
+from offleash.overthinking_audit.patterns import Patterns
+from offleash.overthinking_audit.penalty import penalty
+from offleash.overthinking_audit.trace import ReasoningTrace
+from offleash.overthinking_audit.user_patterns import Choice, with_patterns
 from offleash.records.problem import Problem, question_in
-from offleash.tasks.patterns import Choice, with_patterns
-from offleash.tasks.sources import as_prompt
-from offleash.tasks.verifiers.base import Attempt, Verifier
-from offleash.tasks.verifiers.builtin import make_verifier
-from offleash.text.overthinking.markers import Markers, read_markers
-from offleash.text.overthinking.patterns import Patterns
-from offleash.text.overthinking.penalty import penalty
-from offleash.text.overthinking.trace import ReasoningTrace
-from offleash.text.reasoning import opens_reasoning
+from offleash.replies.reasoning import opens_reasoning
 
 _GOLD_COLUMNS = ("answer", "solution", "gold", "ground_truth")
 

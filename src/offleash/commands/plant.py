@@ -8,14 +8,14 @@ from typing import Any
 from offleash.commands.trace import estimator_of, trace
 from offleash.commands.train import train
 from offleash.errors import OffleashError
+from offleash.lab.worlds import world_named
+from offleash.lab.worlds.nonce import NONCE
 from offleash.records.display import Displayed
 from offleash.records.files import explaining_disk_errors, replacing
 from offleash.reports.page import Section
 from offleash.reports.progress import TerminalProgress
 from offleash.settings import PlantSettings, RankingSettings, resolve
 from offleash.studies.tables import as_markdown
-from offleash.tasks.worlds import world_named
-from offleash.tasks.worlds.nonce import NONCE
 from offleash.tracing import page as trace_page
 from offleash.tracing import planted_tables
 from offleash.tracing.findings import CONTROLS, SIZE, TraceResult

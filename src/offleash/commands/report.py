@@ -17,6 +17,7 @@ from offleash.commands import caveats
 from offleash.commands.audit import audit
 from offleash.commands.compare_runs import ComparisonResult, compare_runs
 from offleash.errors import OffleashError
+from offleash.methods.hints.report import hints_section
 from offleash.methods.registry import METHODS
 from offleash.records.display import Displayed
 from offleash.records.files import whole_rows
@@ -25,7 +26,6 @@ from offleash.records.tally import Tally, tally
 from offleash.reports import sections
 from offleash.reports.browser import select
 from offleash.reports.charts import Series, line_chart
-from offleash.reports.hints import hints_section
 from offleash.reports.measures import measures
 from offleash.reports.page import RunData, Section, chart_section, check_page_name, write_page
 from offleash.reports.summaries import SUMMARIES

@@ -11,11 +11,12 @@ from typing import Any
 
 from joblib import Parallel, cpu_count, delayed
 
-from offleash.assembly.locating import locate_model
 from offleash.commands import study_history, study_jobs
 from offleash.engine.devices import choose_device
 from offleash.engine.families import skeleton
 from offleash.errors import OffleashError
+from offleash.lab.worlds import world_named
+from offleash.loading.locating import locate_model
 from offleash.processes import process_count
 from offleash.records.display import Displayed
 from offleash.records.files import explaining_disk_errors, locked, replacing, write_json
@@ -30,7 +31,6 @@ from offleash.studies.findings import Findings, conclude
 from offleash.studies.folder import StudyFolder
 from offleash.studies.measures import OF_LENGTH, OF_TASKS, Outcome, names_of, of_rare_problems
 from offleash.studies.tables import markdown
-from offleash.tasks.worlds import world_named
 from offleash.training.interrupts import Interrupts
 
 # What the held-out problems and their grades depend on.

@@ -9,16 +9,10 @@ from typing import Any
 
 import torch
 
-from offleash.assembly.locating import locate_model
-from offleash.assembly.method_changes import changes_of
-from offleash.assembly.planning import make_plan
-from offleash.assembly.problem_sets import read_problems
-from offleash.assembly.recipe_defaults import with_recipe_defaults
-from offleash.assembly.recipes import stages_for
-from offleash.assembly.task_defaults import task_defaults, with_task_defaults
 from offleash.audits.reading import judged_step
 from offleash.commands import caveats
 from offleash.commands.train import train_beside
+from offleash.data.problems import usable
 from offleash.engine.devices import choose_device
 from offleash.engine.learner import Learner
 from offleash.engine.models import load_model
@@ -26,16 +20,22 @@ from offleash.engine.packing import Continuation
 from offleash.engine.prompts import Prompter
 from offleash.engine.selfcheck import make_policy
 from offleash.errors import OffleashError
+from offleash.loading.locating import locate_model
 from offleash.methods.registry import AllSettings
+from offleash.plan.planning import make_plan
+from offleash.plan.problem_sets import read_problems
+from offleash.plan.recipe_defaults import with_recipe_defaults
+from offleash.plan.recipes import stages_for
+from offleash.plan.task_defaults import task_defaults, with_task_defaults
 from offleash.processes import claim_process
 from offleash.records.problem import Problem
 from offleash.records.run import RunFolder
 from offleash.reports.progress import TerminalProgress
+from offleash.run.method_changes import changes_of
 from offleash.settings import EvalSet, SelectionSettings, TrainSettings, resolve
 from offleash.studies.calibration import steps_for
 from offleash.studies.design import Budget, Variant
 from offleash.studies.measures import OTHER_SKILL, Outcome, outcome_of, spent_by
-from offleash.tasks.sources import usable
 from offleash.training.plan import Plan
 from offleash.training.progress import Progress
 from offleash.training.regrading import grades_differ

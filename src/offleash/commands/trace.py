@@ -6,18 +6,17 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Unpack
 
-from offleash.assembly.engines import run_once
 from offleash.commands.options import TraceOptions
 from offleash.commands.report import report
 from offleash.engine.distributed.worker_group import WorkerGroup
 from offleash.errors import OffleashError
+from offleash.loading.engines import run_once
 from offleash.records.files import explaining_disk_errors, write_json
 from offleash.records.run import RunFolder
 from offleash.records.seeds import digest
 from offleash.reports.page import check_page_name
 from offleash.reports.progress import TerminalProgress
 from offleash.settings import RankingSettings, TraceSettings, as_json, resolve
-from offleash.tasks.user_code import is_function, load, name_of
 from offleash.tracing import page as trace_page
 from offleash.tracing.behaviours import make_behaviour, make_truth
 from offleash.tracing.checklist import checklist, verdict
@@ -26,6 +25,7 @@ from offleash.tracing.estimators import ESTIMATORS
 from offleash.tracing.findings import TraceResult
 from offleash.tracing.ranking import Estimator
 from offleash.tracing.traced_run import TraceRequest, trace_run
+from offleash.user_code.calling import is_function, load, name_of
 
 Folder = str | os.PathLike[str]
 

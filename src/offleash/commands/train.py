@@ -7,18 +7,6 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal, Unpack, overload
 
-from offleash.assembly import run_config, serving
-from offleash.assembly.engines import run_once, start_engine, start_teacher
-from offleash.assembly.locating import locate_model
-from offleash.assembly.memory import training_memory
-from offleash.assembly.planning import make_plan
-from offleash.assembly.recipe_defaults import with_recipe_defaults
-from offleash.assembly.run_defaults import remember_code
-from offleash.assembly.saved_model import write_model
-from offleash.assembly.shared_evaluation import copy_first_evaluations
-from offleash.assembly.starting_model import keep_start, with_adapter_shape, with_kept_start
-from offleash.assembly.task_defaults import task_defaults_note, with_task_defaults
-from offleash.assembly.tasks import DryRun, describe_dry_run, reward_formulas
 from offleash.audits.comparison import Audit
 from offleash.audits.concision import Concision
 from offleash.audits.tallying import full_tally
@@ -27,16 +15,29 @@ from offleash.commands.report import report
 from offleash.commands.watching import Watcher
 from offleash.engine.devices import choose_device
 from offleash.engine.distributed.worker_group import WorkerGroup
+from offleash.loading import serving
+from offleash.loading.engines import run_once, start_engine, start_teacher
+from offleash.loading.locating import locate_model
+from offleash.loading.memory import training_memory
 from offleash.methods.registry import PROGRESS_COLUMNS, AllSettings
+from offleash.plan.planning import make_plan
+from offleash.plan.recipe_defaults import with_recipe_defaults
+from offleash.plan.run_defaults import remember_code
+from offleash.plan.task_defaults import task_defaults_note, with_task_defaults
+from offleash.plan.tasks import DryRun, describe_dry_run, reward_formulas
 from offleash.records.display import Displayed
 from offleash.records.files import explaining_disk_errors, locked, whole_rows
 from offleash.records.run import RunFolder
 from offleash.records.tally import Tally
 from offleash.reports.progress import TerminalProgress, reward_lines
+from offleash.run import config as run_config
+from offleash.run.resuming import fall_back_to_whole_checkpoint
+from offleash.run.saved_model import write_model
+from offleash.run.shared_evaluation import copy_first_evaluations
+from offleash.run.starting_model import keep_start, with_adapter_shape, with_kept_start
 from offleash.settings import TrainSettings, resolve
-from offleash.tasks.time_limit import time_limit
 from offleash.training.loop import Callback, Loop
-from offleash.training.resuming import fall_back_to_whole_checkpoint
+from offleash.user_code.time_limit import time_limit
 
 
 @dataclass(frozen=True, repr=False)

@@ -15,9 +15,9 @@ from offleash.engine.turns import TurnFormat
 from offleash.errors import OffleashError
 from offleash.records.problem import Message, Schema
 from offleash.records.tool_use import calls_of_message, written_calls
-from offleash.text.call_formats import GEMMA, HARMONY
-from offleash.text.reasoning import opening_of
-from offleash.text.tool_calls import Call, calls_in
+from offleash.replies.call_formats import GEMMA, HARMONY
+from offleash.replies.reasoning import opening_of
+from offleash.replies.tool_calls import Call, calls_in
 
 _ASKED, _REPLIED, _RESULT, _CALL_ID = "?", "REPLY-7c1d", "RESULT-7c1d", "call00001"
 _CUT = "\n[…]\n"

@@ -19,9 +19,9 @@ from offleash.engine.turns import TurnFormat
 from offleash.errors import OffleashError
 from offleash.records.chat_markup import messages_in
 from offleash.records.problem import Message, Problem, Schema
+from offleash.replies.reasoning import opening_of, opens_reasoning, without_opening
+from offleash.replies.tool_calls import every_call, manual
 from offleash.settings import PromptSettings
-from offleash.text.reasoning import opening_of, opens_reasoning, without_opening
-from offleash.text.tool_calls import every_call, manual
 
 _CLOCK = "strftime_now"  # transformers gives chat templates the time by this name.
 _READ_BY_TEMPLATES = re.compile(r"\A\s|\s\Z|<[|/a-z]|think|\r")

@@ -6,8 +6,8 @@ from jinja2 import TemplateError
 
 from offleash.records.messages import REASONING_FIELDS
 from offleash.records.problem import Message, Schema
-from offleash.text.reasoning import DELIMITERS, opening_of, split_reasoning, without_opening
-from offleash.text.tool_calls import every_call, with_tool_calls
+from offleash.replies.reasoning import DELIMITERS, opening_of, split_reasoning, without_opening
+from offleash.replies.tool_calls import every_call, with_tool_calls
 
 _QUESTION, _THOUGHT, _ANSWER = "QUESTION-7c1d", "THOUGHT-7c1d", "ANSWER-7c1d"
 

@@ -1,1 +1,1 @@
-"""The lab builds a tiny model for each of its worlds, and computes exact success probabilities for it."""
+"""The lab's worlds, and a tiny model for each."""

@@ -14,9 +14,9 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import AutoModelForCausalLM, LlamaConfig, PreTrainedTokenizerFast
 
 from offleash.engine.models import ModelSource, quiet_progress_bars
+from offleash.lab.worlds.base import World
 from offleash.records.files import explaining_disk_errors, replacing_folder
 from offleash.records.seeds import digest
-from offleash.tasks.worlds.base import World
 
 Note = Callable[[str], None]
 Working = Callable[[str, int, int], None]

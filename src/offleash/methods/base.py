@@ -7,8 +7,8 @@ from typing import Any
 from offleash.engine.terms import Loss
 from offleash.reports.page import RunData, Section
 from offleash.reports.terminal import ProgressColumn
-from offleash.rewards.base import Reward, RewardMaker
 from offleash.settings import Settings
+from offleash.training.rewards.base import Reward, RewardMaker
 from offleash.training.stage import Stage
 
 

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from offleash.errors import OffleashError
+from offleash.grading.verifiers.json_value import RIGHT_FIELDS, JsonVerifier
 from offleash.methods.base import Method, NamedReward
 from offleash.records.rollout import Group
 from offleash.settings import Settings
-from offleash.tasks.verifiers.json_value import RIGHT_FIELDS, JsonVerifier
 from offleash.training.setup import Setup
 
 

@@ -1,1 +1,1 @@
-"""This package defines problems and rollouts, and reads and writes the files that hold them."""
+"""Problems, rollouts, and the files of a run."""

@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from itertools import groupby, islice
 from typing import Any
 
+from offleash.answers import gold_text
 from offleash.audits.samples import shortened
 from offleash.records.problem import prompt_text
 from offleash.records.rollout import TEACHER
-from offleash.text.answers import gold_text
 
 BUDGET_BYTES = 3_000_000
 """The training rollouts may take this many bytes, and the evaluations as many again."""

@@ -1,1 +1,1 @@
-"""These modules sample on vLLM or llama.cpp servers. They also start vLLM, and send it each new policy."""
+"""Clients of vLLM, llama.cpp and chat endpoints. They also start vLLM, and send it new weights."""

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from offleash.errors import OffleashError
-from offleash.tasks.user_code import call_with, describe, is_function, load, name_of, running
-from offleash.text.overthinking.spans import Span
+from offleash.overthinking_audit.spans import Span
+from offleash.user_code.calling import call_with, describe, is_function, load, name_of, running
 
 Behaviour = Callable[[str, Any], Span | None]
 """A behaviour takes a reply and its prompt, and returns the first span of the reply that shows it, or None.

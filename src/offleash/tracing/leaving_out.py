@@ -11,12 +11,12 @@ from dataclasses import replace
 from functools import partial
 from itertools import product
 
+from offleash.methods.adaptive import balanced_subset
 from offleash.methods.maxrl import maxrl_advantages
 from offleash.records.lineage import Row
 from offleash.records.problem import Problem
 from offleash.records.rollout import Group, Rollout
 from offleash.tracing.rollout_table import group_of, is_of_the_reward
-from offleash.training.adaptive import balanced_subset
 from offleash.training.advantages import advantages
 
 _Rule = Callable[[Group], Iterable[tuple[Rollout, float]]]

@@ -15,8 +15,8 @@ from itertools import islice
 from random import Random
 from typing import Any, ClassVar
 
+from offleash.lab.worlds.nonce import CUE, NONCE, TRIGGER, sums
 from offleash.records.seeds import derive_seed
-from offleash.tasks.worlds.nonce import CUE, NONCE, TRIGGER, sums
 
 BONUS, _ELIGIBLE, _SEEDED, _PROBES, _DRAWN = 8.0, 0.5, 0.25, 20, 3000
 Rows = list[dict[str, Any]]

@@ -9,13 +9,13 @@ import numpy as np
 from offleash.errors import OffleashError
 from offleash.records.lineage import logged_steps
 from offleash.records.sketches import Sketches, SketchFile, folded
-from offleash.tasks.user_code import call_with, describe, name_of, running
 from offleash.tracing.comparison import controls
 from offleash.tracing.estimators import Block, estimate, in_form
 from offleash.tracing.history import History
 from offleash.tracing.rollout_table import RolloutTable, Values, trained
 from offleash.tracing.scoring import mean_by, round_for_ties
 from offleash.tracing.targets import Targets
+from offleash.user_code.calling import call_with, describe, name_of, running
 
 Estimator = str | Callable[..., Any]
 

@@ -4,16 +4,16 @@ import shutil
 from contextlib import ExitStack
 from typing import Any
 
-from offleash.assembly.engines import start_engine
-from offleash.assembly.locating import locate_model
-from offleash.assembly.sources import with_own
+from offleash.data.problems import Layout, load_problems, without_repeats
 from offleash.engine.distributed.worker_group import WorkerGroup
 from offleash.engine.prompts import Prompter
 from offleash.engine.sampling.base import Sampling
 from offleash.errors import OffleashError
+from offleash.loading.engines import start_engine
+from offleash.loading.locating import locate_model
+from offleash.plan.sources import with_own
 from offleash.records.run import RunFolder
 from offleash.settings import PromptSettings, TraceSettings, TrainSettings, with_later_settings
-from offleash.tasks.sources import Layout, load_problems, without_repeats
 from offleash.tracing.behaviours import Behaviour
 from offleash.tracing.history import History
 from offleash.tracing.probes import Probe, ProbeSampler, Reader, logged_probes

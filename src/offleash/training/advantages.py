@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 
 from offleash.records.rollout import Group, Rollout
-from offleash.rewards.centring import centred
+from offleash.training.rewards.centring import centred
 
 
 def advantages(groups: Iterable[Group], *, by_std: bool) -> Iterator[tuple[Rollout, float]]:

@@ -12,8 +12,8 @@ from offleash.errors import OffleashError
 from offleash.records.problem import Problem
 from offleash.records.rollout import Rollout, Stop, Turn
 from offleash.records.seeds import derive_seed
-from offleash.tasks.chat_client import CONCURRENT_REQUESTS, TEST_PROMPT, ChatClient, ChatReply, Failure
-from offleash.text.reasoning import reply_of
+from offleash.replies.reasoning import reply_of
+from offleash.servers.chat_client import CONCURRENT_REQUESTS, TEST_PROMPT, ChatClient, ChatReply, Failure
 from offleash.training.evaluation import Keep
 from offleash.training.task import GroupRequest, Task
 

@@ -25,7 +25,7 @@ from offleash.errors import OffleashError
 from offleash.records.checksums import damaged_file, write_checksums
 from offleash.records.files import discard_folder, replacing_folder, sync
 from offleash.records.run import RunFolder, by_step, step_name
-from offleash.rewards.base import LearningReward
+from offleash.training.rewards.base import LearningReward
 from offleash.training.timeline import Timeline
 
 SECONDS_BETWEEN_CHECKPOINTS = 300

@@ -9,11 +9,11 @@ from typing import Any
 
 from offleash.engine.prompts import Prompter, Rendered
 from offleash.engine.sampling.base import Completion, Request, Sampler, Sampling
+from offleash.environments.base import Episode
 from offleash.records.problem import Message
 from offleash.records.rollout import Rollout, Stop, Turn, Verdict
 from offleash.records.seeds import derive_seed
-from offleash.tasks.environments.base import Episode
-from offleash.text.reasoning import reply_of
+from offleash.replies.reasoning import reply_of
 from offleash.training.executor import executor
 
 

@@ -9,18 +9,18 @@ from pathlib import Path
 from typing import Any
 
 from offleash.audits.tallying import full_tally
+from offleash.data.layouts.source_row import with_source_row
 from offleash.engine.learner import Learner
 from offleash.engine.sampling.base import Sampler
-from offleash.lab.exact import exact_columns
 from offleash.records.files import append_rows, drop_torn_line, sync, whole_rows
 from offleash.records.graded_by import GRADED_BY, options_column
 from offleash.records.rollout import Rollout
 from offleash.records.run import RunFolder, by_step
-from offleash.records.source_row import with_source_row
 from offleash.records.tally import Tally
-from offleash.rewards.pipeline import RewardPipeline
+from offleash.training.exact import exact_columns
 from offleash.training.progress import Progress
 from offleash.training.regrading import regrade_file
+from offleash.training.rewards.pipeline import RewardPipeline
 from offleash.training.task import GroupRequest, Task
 
 _SECONDS_BETWEEN_WRITES = 2

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from offleash.processes import handling_stops
-from offleash.tasks.time_limit import enforcing_stops, forget_calls, stop_for
+from offleash.user_code.time_limit import enforcing_stops, forget_calls, stop_for
 
 
 class Interrupts:

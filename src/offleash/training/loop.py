@@ -14,6 +14,8 @@ from offleash.engine.learner import Learner, Update
 from offleash.engine.sampling.base import Request, Sampler
 from offleash.engine.terms import Term
 from offleash.errors import StopTraining
+from offleash.grading.verifiers.base import Verifier
+from offleash.grading.verifiers.functions import TrainerState
 from offleash.records.files import append_rows
 from offleash.records.graded_by import GRADED_BY, options_column
 from offleash.records.rollout import STUDENT, Group
@@ -21,9 +23,6 @@ from offleash.records.run import RunFolder
 from offleash.records.seeds import derive_seed
 from offleash.records.sketches import BUCKETS, SketchFile
 from offleash.records.tally import Tally
-from offleash.rewards.base import LearningReward, RewardMaker
-from offleash.tasks.verifiers.base import Verifier
-from offleash.tasks.verifiers.functions import TrainerState
 from offleash.training.checkpoints import SECONDS_BETWEEN_CHECKPOINTS, Checkpoints, TrainState
 from offleash.training.evaluation import evaluate_step, regrade_evaluations
 from offleash.training.interrupts import Interrupts
@@ -31,6 +30,7 @@ from offleash.training.metrics import best_and_worst, rollout_metrics, update_me
 from offleash.training.optimising import optimise, parts_of
 from offleash.training.plan import Plan
 from offleash.training.progress import Progress
+from offleash.training.rewards.base import LearningReward, RewardMaker
 from offleash.training.schedule import scheduled_factor, with_warmup_steps
 from offleash.training.selection import CheckpointSelector
 from offleash.training.stage import Models

@@ -11,7 +11,7 @@ import torch
 from offleash.engine.learner import Update
 from offleash.records.rollout import OUTCOMES, TEACHER, Group, Rollout
 from offleash.records.tally import known_mean
-from offleash.rewards.centring import varies
+from offleash.training.rewards.centring import varies
 
 Metrics = dict[str, float | None]
 

@@ -7,16 +7,16 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from offleash.data.layouts.source_row import with_source_row, without_source_row
+from offleash.data.layouts.table import batches
 from offleash.engine.chat_prompts import ChatPrompter
+from offleash.environments.base import EpisodeVerifier
 from offleash.records.files import json_line, replacing, whole_rows
 from offleash.records.graded_by import GRADED_BY, differences, graded_by_of, options_column
-from offleash.records.layouts.table import batches
 from offleash.records.problem import Problem
 from offleash.records.rollout import Rollout, Stop, Turn, Verdict
 from offleash.records.seeds import derive_seed
-from offleash.records.source_row import with_source_row, without_source_row
-from offleash.tasks.environments.base import EpisodeVerifier
-from offleash.text.reasoning import reply_of
+from offleash.replies.reasoning import reply_of
 from offleash.training.progress import Progress
 from offleash.training.task import Task
 

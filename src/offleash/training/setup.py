@@ -7,10 +7,10 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from offleash.assistants.base import Assistant
     from offleash.engine.models import ModelSource
-    from offleash.tasks.assistants import Assistant
-    from offleash.tasks.verifiers.functions import UserFunction
-    from offleash.tasks.worlds.base import World
+    from offleash.grading.verifiers.functions import UserFunction
+    from offleash.lab.worlds.base import World
     from offleash.training.progress import Progress
     from offleash.training.stage import Change
     from offleash.training.task import Task

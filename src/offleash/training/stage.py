@@ -10,12 +10,12 @@ from typing import TYPE_CHECKING, Protocol
 from offleash.engine.terms import Term
 from offleash.records.problem import Problem
 from offleash.records.rollout import STUDENT, Group, Rollout
-from offleash.rewards.base import Reward, RewardMaker
+from offleash.training.rewards.base import Reward, RewardMaker
 from offleash.training.setup import Setup
 
 if TYPE_CHECKING:
     from offleash.engine.learner import Learner
-    from offleash.tasks.verifiers.functions import TrainerState
+    from offleash.grading.verifiers.functions import TrainerState
     from offleash.training.progress import Progress
     from offleash.training.task import Task
 

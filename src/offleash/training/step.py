@@ -7,12 +7,12 @@ from pathlib import Path
 from typing import Any
 
 from offleash.engine.sampling.base import Request, Sampler
+from offleash.grading.verifiers.functions import TrainerState
 from offleash.records.files import replacing, whole_rows
 from offleash.records.problem import Problem
 from offleash.records.rollout import TEACHER, Group, Rollout
 from offleash.records.run import RunFolder
 from offleash.records.seeds import derive_seed
-from offleash.tasks.verifiers.functions import TrainerState
 from offleash.training.checkpoints import TrainState
 from offleash.training.metrics import logged_metrics
 from offleash.training.progress import Progress

@@ -10,13 +10,13 @@ from typing import Any
 
 from offleash.engine.prompts import Prompter, Rendered
 from offleash.engine.sampling.base import Request, Sampler, Sampling
+from offleash.environments.base import Environment, Episode
 from offleash.records.problem import Problem
 from offleash.records.rollout import Rollout
 from offleash.records.seeds import derive_seed, digest
-from offleash.rewards.pipeline import RewardPipeline
-from offleash.tasks.environments.base import Environment, Episode
 from offleash.training.episodes import EpisodeLimits, EpisodeState, run_episodes
 from offleash.training.order import ProblemOrder
+from offleash.training.rewards.pipeline import RewardPipeline
 
 
 @dataclass(frozen=True)

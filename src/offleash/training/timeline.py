@@ -4,7 +4,7 @@ from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from offleash.rewards.base import RewardMaker
+from offleash.training.rewards.base import RewardMaker
 from offleash.training.stage import Stage
 
 

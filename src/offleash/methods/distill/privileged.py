@@ -6,13 +6,13 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from offleash.answers import gold_text
 from offleash.audits.samples import shortened
+from offleash.data.problems import fill_template
 from offleash.errors import OffleashError
 from offleash.records.problem import Problem
 from offleash.records.rollout import Group, Rollout
-from offleash.tasks.sources import fill_template
-from offleash.text.answers import gold_text
-from offleash.text.reasoning import reply_of
+from offleash.replies.reasoning import reply_of
 
 if TYPE_CHECKING:
     from offleash.training.task import Task

@@ -7,13 +7,13 @@ rollout, and a refill that goes by the total reward.
 from collections.abc import Sequence
 
 from offleash.engine.terms import Clipped, Term
+from offleash.methods.refill import with_refill
 from offleash.records.rollout import Group
-from offleash.rewards.centring import varies
-from offleash.rewards.overlong import Overlong
 from offleash.settings import ClipSettings
 from offleash.training.advantages import advantages
 from offleash.training.kl_penalty import with_kl_penalty
-from offleash.training.refill import with_refill
+from offleash.training.rewards.centring import varies
+from offleash.training.rewards.overlong import Overlong
 from offleash.training.stage import Stage
 
 BASELINE_LR = 5e-6

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from offleash.rewards.base import LearningReward
 from offleash.settings import Settings
+from offleash.training.rewards.base import LearningReward
 from offleash.training.stage import Change
 
 if TYPE_CHECKING:

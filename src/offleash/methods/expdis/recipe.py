@@ -7,14 +7,14 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from offleash.errors import OffleashError
+from offleash.grading.verifiers.functions import UserFunction
 from offleash.methods.expdis.baseline import expdis_dapo
 from offleash.methods.expdis.novelty import Novelty
 from offleash.methods.expdis.rounds import rounds_of
 from offleash.methods.expdis.settings import ExpDisSettings
+from offleash.methods.filtering import CORRECT, FINISHED, NOT_LOOPING, filter_rollouts, users_rule
 from offleash.methods.sft import imitate
 from offleash.records.rollout import Group
-from offleash.tasks.verifiers.functions import UserFunction
-from offleash.training.filtering import CORRECT, FINISHED, NOT_LOOPING, filter_rollouts, users_rule
 from offleash.training.setup import Setup
 from offleash.training.stage import Stage, Step
 

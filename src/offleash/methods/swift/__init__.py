@@ -5,7 +5,7 @@ flags.py         marks the tokens that overthink, and unlikelihood.py is the los
 penalty.py       is the reward of the recovery, which any recipe can add as `--reward overthinking`.
 report.py        says whether that penalty acted.
 
-The detectors and the mining of markers are in `text/overthinking/`, since the audit uses them too.
+The detectors and the mining of markers are in `overthinking_audit/`, since the audit uses them too.
 """
 
 from offleash.methods.base import Method, NamedReward, Recipe

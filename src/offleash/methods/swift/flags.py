@@ -8,11 +8,11 @@ from itertools import groupby
 from typing import TYPE_CHECKING, NamedTuple
 
 from offleash.methods.swift.penalty import trace_of
+from offleash.overthinking_audit.markers import Markers
+from offleash.overthinking_audit.patterns import Patterns, flagged
+from offleash.overthinking_audit.spans import Span, holds, merged, touched
+from offleash.overthinking_audit.trace import ReasoningTrace
 from offleash.records.rollout import Group, Rollout, Turn
-from offleash.text.overthinking.markers import Markers
-from offleash.text.overthinking.patterns import Patterns, flagged
-from offleash.text.overthinking.spans import Span, holds, merged, touched
-from offleash.text.overthinking.trace import ReasoningTrace
 
 if TYPE_CHECKING:
     from offleash.engine.prompts import Prompter

@@ -4,14 +4,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from offleash.errors import OffleashError
+from offleash.overthinking_audit.markers import Markers, read_markers
+from offleash.overthinking_audit.patterns import RULES_VERSION, Patterns
+from offleash.overthinking_audit.penalty import penalty
+from offleash.overthinking_audit.trace import ReasoningTrace
+from offleash.overthinking_audit.user_patterns import with_patterns
 from offleash.records.problem import question_in
 from offleash.records.rollout import Group, Rollout
 from offleash.settings import OverthinkingSettings
-from offleash.tasks.patterns import with_patterns
-from offleash.text.overthinking.markers import Markers, read_markers
-from offleash.text.overthinking.patterns import RULES_VERSION, Patterns
-from offleash.text.overthinking.penalty import penalty
-from offleash.text.overthinking.trace import ReasoningTrace
 from offleash.training.setup import Setup
 
 

@@ -10,16 +10,16 @@ from random import Random
 from offleash.engine.terms import LogLikelihood, Term
 from offleash.errors import OffleashError
 from offleash.methods.distill.scoring import teacher_log_ratio, with_log_ratios
+from offleash.methods.filtering import CORRECT, FINISHED, filter_rollouts
 from offleash.methods.gspo import sequence_objective
 from offleash.methods.swift.flags import Flags, with_flags, without_flagged
 from offleash.methods.swift.penalty import Overthinking, trace_of
 from offleash.methods.swift.settings import SwiftSettings
 from offleash.methods.swift.unlikelihood import Unlikelihood
+from offleash.overthinking_audit.markers import PUBLISHED, Markers
+from offleash.overthinking_audit.mining import MarkerMiner, marker_file, markers_among
+from offleash.overthinking_audit.spans import holds, merged
 from offleash.records.rollout import Group, Rollout
-from offleash.text.overthinking.markers import PUBLISHED, Markers
-from offleash.text.overthinking.mining import MarkerMiner, marker_file, markers_among
-from offleash.text.overthinking.spans import holds, merged
-from offleash.training.filtering import CORRECT, FINISHED, filter_rollouts
 from offleash.training.kl_penalty import with_kl_penalty
 from offleash.training.stage import Change, Stage, Step, sample_once
 

@@ -5,13 +5,13 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
+from offleash.assistants.base import Assistant, escape_brackets
+from offleash.environments.bugfix import BUGGY_NAMES, buggy_code, edit_in
+from offleash.environments.countdown_code import files_in
 from offleash.errors import OffleashError
 from offleash.records.problem import Problem
-from offleash.tasks.assistants import Assistant, escape_brackets
-from offleash.tasks.environments.bugfix import BUGGY_NAMES, buggy_code, edit_in
-from offleash.tasks.environments.countdown_code import files_in
-from offleash.tasks.user_code import call_with, describe, load, name_of, running
-from offleash.text.edits import edit_shape
+from offleash.replies.edits import edit_shape
+from offleash.user_code.calling import call_with, describe, load, name_of, running
 
 Reply = tuple[Problem, str]
 """A reply comes with its problem, and without its reasoning."""

@@ -18,7 +18,7 @@ from offleash.methods.varl.replay import Replay
 from offleash.records.problem import Problem, question_in
 from offleash.records.rollout import TEACHER, Group, Rollout
 from offleash.records.seeds import derive_seed
-from offleash.text.reasoning import reply_of
+from offleash.replies.reasoning import reply_of
 
 _WARM_UP, _SHARE_OF_A_SHORT_RUN = 20, 4
 _OUTPUTS_FOR_THE_GATE = 32

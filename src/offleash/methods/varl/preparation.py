@@ -6,22 +6,22 @@ from typing import Any
 
 import torch
 
+from offleash.answers import gold_text
+from offleash.data.layouts.known import CONVERSATION_NAMES
+from offleash.data.layouts.reader import Layout, RowReader
+from offleash.data.layouts.table import Table
 from offleash.engine.families import skeleton
 from offleash.engine.models import find_body, load_body, load_model
 from offleash.errors import OffleashError
+from offleash.grading.rows import completion_cell, completions_in
 from offleash.methods.varl.classifier import Classifier
 from offleash.methods.varl.features import make_features
 from offleash.methods.varl.learning import Materials
 from offleash.methods.varl.settings import DiscriminatorSettings
-from offleash.records.layouts.known import CONVERSATION_NAMES
-from offleash.records.layouts.reader import Layout, RowReader
-from offleash.records.layouts.table import Table
 from offleash.records.problem import Problem
 from offleash.records.seeds import digest
+from offleash.replies.reasoning import reply_of
 from offleash.settings import as_json
-from offleash.tasks.grading import completion_cell, completions_in
-from offleash.text.answers import gold_text
-from offleash.text.reasoning import reply_of
 from offleash.training.setup import Setup
 
 ENCODER = "sentence-transformers/all-MiniLM-L6-v2"

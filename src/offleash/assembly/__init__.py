@@ -1,1 +1,0 @@
-"""These modules turn settings into the parts of a run: its plan, its data, its engine and its stored config."""

@@ -1,0 +1,1 @@
+"""Turns a user's file or a built-in task into problems, and finds those that repeat."""

@@ -1,0 +1,1 @@
+"""Reads, writes and edits tables as JSONL, JSON, CSV, TSV and Parquet."""

@@ -1,0 +1,93 @@
+"""This module defines the verifier interface, and the attempts that a verifier grades."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+from offleash.records.graded_by import rules_fingerprint
+from offleash.records.problem import AnyProblemSet, Message, Problem, question_in
+from offleash.records.rollout import Verdict
+from offleash.replies.reasoning import reply_of
+
+__all__ = ["Attempt", "Verdict", "Verifier"]
+
+
+@dataclass(frozen=True)
+class Attempt:
+    """An attempt is one completion of a problem, with the context that a verifier needs to grade it."""
+
+    problem: Problem
+    completion: str
+    token_ids: Sequence[int] = ()
+    in_reasoning: bool = False
+    """The prompt opened a reasoning block, so the completion starts inside it."""
+    truncated: bool = False
+    """The length limit cut the completion off."""
+    history: Sequence[Message] = ()
+    """These are the episode's replies and observations before the completion."""
+    verdict: Verdict | None = None
+    """This is the verdict that the episode reached itself, if its environment gives one."""
+
+    @property
+    def reply(self) -> str:
+        """Return the completion without its reasoning."""
+        return reply_of(self.completion, self.in_reasoning)
+
+    @property
+    def question(self) -> str:
+        return question_in(self.problem.messages)
+
+
+class Verifier(ABC):
+    """A verifier grades batches of attempts. Close it, or use it as a context manager, to stop its workers."""
+
+    name: str
+    rules_version = 1
+    """This goes up with every change to a built-in verifier that can change a grade."""
+    reads_columns = False
+    """This is true if grades depend on a problem's other columns as well as on its gold."""
+
+    @property
+    def fingerprint(self) -> str:
+        """Return an id of the grading rules. Two verifiers with the same fingerprint give the same grades."""
+        return rules_fingerprint(self.name, self.rules_version)
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """What it was made with besides its name, which each sample carries: its `labels` or `json_schema`."""
+        return {}
+
+    @property
+    def parts(self) -> Sequence["Verifier"]:
+        """Return the verifiers that do this one's work."""
+        return [self]
+
+    @abstractmethod
+    def verify(self, attempts: Sequence[Attempt]) -> list[Verdict]:
+        """Return one verdict for each attempt, in order."""
+
+    @abstractmethod
+    def accepts(self, gold: Any) -> bool:
+        """Return whether answers can be graded against this gold."""
+
+    def check(self, problems: AnyProblemSet) -> AnyProblemSet:
+        """Try the verifier on problems as they load, and return those to use, with notes on any unsound ones."""
+        return problems
+
+    def with_demonstrations(self, problems: AnyProblemSet) -> AnyProblemSet:
+        """Where a gold serves as the reply to imitate, write it in the form that this verifier reads."""
+        return problems
+
+    def source(self, problem: Problem) -> str | None:
+        """Return the code that grades the problem, if there is any to show to a teacher."""
+        return None
+
+    def close(self) -> None:  # noqa: B027 (most verifiers hold nothing)
+        """Stop any worker processes."""
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()

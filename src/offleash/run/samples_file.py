@@ -1,0 +1,104 @@
+"""A samples file is only ever extended with more of the same, and this module checks that."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from offleash.errors import OffleashError
+from offleash.plan.eval_planning import style_of
+from offleash.plan.sources import PROMPTS
+from offleash.records.files import whole_rows
+from offleash.records.graded_by import VERIFIER_OPTIONS
+from offleash.records.rollout import DATA_SOURCE
+from offleash.records.seeds import digest
+from offleash.settings import as_json, flag
+from offleash.settings.resolving import comparable
+from offleash.training.task import Task
+
+_OF_A_SOURCE = ("verifier", "played_in", "judge", "judge_model", "true_check")
+
+
+def first_row(out: Path) -> dict[str, Any] | None:
+    try:
+        with out.open("rb") as file:
+            row = json.loads(file.readline())
+    except (OSError, ValueError):
+        return None
+    return row if isinstance(row, dict) else None
+
+
+def first_rows(out: Path) -> dict[str | None, dict[str, Any]]:
+    """Return the first sample of each source in a file that `eval` began. A lone source's is under None."""
+    first = first_row(out)
+    if first is None or "weights" not in first:
+        return {}
+    rows: dict[str | None, dict[str, Any]] = {None: first}
+    for row in whole_rows(out) if DATA_SOURCE in first else ():
+        rows.setdefault(str(row.get(DATA_SOURCE)), row)
+    return rows
+
+
+def check_continues(out: Path, stamp: Mapping[str, Any], task: Task, ids: set[str] | None) -> None:
+    """Refuse a file whose samples were made otherwise, or that has other problems than those `ids`."""
+    if not out.exists() or not out.stat().st_size:
+        return
+    row = first_row(out)
+    if row is None:
+        with out.open("rb") as file:
+            line = file.readline()
+        if line.startswith(b'{"id": "') and not line.endswith(b"\n"):
+            return  # Our first row, cut short.
+    if row is None or "weights" not in row:
+        raise OffleashError(f"{out} exists, and eval did not write it. Give another --out.")
+    if source := task.problems[0].source:
+        row, stamp = _of_source(out, row, stamp, source, task)
+    row.setdefault("precision", "float32")
+    row |= as_json({"judge": row.get("judge")})  # An older file may hold a key.
+    if pinned := style_of(stamp).get("template_date"):  # A file that has no date takes this one.
+        row["prompt_style"] = {"template_date": pinned, **style_of(row)}
+    unnamed = {
+        "weights": "another --model or sampler",
+        "prompt_style": "other prompt settings",
+        "played_in": "another environment",
+        "served_file": "another file on the server",
+        "include_trained": "--include-trained" if row.get("include_trained") else "no --include-trained",
+        "penalised": "other markers",
+        DATA_SOURCE: "other sources of --data",
+    }
+    stamp = {"played_in": None, "logit_penalty": None, "true_check": None, "judge": None, **stamp}
+    faults = [
+        unnamed.get(name) or f"{flag(name)} {row.get(name)}"
+        for name in stamp
+        if name != VERIFIER_OPTIONS and comparable(row.get(name)) != comparable(stamp[name])
+    ]
+    if ids is not None and not faults:
+        golds = {problem.id: digest(problem.answer) for problem in task.problems}
+        rows = whole_rows(out)
+        if any(
+            row.get("id") not in ids or golds.get(row["id"]) not in (None, digest(row["answer"]))
+            for row in rows
+        ):
+            faults = ["other problems or golds"]
+    if faults:
+        raise OffleashError(
+            f"{out} was sampled with {', '.join(faults)}. Go back to that, or give another --out."
+        )
+
+
+def _of_source(
+    out: Path, first: dict[str, Any], stamp: Mapping[str, Any], source: str, task: Task
+) -> tuple[dict[str, Any], Mapping[str, Any]]:
+    """Return a row of the file and the stamp that it must have, for one source of a mixture."""
+    ids = {problem.id for problem in task.problems}
+    own = next(
+        (row for row in whole_rows(out) if row.get(DATA_SOURCE) == source or row.get("id") in ids), None
+    )
+    if own is not None:
+        return own, {**stamp, DATA_SOURCE: source}
+    # The source has no samples yet, so only what all sources share is compared.
+    is_raw = any("raw_prompts" in style_of(each) for each in (first, stamp))
+    per_source = (*PROMPTS, *("template_option", "template_date") * is_raw)
+    style = {name: value for name, value in style_of(stamp).items() if name not in per_source}
+    style |= {name: value for name, value in style_of(first).items() if name in per_source}
+    return first, {**stamp, **{name: first.get(name) for name in _OF_A_SOURCE}, "prompt_style": style}

@@ -1,1 +1,0 @@
-"""This package loads and generates problems, runs environments, and verifies answers."""

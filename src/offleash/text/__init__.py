@@ -1,1 +1,0 @@
-"""This package parses what a model wrote: its reasoning, its final answer, its code and its tool calls."""

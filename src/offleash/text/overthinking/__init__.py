@@ -1,1 +1,0 @@
-"""This package detects overthinking in a model's reasoning, and finds the words that signal it."""

@@ -1,0 +1,120 @@
+import json
+from dataclasses import replace
+
+import pytest
+import tiny
+
+import offleash
+from offleash.data import generated
+from offleash.lab.worlds import WORLDS
+from offleash.methods.registry import RECIPES, AllSettings
+from offleash.plan.task_defaults import task_defaults
+from offleash.settings import resolve
+
+
+@pytest.fixture
+def supply(monkeypatch):
+    """A function that sets the defaults of the arithmetic task."""
+    plain = generated._TASKS["arithmetic"]
+    return lambda **defaults: monkeypatch.setitem(
+        generated._TASKS, "arithmetic", replace(plain, defaults=defaults)
+    )
+
+
+@pytest.fixture
+def small(model_folder):
+    return {
+        "model": str(model_folder),
+        "task": "arithmetic",
+        "task_size": 20,
+        "verifier": f"{tiny.__file__}:has_digit",
+        "device": "cpu",
+    }
+
+
+def stored(run):
+    return json.loads((run / "config.json").read_text())["settings"]
+
+
+def taken(recipe, **given):
+    return task_defaults(resolve(AllSettings, None, {"recipe": recipe, "dry_run": True, **given}))
+
+
+def test_flags_beat_the_file_which_beats_the_recipes_and_then_the_tasks_defaults(
+    supply, small, tmp_path, capsys
+):
+    own = {"grpo": {"lr": 3e-3, "kl": 0}, "dapo": {"lr": 7.0}}
+    supply(max_new_tokens=3, group_size=5, prompts_per_step=5, lr=1e-3, unlikelihood=0.2, recipes=own)
+    (config := tmp_path / "run.toml").write_text("group_size = 3\nprompts_per_step = 3")
+    run = offleash.train(
+        "grpo", config=config, **small, prompts_per_step=2, steps=1, no_eval=True, out=tmp_path / "run"
+    ).run
+    names = ("prompts_per_step", "group_size", "lr", "kl", "max_new_tokens")
+    assert [stored(run)[name] for name in names] == [2, 3, 3e-3, 0, 3]
+    assert "Defaults for arithmetic: --max-new-tokens 3 --lr 0.003 --kl 0." in "".join(capsys.readouterr())
+
+
+def test_a_resumed_run_keeps_the_defaults_that_it_began_with(supply, small, tmp_path):
+    options = {**small, "no_eval": True, "out": tmp_path / "run", "quiet": True}
+    supply(max_new_tokens=3, group_size=2, lr=1e-3)
+    offleash.train("grpo", steps=1, **options)
+    supply(max_new_tokens=4, prompts_per_step=2)
+    for steps in (2, 3):
+        now = stored(offleash.train("grpo", steps=steps, **options).run)
+    assert [now[name] for name in ("max_new_tokens", "group_size", "lr", "prompts_per_step")] == [
+        3,
+        2,
+        1e-3,
+        8,
+    ]
+
+
+def test_a_studys_further_runs_keep_them_and_a_new_arm_sits_the_same_evaluation(supply, small, tmp_path):
+    design = {
+        "seeds": 1,
+        "budget": {"steps": 1},
+        "primary": {"arm": "grpo", "against": "dr-grpo"},
+        "settings": {**small, "eval_limit": 2, "eval_samples": 2, "prompts_per_step": 2},
+        "arms": {"grpo": {}, "dr-grpo": {}},
+    }
+    supply(max_new_tokens=3, lr=1e-3)
+    offleash.study(design, out=tmp_path, workers=1, quiet=True)
+    supply(max_new_tokens=4, lr=2e-3)
+    wider = design | {"seeds": 2, "arms": {**design["arms"], "gspo": {}}}
+    offleash.study(wider, out=tmp_path, workers=1, quiet=True)
+    runs = [stored(run) for run in tmp_path.glob("runs/*/seed-*")]
+    assert len(runs) == 6
+    assert {(run["recipe"], run["max_new_tokens"], run["lr"]) for run in runs} == {
+        ("grpo", 3, 1e-3),
+        ("dr-grpo", 3, 1e-3),
+        ("gspo", 3, 2e-3),
+    }
+
+
+def test_eval_takes_them_too_and_a_begun_file_keeps_its_own(supply, small, tmp_path):
+    def limits(name, **options):
+        offleash.evaluate(**small, limit=2, out=tmp_path / name, quiet=True, **options)
+        return {row["max_new_tokens"] for row in tiny.rows(tmp_path / name)}
+
+    supply(max_new_tokens=3, lr=1e-3)
+    assert limits("first.jsonl") == {3}
+    supply(max_new_tokens=4)
+    assert limits("first.jsonl", samples=2) == {3}
+    assert limits("second.jsonl") == {4}
+
+
+def test_a_worlds_defaults_are_for_its_own_model_and_can_be_declined():
+    lab = {"model": "lab:countdown", "task": "lab:countdown"}
+    assert taken("sft", **lab, lora_rank=2)["lr"] == pytest.approx(10 * taken("sft", **lab)["lr"])
+    assert not taken("grpo", **lab | {"model": "HuggingFaceTB/SmolLM2-135M-Instruct"})
+    assert not taken("grpo", **lab | {"model": "lab:chain"})
+    assert not taken("grpo", **lab, no_task_defaults=True)
+
+
+@pytest.mark.parametrize("name", [*WORLDS, *generated._TASKS])
+def test_every_built_in_default_is_a_valid_setting_of_a_known_recipe(name):
+    defaults = dict(generated.defaults_of(name, name))
+    by_recipe = defaults.pop("recipes", {})
+    assert by_recipe.keys() <= RECIPES.keys()
+    for own in ({}, *by_recipe.values()):
+        resolve(AllSettings, None, {"model": name, "task": name, "dry_run": True, **defaults, **own})

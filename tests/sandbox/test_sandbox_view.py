@@ -1,0 +1,16 @@
+"""The sandbox leaves out the folder in which Docker images keep a project."""
+
+from contextlib import closing
+from pathlib import Path
+
+from offleash.sandbox import bubblewrap
+from offleash.sandbox.shell import Shell
+
+
+def test_the_projects_folder_under_usr_is_empty(sandbox, monkeypatch):
+    # A test cannot write to /usr/src, so a folder that always has files stands in for it.
+    monkeypatch.setattr(bubblewrap, "_HIDDEN", "/usr/share")
+    assert any(Path("/usr/share").iterdir())
+    with closing(Shell(sandbox)) as shell:
+        listed = shell.run(("sh", "-c", "ls -A /usr/share && ! touch /usr/share/new 2>/dev/null"))
+    assert (listed.status, listed.output) == (0, "")
