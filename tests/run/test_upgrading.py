@@ -13,7 +13,7 @@ from offleash.errors import OffleashError
 from offleash.loading import engines
 from offleash.methods.registry import RECIPES, AllSettings
 from offleash.training.rewards.overlong import Overlong
-from offleash.training.stage import Change
+from offleash.training.setup import Change
 
 CHANGE = Change("grpo", 1, "Advantages are now ranks.")
 

@@ -5,7 +5,8 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from offleash.records.rollout import Group
-from offleash.training.stage import Change, Stage, Step
+from offleash.training.setup import Change
+from offleash.training.stage import Stage, Step
 
 _MOST_DRAWN = 10
 """A step draws at most this many problems for each group that it needs."""

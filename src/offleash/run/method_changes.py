@@ -11,7 +11,7 @@ from offleash.methods.hints.stage import hint_ids
 from offleash.records.run import RunFolder
 from offleash.settings import is_address
 from offleash.training.plan import Plan
-from offleash.training.stage import Change
+from offleash.training.setup import Change
 from offleash.training.task import Task
 
 _LASTING_REWARDS = Change(

@@ -7,12 +7,15 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from offleash.training.progress import Progress
+    from offleash.training.task import Task
+
+if TYPE_CHECKING:
     from offleash.assistants.base import Assistant
     from offleash.engine.models import ModelSource
     from offleash.grading.verifiers.functions import UserFunction
     from offleash.lab.worlds.base import World
     from offleash.training.progress import Progress
-    from offleash.training.stage import Change
     from offleash.training.task import Task
 
 JOINING_TOKENS = 8
@@ -53,3 +56,17 @@ class Setup:
     """These stand for the content of files, by the setting that names each. A resumed run must have the same."""
     rule_versions: dict[str, int] = field(default_factory=dict)
     """These are the versions of any built-in graders or detectors that the method trains by."""
+
+
+@dataclass(frozen=True, order=True)
+class Change:
+    """A stage or a reward lists each change to its algorithm under `changes`, in the runs that the change affects.
+
+    A run that began before a change is not resumed, and a study does not mix runs from both sides of it.
+    """
+
+    algorithm: str
+    """Runs store this name with the number, so neither may be altered later."""
+    number: int
+    sentence: str
+    """This tells the user what the algorithm now does."""

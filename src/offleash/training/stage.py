@@ -11,7 +11,7 @@ from offleash.engine.terms import Term
 from offleash.records.problem import Problem
 from offleash.records.rollout import STUDENT, Group, Rollout
 from offleash.training.rewards.base import Reward, RewardMaker
-from offleash.training.setup import Setup
+from offleash.training.setup import Change, Setup
 
 if TYPE_CHECKING:
     from offleash.engine.learner import Learner
@@ -88,20 +88,6 @@ class Step(Protocol):
 
 def sample_once(step: Step) -> list[Group]:
     return step.sample(step.next_problems())
-
-
-@dataclass(frozen=True, order=True)
-class Change:
-    """A stage or a reward lists each change to its algorithm under `changes`, in the runs that the change affects.
-
-    A run that began before a change is not resumed, and a study does not mix runs from both sides of it.
-    """
-
-    algorithm: str
-    """Runs store this name with the number, so neither may be altered later."""
-    number: int
-    sentence: str
-    """This tells the user what the algorithm now does."""
 
 
 @dataclass(frozen=True)

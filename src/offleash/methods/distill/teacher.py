@@ -25,8 +25,8 @@ from offleash.methods.distill.scoring import with_log_ratios
 from offleash.methods.distill.settings import TeacherSettings
 from offleash.records.problem import Problem
 from offleash.records.rollout import TEACHER, Group, Rollout
-from offleash.training.setup import JOINING_TOKENS, Setup
-from offleash.training.stage import Change, Step
+from offleash.training.setup import JOINING_TOKENS, Change, Setup
+from offleash.training.stage import Step
 
 if TYPE_CHECKING:
     from offleash.engine.models import ModelSource

@@ -13,9 +13,15 @@ from functools import partial
 
 from offleash.methods.base import Method, NamedReward, Recipe
 from offleash.methods.expdis.baseline import BASELINE_LR, expdis_dapo
-from offleash.methods.expdis.novelty import CORRELATION, RAW_CORRELATION, novelty
+from offleash.methods.expdis.novelty import novelty
 from offleash.methods.expdis.recipe import expdis
-from offleash.methods.expdis.report import novelty_section, novelty_summary, rounds_section
+from offleash.methods.expdis.report import (
+    CORRELATION,
+    RAW_CORRELATION,
+    novelty_section,
+    novelty_summary,
+    rounds_section,
+)
 from offleash.methods.expdis.settings import ExpDisSettings
 from offleash.settings import ClipSettings, Settings
 

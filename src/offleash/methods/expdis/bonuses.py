@@ -15,8 +15,9 @@ from torch.nn.functional import normalize
 from offleash.engine.learner import Learner
 from offleash.engine.weights import load_moments, moments_of
 from offleash.methods.expdis.length_trend import LengthTrend, length_correlation
-from offleash.methods.expdis.novelty import CORRELATION, RAW_CORRELATION, Novelty
+from offleash.methods.expdis.report import CORRELATION, RAW_CORRELATION
 from offleash.records.rollout import Group, Rollout
+from offleash.training.rewards.base import RewardMaker
 
 _RND_WIDTH, _RND_LR = 512, 1e-4
 _NEIGHBOURS, _REMEMBERED = 16, 4096
@@ -27,7 +28,7 @@ class Bonus(ABC):
 
     ready = True
 
-    def __init__(self, novelty: Novelty, learner: Learner, layers: Sequence[int]) -> None:
+    def __init__(self, novelty: RewardMaker, learner: Learner, layers: Sequence[int]) -> None:
         self.name, self.weight = novelty.name, novelty.weight
         self._learner, self._layers = learner, layers
         self._of_this_step: dict[tuple[int, ...], Tensor] = {}
@@ -99,7 +100,7 @@ class Bonus(ABC):
 class RandomNetworkDistillation(Bonus):
     """Novelty is how badly a trained predictor imitates a frozen random network, at three depths of the policy."""
 
-    def __init__(self, novelty: Novelty, learner: Learner, seed: int) -> None:
+    def __init__(self, novelty: RewardMaker, learner: Learner, seed: int) -> None:
         layers = [quarters * learner.policy.depth // 4 for quarters in (1, 2, 3)]
         super().__init__(novelty, learner, layers)
         with torch.random.fork_rng(devices=[]):
@@ -139,7 +140,7 @@ class RandomNetworkDistillation(Bonus):
 class NearestNeighbours(Bonus):
     """Novelty is the mean cosine distance to the nearest recent correct completions, or 0 before there are any."""
 
-    def __init__(self, novelty: Novelty, learner: Learner, seed: int) -> None:
+    def __init__(self, novelty: RewardMaker, learner: Learner, seed: int) -> None:
         super().__init__(novelty, learner, [learner.policy.depth])
         self._memory = torch.zeros(0, learner.policy.width)
 
@@ -162,7 +163,7 @@ class NearestNeighbours(Bonus):
 class Elliptical(Bonus):
     """Novelty is √(φᵀΣ⁻¹φ), with Σ = I + Σφφᵀ over the earlier correct completions."""
 
-    def __init__(self, novelty: Novelty, learner: Learner, seed: int) -> None:
+    def __init__(self, novelty: RewardMaker, learner: Learner, seed: int) -> None:
         super().__init__(novelty, learner, [learner.policy.depth])
         self.recall({"covariance": torch.eye(learner.policy.width, dtype=torch.float64)})
 
@@ -182,7 +183,7 @@ class Elliptical(Bonus):
         self._root = torch.linalg.cholesky(self._covariance)
 
 
-BONUSES: dict[str, Callable[[Novelty, Learner, int], Bonus]] = {
+BONUSES: dict[str, Callable[[RewardMaker, Learner, int], Bonus]] = {
     "rnd": RandomNetworkDistillation,
     "knn": NearestNeighbours,
     "elliptical": Elliptical,

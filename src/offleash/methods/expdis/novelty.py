@@ -5,12 +5,11 @@ from typing import TYPE_CHECKING
 
 from offleash.settings import Settings
 from offleash.training.rewards.base import LearningReward
-from offleash.training.stage import Change
+from offleash.training.setup import Change
 
 if TYPE_CHECKING:
     from offleash.engine.learner import Learner
 
-CORRELATION, RAW_CORRELATION = "novelty/length_correlation", "novelty/raw_length_correlation"
 
 _NOT_LENGTH = Change(
     "novelty",

@@ -2,9 +2,8 @@
 
 from collections.abc import Mapping, Sequence
 from itertools import groupby
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from offleash.methods.expdis.novelty import CORRELATION, RAW_CORRELATION
 from offleash.records.rollout import STUDENT
 from offleash.records.tally import dropped_counts, known_mean
 from offleash.reports.charts import Chart, Series, line_chart, points
@@ -12,9 +11,13 @@ from offleash.reports.page import RunData, Section, chart_section
 from offleash.reports.summaries import mean_of
 from offleash.reports.terminal import TextTable, figure, percent
 
+if TYPE_CHECKING:
+    pass
+
 Row = Mapping[str, Any]
 
 _MOST_ROUNDS = 40
+CORRELATION, RAW_CORRELATION = "novelty/length_correlation", "novelty/raw_length_correlation"
 
 
 def rounds_section(run: RunData) -> Section | None:

@@ -21,7 +21,8 @@ from offleash.overthinking_audit.mining import MarkerMiner, marker_file, markers
 from offleash.overthinking_audit.spans import holds, merged
 from offleash.records.rollout import Group, Rollout
 from offleash.training.kl_penalty import with_kl_penalty
-from offleash.training.stage import Change, Stage, Step, sample_once
+from offleash.training.setup import Change
+from offleash.training.stage import Stage, Step, sample_once
 
 _SAMPLING, _FINE_TUNING = "sampling", "fine-tuning"
 _CHANGES = (

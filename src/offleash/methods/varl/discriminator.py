@@ -7,8 +7,7 @@ from typing import TYPE_CHECKING
 
 from offleash.errors import OffleashError
 from offleash.methods.varl.settings import DiscriminatorSettings
-from offleash.training.setup import Setup
-from offleash.training.stage import Change
+from offleash.training.setup import Change, Setup
 
 if TYPE_CHECKING:
     from offleash.engine.learner import Learner

@@ -5,16 +5,16 @@ import statistics
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from random import Random
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from offleash.methods.varl.classifier import Classifier, Example
-from offleash.methods.varl.discriminator import Discriminator
 from offleash.methods.varl.features import Features
 from offleash.methods.varl.replay import Replay
+from offleash.methods.varl.settings import DiscriminatorSettings
 from offleash.records.problem import Problem, question_in
 from offleash.records.rollout import TEACHER, Group, Rollout
 from offleash.records.seeds import derive_seed
@@ -44,10 +44,17 @@ class Negative(NamedTuple):
     text: str
 
 
+class _Maker(Protocol):
+    name: str
+    weight: float
+    settings: DiscriminatorSettings
+    holds_policy_back: bool
+
+
 class LearningDiscriminator:
     """This is the discriminator while a run trains. It learns to tell passing outputs from demonstrations."""
 
-    def __init__(self, maker: Discriminator, materials: Materials, classifier: Classifier, seed: int) -> None:
+    def __init__(self, maker: _Maker, materials: Materials, classifier: Classifier, seed: int) -> None:
         self.name, self.weight, settings = maker.name, maker.weight, maker.settings
         self.scale = (
             None if settings.discriminator_adds else lambda human: 1 - maker.weight + maker.weight * human
