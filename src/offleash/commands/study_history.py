@@ -6,9 +6,9 @@ from typing import Any
 
 from offleash.commands import study_jobs
 from offleash.errors import OffleashError
+from offleash.plan.checks import used_settings
 from offleash.plan.recipes import find_recipes
 from offleash.plan.task_defaults import task_defaults
-from offleash.plan.unused_flags import used_settings
 from offleash.settings import EvalSettings, HeldOutSettings, stored_defaults
 from offleash.studies.design import Design, Variant
 from offleash.studies.folder import StudyFolder

@@ -1,11 +1,13 @@
 """Supervised fine-tuning takes the cross-entropy on each demonstration's tokens, and none on its prompt's."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 from offleash.engine.terms import LogLikelihood, Term
+from offleash.errors import OffleashError
 from offleash.methods.base import Method, Recipe
 from offleash.records.rollout import Group
-from offleash.settings import RecipeSettings
+from offleash.settings import RecipeSettings, TrainSettings
 from offleash.training.kl_penalty import with_kl_penalty
 from offleash.training.stage import Stage, Step
 
@@ -39,3 +41,29 @@ METHOD = Method(
         )
     ]
 )
+
+
+def after_sft(recipe: Callable[[TrainSettings], list[Stage]], settings: TrainSettings) -> list[Stage]:
+    """Put sft before the recipe, which then starts from the fine-tuned model and has it as its KL reference.
+
+    This warm start is for a model that cannot yet do the task at all.
+    """
+    if settings.recipe == "sft":
+        raise OffleashError("--sft-steps is for the other recipes. Leave it out.")
+    if settings.sft_steps >= settings.steps:
+        raise OffleashError(
+            f"--sft-steps count among --steps. Give --steps {settings.sft_steps + 1} or more."
+        )
+    [plain] = sft(settings.model_copy(update={"kl": None}))
+    first = replace(
+        plain,
+        name="warm start",
+        steps=settings.sft_steps,
+        lr_factor=settings.sft_lr_factor,
+        evaluated=True,
+        becomes_reference=True,
+    )
+    stages = recipe(
+        settings.model_copy(update={"steps": settings.steps - settings.sft_steps, "sft_steps": 0})
+    )
+    return [first, *(replace(stage, start=stage.start or first.name) for stage in stages)]

@@ -1,13 +1,18 @@
-"""These checks refuse settings that contradict each other, or that leave a recipe nothing to learn from."""
+"""Refusing settings that contradict each other, that nothing uses, or that leave a recipe nothing to learn from."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from offleash.errors import OffleashError
 from offleash.grading.verifiers.base import Verifier
-from offleash.settings import TrainSettings, flag
+from offleash.methods.base import Recipe
+from offleash.methods.hints.stage import hint_ids
+from offleash.methods.registry import AllSettings, users_of
+from offleash.plan.rewards import named_reward
+from offleash.settings import MarkerSettings, TrainSettings, as_json, flag
 from offleash.training.rewards.base import Reward, RewardMaker, factor_of, needs_verifier
 from offleash.training.rewards.overlong import Overlong
 from offleash.training.stage import Stage
+from offleash.training.task import Task
 
 
 def check_length(settings: TrainSettings) -> None:
@@ -78,4 +83,61 @@ def check_graded(settings: TrainSettings, stages: Sequence[Stage], verifier: Ver
     if verifier is None and not all(stage.updates_weights for stage in stages):
         raise OffleashError(
             f"{settings.recipe_name} learns from its correct samples. Give golds or a --verifier."
+        )
+
+
+def check_flags_are_used(
+    settings: TrainSettings, recipes: Iterable[Recipe], warn: Callable[[str], None]
+) -> None:
+    """Refuse a given setting that is not its default and would have no effect, or warn where its field says so."""
+    used = used_settings(settings, recipes)
+    given, defaults = as_json(settings), as_json(AllSettings.model_construct())
+    for name, value in given.items():
+        if name in used or name not in settings.model_fields_set or value in (defaults[name], [], ""):
+            continue
+        fault = f"{flag(name)} is for {', '.join(users_of(name))}, not {settings.recipe_name}."
+        if not AllSettings.trait(name, "warn_if_unused"):
+            raise OffleashError(f"{fault} Leave it out.")
+        warn(f"{fault} It is ignored.")
+
+
+def used_settings(settings: TrainSettings, recipes: Iterable[Recipe]) -> set[str]:
+    """Return the names of the settings that something in the run reads."""
+    used = set(TrainSettings.model_fields)
+    if not settings.eval_logit_penalty:  # Outside the methods, only that uses the markers.
+        used -= set(MarkerSettings.model_fields)
+    for recipe in recipes:
+        used.update(recipe.settings.model_fields)
+    for reward in filter(None, map(named_reward, settings.reward)):
+        used.update(reward.settings.model_fields)
+    return used
+
+
+def check_hard_problems(settings: TrainSettings, stages: Sequence[Stage], task: Task) -> None:
+    """Refuse a setting that could not work in this run."""
+    for name in (flag(name) for name in ("adaptive_sampling", "hints") if getattr(settings, name)):
+        if not any(stage.rewarded for stage in stages):
+            raise OffleashError(
+                f"{name} is for recipes that compare rewards, and {settings.recipe_name} does not. Leave it out."
+            )
+        if task.pipeline.verifier is None:
+            raise OffleashError(f"{name} needs to know what is correct. Give golds or a --verifier.")
+        if not settings.verifier_weight:
+            raise OffleashError(
+                f"{name} goes by the verifier, which only measures at --verifier-weight 0. Leave one of them out."
+            )
+    if settings.hints:
+        _check_hints(task)
+
+
+def _check_hints(task: Task) -> None:
+    if any(each.environment.max_turns > 1 or each.environment.opens for each in task.sources):
+        raise OffleashError(
+            "--hints starts a single reply, and a worked solution need not fit what an environment answers. "
+            "Leave it out, and imitate the demonstrations with --sft-steps."
+        )
+    if not any(hint_ids(task, problem) for problem in task.problems if problem.demonstration):
+        raise OffleashError(
+            "--hints needs worked solutions, and no problem has one with a start that is free of the answer and "
+            "within --max-new-tokens. Name their column with --demonstration-column, or try --adaptive-sampling."
         )

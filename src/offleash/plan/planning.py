@@ -7,6 +7,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, cast
 
+from offleash.assistants.base import Assistant
 from offleash.data.problems import usable
 from offleash.engine.families import dequantising
 from offleash.engine.models import ModelSource
@@ -15,32 +16,45 @@ from offleash.engine.trainable import check_lora_targets
 from offleash.environments.base import PosedProblems
 from offleash.errors import OffleashError
 from offleash.grading.verifiers.base import Verifier
+from offleash.grading.verifiers.functions import UserFunction
+from offleash.lab.worlds import world_named
+from offleash.loading.assistants import assistant_bytes, make_assistant
 from offleash.loading.engines import with_precision
+from offleash.loading.locating import locate_model
 from offleash.loading.trained_on import trained_on
 from offleash.methods.base import Recipe
-from offleash.methods.hard_problems import check_hard_problems
 from offleash.methods.registry import METRICS
 from offleash.plan.checks import (
+    check_flags_are_used,
     check_graded,
+    check_hard_problems,
     check_learnable,
     check_length,
     check_rewards,
     check_verifier_weight,
 )
-from offleash.plan.eval_sets import HELD_OUT, eval_sampling, held_out, named_eval_sets, without_eval_sets
-from offleash.plan.preparing import prepare
+from offleash.plan.eval_sets import (
+    HELD_OUT,
+    criterion_for,
+    eval_sampling,
+    held_out,
+    named_eval_sets,
+    with_default_metric,
+    without_eval_sets,
+)
 from offleash.plan.problem_sets import first, labels_of, read_problems, true_check_of, with_verifier
 from offleash.plan.recipes import find_recipes, stages_for
 from offleash.plan.rewards import make_reward
-from offleash.plan.selection import criterion_for, with_default_metric
 from offleash.plan.sources import TRAINING, Source, mixed, sources_of, with_own
 from offleash.plan.task_defaults import LORA_LR_FACTOR
 from offleash.plan.tasks import make_task, penalised, pipeline_for, try_functions
-from offleash.plan.unused_flags import check_flags_are_used
 from offleash.settings import TrainSettings
 from offleash.training.plan import Plan
 from offleash.training.progress import Progress
 from offleash.training.rewards.base import Reward, needs_verifier
+from offleash.training.rewards.functions import FunctionReward
+from offleash.training.rewards.pipeline import RewardPipeline
+from offleash.training.setup import Setup
 from offleash.training.stage import Stage
 from offleash.training.task import Task
 from offleash.training.timeline import Timeline
@@ -218,3 +232,39 @@ def _training_task(
     if settings.sft_steps:
         task = replace(task, longest=max(task.longest, make(needs_demonstrations=True).longest))
     return task
+
+
+def prepare(
+    stages: Sequence[Stage],
+    task: Task,
+    model: ModelSource,
+    settings: TrainSettings,
+    progress: Progress,
+    stack: ExitStack,
+) -> Setup:
+    """Call each `prepare` of the run's rewards and stages once, and return what they asked for."""
+
+    def try_function(function: UserFunction) -> None:
+        try_functions(replace(task, pipeline=RewardPipeline(None, (FunctionReward(function),))))
+
+    def assistant(choice: Any) -> Assistant:
+        choice = choice or settings.judge or settings.model
+        opened = make_assistant(choice, settings, progress, stack)
+        setup.other_bytes += assistant_bytes(choice)
+        return opened
+
+    setup = Setup(
+        task,
+        model,
+        world_named(settings.task),
+        progress,
+        find_model=lambda choice, tokenizer: locate_model(choice, tokenizer, None, progress),
+        assistant=assistant,
+        try_function=try_function,
+    )
+    parts = [*task.pipeline.rewards, *(reward for stage in stages for reward in stage.rewards), *stages]
+    # Several stages may share one reward or one teacher.
+    for hook in dict.fromkeys(getattr(part, "prepare", None) for part in parts):
+        if hook:
+            hook(setup)
+    return setup

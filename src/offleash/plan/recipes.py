@@ -1,18 +1,28 @@
-"""The recipe that the settings name is turned into stages here."""
+"""Turns the recipe that the settings name into stages.
 
-from collections.abc import Mapping
+A user's own recipe is checked, so that its mistakes are named before the loop trips over them.
+"""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
+from offleash.engine.terms import Loss, Term
 from offleash.errors import OffleashError
+from offleash.methods.adaptive import with_adaptive_sampling
 from offleash.methods.base import Recipe
-from offleash.methods.hard_problems import for_hard_problems
-from offleash.methods.masking import with_truncated_masked
-from offleash.methods.registry import RECIPES
-from offleash.methods.warm_start import after_sft
-from offleash.plan.own_recipe import own_recipe
+from offleash.methods.hints.stage import with_hints
+from offleash.methods.registry import RECIPES, AllSettings
+from offleash.methods.sft import after_sft
+from offleash.records.files import whole_rows
+from offleash.records.rollout import Group
+from offleash.records.run import RunFolder
 from offleash.settings import TrainSettings
+from offleash.training.kl_penalty import logged_another_penalty, with_kl_penalty
 from offleash.training.stage import Stage
-from offleash.user_code.calling import is_function, load
+from offleash.user_code.calling import describe, is_function, load, name_of, running
 
 
 def find_recipes(settings: TrainSettings) -> dict[str, Recipe]:
@@ -57,3 +67,86 @@ def has_own_recipe(settings: TrainSettings) -> bool:
 
 def _is_own(choice: Any) -> bool:
     return callable(choice) or (isinstance(choice, str) and is_function(choice))
+
+
+def own_recipe(function: Callable[..., Any]) -> Recipe:
+    """Wrap a user's function as a recipe. It gets all settings, flat, and may read any of them at any time."""
+    return Recipe(name_of(function), "", AllSettings, partial(_stages, function))
+
+
+def _stages(function: Callable[..., Any], settings: TrainSettings) -> list[Stage]:
+    with running(f"The recipe {name_of(function)}"):
+        try:
+            made = function(settings)
+        except Exception as error:
+            raise OffleashError(
+                f"The recipe {name_of(function)} raised {describe(error)}. Fix it."
+            ) from error
+    stages = [made] if isinstance(made, Stage) else made
+    if not (isinstance(stages, list | tuple) and stages and all(isinstance(each, Stage) for each in stages)):
+        raise OffleashError(f"The recipe {name_of(function)} must return a Stage, or a list of them.")
+    names = [stage.name for stage in stages]
+    for place, stage in enumerate(stages):
+        if names.count(stage.name) > 1 or stage.start not in (None, *names[:place]):
+            raise OffleashError(
+                f"Give the stage {stage.name} a name of its own, and an earlier stage as its `start`."
+            )
+    earlier = [stage.steps for stage in stages[:-1]]
+    if min(earlier, default=1) < 1 or sum(earlier) >= settings.steps:
+        raise OffleashError("Give each stage but the last its `steps`, and --steps more than their sum.")
+    return [
+        with_kl_penalty(replace(stage, objective=partial(_checked, stage)), settings.kl) for stage in stages
+    ]
+
+
+def check_kl_penalty(run: RunFolder, settings: TrainSettings) -> None:
+    """Refuse to resume a user's recipe whose logged steps had another KL penalty than its terms get now."""
+    if settings.kl and logged_another_penalty(whole_rows(run.rollouts_file), settings.kl):
+        raise OffleashError(
+            f"{run.path} cannot be resumed as it began: --kl was added to each token of each term of "
+            f"{settings.recipe_name}, and is now averaged as the recipe's own loss is. Finish the run with the "
+            "Offleash that began it, or start a new one with another --out."
+        )
+
+
+def _checked(stage: Stage, groups: Sequence[Group]) -> list[Term]:
+    with running(f"The objective of {stage.name}"):
+        try:
+            terms = list(stage.objective(groups))
+            return [_plain(term) for term in terms]
+        except Exception as error:
+            raise OffleashError(
+                f"The objective of {stage.name} raised {describe(error)}. It must return a Term for each "
+                f"rollout to train on."
+            ) from error
+
+
+def _plain(term: Term) -> Term:
+    """Return the term with Python's own numbers, which the log can hold."""
+    if not (isinstance(term, Term) and isinstance(term.loss, Loss)):
+        raise TypeError(f"{str(term)[:60]} is no Term with a loss such as LogLikelihood()")
+    given: Any = term.weight
+    each = hasattr(given, "__len__")
+    weights = tuple(map(float, given if each else [given]))
+    if not all(map(math.isfinite, (*weights, term.size))) or (each and len(weights) != term.rollout.length):
+        raise ValueError("a weight is a finite number, or one for each of the rollout's own tokens")
+    return replace(term, weight=weights if each else weights[0], size=float(term.size))
+
+
+def with_truncated_masked(stage: Stage) -> Stage:
+    """Return the stage with no weight on a truncated rollout. It still counts in its group's baseline."""
+
+    def objective(groups: Sequence[Group]) -> list[Term]:
+        return [
+            replace(term, weight=0.0) if term.rollout.truncated else term for term in stage.objective(groups)
+        ]
+
+    return replace(stage, objective=objective)
+
+
+def for_hard_problems(stage: Stage, settings: TrainSettings) -> Stage:
+    if stage.rewarded and settings.adaptive_sampling:
+        stage = with_adaptive_sampling(stage, settings.group_size, settings.adaptive_subset)
+    if stage.rewarded and settings.hints:
+        stage = with_hints(stage)
+    return stage

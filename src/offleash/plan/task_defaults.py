@@ -8,8 +8,8 @@ from pydantic import TypeAdapter
 
 from offleash.audits.resampling import as_flags
 from offleash.data.generated import defaults_of
+from offleash.plan.checks import used_settings
 from offleash.plan.recipes import find_recipes, has_own_recipe
-from offleash.plan.unused_flags import used_settings
 from offleash.settings import EvalSettings, Settings, TrainSettings, as_json, resolve
 
 _OfACommand = TypeVar("_OfACommand", TrainSettings, EvalSettings)

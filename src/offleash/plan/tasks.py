@@ -10,16 +10,16 @@ from offleash.engine.models import ModelSource
 from offleash.engine.prompts import Prompter
 from offleash.engine.sampling.base import Sampling
 from offleash.engine.sampling.logit_penalty import LogitPenalty
-from offleash.environments.base import PosedProblems
+from offleash.environments.base import EpisodeVerifier, PosedProblems
 from offleash.errors import OffleashError
 from offleash.grading.verifiers.base import Verifier
+from offleash.grading.verifiers.functions import FunctionVerifier
 from offleash.overthinking_audit.markers import read_markers
 from offleash.records.display import Displayed
 from offleash.records.problem import Problem
 from offleash.settings import EvalSettings, PromptSettings, TrainSettings
 from offleash.training.progress import Progress
-from offleash.training.rewards.base import Reward
-from offleash.training.rewards.formula import formula
+from offleash.training.rewards.base import Reward, RewardMaker, factor_of
 from offleash.training.rewards.pipeline import RewardPipeline
 from offleash.training.setup import JOINING_TOKENS
 from offleash.training.task import GroupRequest, Task
@@ -199,3 +199,34 @@ def try_functions(*tasks: Task) -> None:
             tried |= {problem.id: problem for problem in islice(lacking, 1)}
         for problem in tried.values():  # One at a time, so that an error names the row.
             task.pipeline([tuple(task.scripted(problem, reply) for reply in _TRIAL_REPLIES)])
+
+
+def formula(pipeline: RewardPipeline, further: Sequence[Reward | RewardMaker]) -> str:
+    """Describe the total that the pipeline gives once it has these further rewards."""
+    if pipeline.normalises_each:
+        return f"{formula(replace(pipeline, normalises_each=False), further)}, each standardised within its group"
+    rewards: list[Reward | RewardMaker] = [*pipeline.rewards, *further]
+    terms = [(reward.weight, reward.name) for reward in rewards if not factor_of(reward)]
+    factors = list(filter(None, map(factor_of, rewards)))
+    verifier = pipeline.verifier
+    if verifier is None:
+        return _sum(terms)
+    if not pipeline.verifier_weight:
+        return f"{_sum(terms)}, and {verifier.name} only measures"
+    meaning = f"1 if correct and {pipeline.wrong:g} if not"
+    if len(verifier.parts) > 1 and not pipeline.pass_or_fail:
+        meaning = f"the score that a problem's source gives, or without one {meaning}"
+    elif isinstance(verifier, FunctionVerifier) and not pipeline.pass_or_fail:
+        meaning = "the verifier's score"
+    elif isinstance(verifier, EpisodeVerifier) and not pipeline.pass_or_fail:
+        meaning = f"the environment's score, or without one {meaning}"
+    total = _sum([(pipeline.verifier_weight, " × ".join([verifier.name, *factors])), *terms])
+    scaled = ", and only a correct answer is scaled" if factors else ""
+    return f"{total}, where {verifier.name} is {meaning}{scaled}"
+
+
+def _sum(terms: Sequence[tuple[float, str]]) -> str:
+    parts = []
+    for weight, name in terms:
+        parts += ["-" if weight < 0 else "+", name if abs(weight) == 1 else f"{abs(weight):g} × {name}"]
+    return " ".join(parts).removeprefix("+ ") or "none"

@@ -16,9 +16,8 @@ from offleash.loading.engines import Engine
 from offleash.methods.registry import AllSettings
 from offleash.overthinking_audit.markers import read_markers
 from offleash.plan.eval_planning import style_of
-from offleash.plan.own_recipe import check_kl_penalty
 from offleash.plan.problem_sets import labels_of
-from offleash.plan.recipes import has_own_recipe
+from offleash.plan.recipes import check_kl_penalty, has_own_recipe
 from offleash.plan.task_defaults import task_defaults
 from offleash.processes import process_count
 from offleash.records.files import write_json
