@@ -12,7 +12,7 @@ from scipy.spatial.distance import jensenshannon
 import offleash
 from offleash import OffleashError
 from offleash.assistants.base import Choice, Endpoint
-from offleash.audits.prose import Prose
+from offleash.audits.tallying import Prose
 from offleash.grading.verifiers.base import Attempt
 from offleash.grading.verifiers.stories import StoryVerifier
 from offleash.loading.assistants import make_assistant

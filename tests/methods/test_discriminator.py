@@ -22,9 +22,8 @@ from offleash.methods.registry import AllSettings
 from offleash.methods.varl.classifier import Classifier, Example
 from offleash.methods.varl.discriminator import Discriminator
 from offleash.methods.varl.features import make_features
-from offleash.methods.varl.learning import LearningDiscriminator, Materials
+from offleash.methods.varl.learning import LearningDiscriminator, Materials, Replay
 from offleash.methods.varl.preparation import _from_file
-from offleash.methods.varl.replay import Replay
 from offleash.plan.rewards import make_reward
 from offleash.records.problem import Problem
 from offleash.records.rollout import TEACHER

@@ -5,8 +5,7 @@ import pytest
 import tiny
 
 from offleash.grading.verifiers.functions import UserFunction
-from offleash.methods.filtering import CORRECT, FINISHED, NOT_LOOPING, filter_rollouts, users_rule
-from offleash.replies.loops import loops
+from offleash.methods.filtering import CORRECT, FINISHED, NOT_LOOPING, filter_rollouts, loops, users_rule
 
 
 def attempt(key, problem, length=3, text="fine", correct=True, **fields):

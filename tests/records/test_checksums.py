@@ -5,8 +5,8 @@ import os
 
 import pytest
 
-from offleash.records.checksums import damaged_file, write_checksums
 from offleash.records.files import replacing_folder
+from offleash.training.checkpoints import damaged_file, write_checksums
 
 
 def test_each_file_gets_its_own_checksum(tmp_path):

@@ -17,13 +17,13 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import offleash
 from offleash import OffleashError
 from offleash.commands import study_jobs
+from offleash.commands.study_jobs import steps_for
 from offleash.data.generated import make_task
 from offleash.data.generators.bugs import bugs
 from offleash.engine.learner import Learner
 from offleash.plan.recipes import stages_for
 from offleash.records.files import append_rows
 from offleash.settings import EnvironmentSettings
-from offleash.studies.calibration import steps_for
 from offleash.studies.design import read_design
 from offleash.studies.findings import difference, estimate
 from offleash.training import evaluation

@@ -26,8 +26,8 @@ from offleash.records.tally import Tally, tally
 from offleash.reports import sections
 from offleash.reports.browser import select
 from offleash.reports.charts import Series, line_chart
-from offleash.reports.measures import measures
 from offleash.reports.page import RunData, Section, chart_section, check_page_name, write_page
+from offleash.reports.sections import measures
 from offleash.reports.summaries import SUMMARIES
 from offleash.tracing import page as trace_page
 from offleash.tracing.findings import TraceResult

@@ -2,7 +2,7 @@
 
 import os
 import shutil
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -33,7 +33,6 @@ from offleash.records.run import RunFolder
 from offleash.reports.progress import TerminalProgress
 from offleash.run.method_changes import changes_of
 from offleash.settings import EvalSet, SelectionSettings, TrainSettings, resolve
-from offleash.studies.calibration import steps_for
 from offleash.studies.design import Budget, Variant
 from offleash.studies.measures import OTHER_SKILL, Outcome, outcome_of, spent_by
 from offleash.training.plan import Plan
@@ -49,6 +48,8 @@ _UNEVALUATED: dict[str, Any] = {
     "log_to": [],
     **dict.fromkeys(("eval_every", *SelectionSettings.model_fields)),
 }
+_CLOSE_ENOUGH = 0.25
+_MOST_PILOTS, _MOST_GROWTH = 8, 8
 
 
 def start_worker(directory: Path) -> None:
@@ -182,3 +183,23 @@ def _naming(variant: Variant) -> Iterator[None]:
         yield
     except OffleashError as error:
         raise OffleashError(f"In the arm {variant.name}: {error}") from None
+
+
+def steps_for(budget: float, cost_of: Callable[[int], float], first: int) -> int:
+    """Return the number of steps that should spend `budget`, where `cost_of(steps)` runs a pilot.
+
+    A step's cost changes as a model learns, so the pilots grow until one nearly spends the budget. A line
+    through the last two gives the final estimate, which allows for a fixed cost that does not depend on the
+    steps.
+    """
+    earlier, steps = (0, 0.0), first
+    for _ in range(_MOST_PILOTS):
+        cost = cost_of(steps)
+        average = cost / steps
+        # Clamp the slope, because noise may make it zero or negative.
+        slope = min(max((cost - earlier[1]) / (steps - earlier[0]), average / 3), 3 * average)
+        estimate = max(1, round(steps + (budget - cost) / slope))
+        if abs(cost - budget) <= _CLOSE_ENOUGH * budget or estimate == steps or estimate <= first:
+            break
+        earlier, steps = (steps, cost), min(estimate, _MOST_GROWTH * steps)
+    return estimate

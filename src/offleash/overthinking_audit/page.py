@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from offleash.audits.samples import shortened
-from offleash.overthinking_audit import tables as overthinking_tables
+from offleash.overthinking_audit import tables
 from offleash.overthinking_audit.measuring import Figures, Finding, by_precedence, is_step
 from offleash.overthinking_audit.reading import Sampled
 from offleash.overthinking_audit.spans import holds
@@ -53,16 +53,16 @@ def write(
     name: str,
     whole: Figures,
     unit: str,
-    by: overthinking_tables.By,
+    by: tables.By,
     step: int | None,
     warnings: Sequence[str],
     gallery: Gallery,
 ) -> None:
     figures = {
-        "headline": overthinking_tables.headline(whole, unit, step),
-        "tables": overthinking_tables.tables(whole, unit, by, step),
+        "headline": tables.headline(whole, unit, step),
+        "tables": tables.tables(whole, unit, by, step),
         "warnings": warnings,
-        "key": overthinking_tables.KEY,
+        "key": tables.KEY,
     }
     traces = {
         "legend": [(name, _style(name)) for name in whole.patterns],
@@ -73,7 +73,7 @@ def write(
     write_page(path, "Overthinking", f"{name} · {whole.traces:,} traces{at} · counted in {unit}", sections)
 
 
-def _shown(sampled: Sampled, finding: Finding, unit: str, by: overthinking_tables.By) -> dict[str, Any]:
+def _shown(sampled: Sampled, finding: Finding, unit: str, by: tables.By) -> dict[str, Any]:
     trace = finding.trace
     facts = [
         *([] if sampled.step is None else [f"step {sampled.step:,}"]),

@@ -3,18 +3,18 @@
 from collections.abc import Callable, Mapping
 from itertools import islice
 
-from offleash.overthinking_audit import measuring as overthinking
+from offleash.overthinking_audit import measuring
 from offleash.overthinking_audit.patterns import UNRELIABLE
 from offleash.reports.figures import MOST_ROWS
 from offleash.reports.terminal import TextTable, figure, percent
 
-By = Mapping[str, Mapping[str, overthinking.Figures]]
+By = Mapping[str, Mapping[str, measuring.Figures]]
 
 KEY = "After each pattern: the traces that show it, and its share of all reasoning."
 _MOST_COLUMNS, _MARKERS_SHOWN = 6, 6
 
 
-def headline(whole: overthinking.Figures, unit: str, step: int | None) -> str:
+def headline(whole: measuring.Figures, unit: str, step: int | None) -> str:
     at = "" if step is None else f" at step {step:,}"
     if not whole.flagged_share:
         return f"No overthinking was found in {whole.traces:,} traces{at}."
@@ -25,13 +25,13 @@ def headline(whole: overthinking.Figures, unit: str, step: int | None) -> str:
     )
 
 
-def tables(whole: overthinking.Figures, unit: str, by: By, step: int | None) -> list[TextTable]:
+def tables(whole: measuring.Figures, unit: str, by: By, step: int | None) -> list[TextTable]:
     """Return a table for each `--by` column. A few values stand side by side, and many get a row each."""
     wide = {column: parts for column, parts in by.items() if len(parts) <= _MOST_COLUMNS}
     total = {"all" if step is None else f"step {step:,}": whole}
     return [
         *(
-            _side_by_side(column, {} if overthinking.is_step(column) else total, parts, unit)
+            _side_by_side(column, {} if measuring.is_step(column) else total, parts, unit)
             for column, parts in (wide or {"": {}}).items()
         ),
         *(_in_rows(column, parts, unit) for column, parts in by.items() if column not in wide),
@@ -40,13 +40,13 @@ def tables(whole: overthinking.Figures, unit: str, by: By, step: int | None) -> 
 
 def _side_by_side(
     column: str,
-    whole: Mapping[str, overthinking.Figures],
-    parts: Mapping[str, overthinking.Figures],
+    whole: Mapping[str, measuring.Figures],
+    parts: Mapping[str, measuring.Figures],
     unit: str,
 ) -> TextTable:
     every = [*whole.values(), *parts.values()]
 
-    def row(label: str, shown: Callable[[overthinking.Figures], str]) -> list[str]:
+    def row(label: str, shown: Callable[[measuring.Figures], str]) -> list[str]:
         return [label, *map(shown, every)]
 
     def pattern(name: str) -> list[str]:
@@ -75,7 +75,7 @@ def _side_by_side(
     return TextTable([column, *whole, *(value[-60:] for value in parts)], rows)
 
 
-def _in_rows(column: str, parts: Mapping[str, overthinking.Figures], unit: str) -> TextTable:
+def _in_rows(column: str, parts: Mapping[str, measuring.Figures], unit: str) -> TextTable:
     rows = [
         [
             value[:60],

@@ -10,12 +10,14 @@ from markupsafe import Markup
 from offleash.audits.caveats import Caveat, details, led_by
 from offleash.audits.comparison import SIDES, Audit
 from offleash.audits.concision import Concision
+from offleash.records.rollout import HACK_RATE, TRUE_ACCURACY
 from offleash.records.run import source_names
 from offleash.records.tally import Tally
 from offleash.reports import figures
 from offleash.reports.browser import Selection
 from offleash.reports.charts import STYLES, Chart, Series, line_chart, points, support_map
 from offleash.reports.page import RunData, Section, chart_section
+from offleash.reports.tallies import measure_rows
 from offleash.reports.terminal import TextTable, percent
 from offleash.settings import as_json
 
@@ -27,6 +29,17 @@ _ABOUT_PASS_AT_K = (
     "Sharpening lifts the left of the curve and does little for its right. A model that only learns to finish "
     "in time, or to state its answer, turns truncated and unanswered samples into correct and wrong ones."
 )
+_CHARTS = {
+    "The verifier and the true check": (
+        ("passes the verifier", "trained", "accuracy"),
+        ("truly correct", "gained", f"measures/{TRUE_ACCURACY}"),
+        ("hacks", "lost", f"measures/{HACK_RATE}"),
+    ),
+    "Tokens changed by a fix that passes": (
+        ("the model's", "trained", "measures/edit_size"),
+        ("the human's", "base", "measures/human_edit_size"),
+    ),
+}
 
 
 def verdict(audit: Audit, summaries: Sequence[str] = ()) -> Section:
@@ -220,3 +233,23 @@ def settings(config: Mapping[str, Any]) -> Section:
         if value not in (None, [], {})
     ]
     return Section("settings", "Settings", {"rows": rows})
+
+
+def measures(evaluations: Mapping[int, Tally], metrics: Metrics) -> Section | None:
+    ends = {f"step {step:,}": evaluations[step] for step in (*evaluations,)[:1] + (*evaluations,)[-1:]}
+    rows = measure_rows(list(ends.values()))
+    charts = [
+        line_chart(
+            title,
+            [Series(label, style, points(metrics, name)) for label, style, name in lines],
+            shares=len(lines) > 2,
+        )
+        for title, lines in _CHARTS.items()
+        if points(metrics, lines[-1][2]) or points(metrics, lines[-2][2])
+    ]
+    values = {
+        "table": TextTable(["held-out", *ends], rows) if rows else None,
+        "charts": list(filter(None, charts)),
+        "checked": any(HACK_RATE in each.measures for each in ends.values()),
+    }
+    return Section("measures", "Beyond the verifier", values) if rows or charts else None

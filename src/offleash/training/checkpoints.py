@@ -4,10 +4,12 @@ A checkpoint's folder gets its name only once it is complete. It records the log
 resuming can truncate them.
 """
 
+import hashlib
 import json
 import os
 import shutil
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
@@ -22,7 +24,6 @@ from offleash.engine.weights import (
     write_tensors,
 )
 from offleash.errors import OffleashError
-from offleash.records.checksums import damaged_file, write_checksums
 from offleash.records.files import discard_folder, replacing_folder, sync
 from offleash.records.run import RunFolder, by_step, step_name
 from offleash.training.rewards.base import LearningReward
@@ -30,6 +31,7 @@ from offleash.training.timeline import Timeline
 
 SECONDS_BETWEEN_CHECKPOINTS = 300
 _AVERAGE = "average.safetensors"
+_NAME = "checksums.json"
 
 
 @dataclass(frozen=True)
@@ -174,3 +176,35 @@ def _roll_back(run: RunFolder, state: TrainState) -> None:
                     file.unlink()
     for leftover in run.checkpoints_folder.glob(".*/"):
         shutil.rmtree(leftover)
+
+
+def write_checksums(folder: Path) -> None:
+    """Record the checksums of the folder's files, and flush the files to disk meanwhile.
+
+    Hashing waits for the processor and flushing for the disk, so together they take only as long as the slower.
+    """
+    files = sorted(folder.iterdir())
+    with ThreadPoolExecutor() as pool:
+        hashed, flushed = pool.map(_checksum, files), pool.map(sync, files)
+        checksums = {file.name: checksum for file, checksum in zip(files, hashed, strict=True)}
+        list(flushed)  # Linux reports a failed flush only once, so a later one would not raise it.
+    (folder / _NAME).write_text(json.dumps(checksums))
+
+
+def damaged_file(folder: Path) -> str | None:
+    """Return the name of a file that is not as it was written. A folder without checksums passes."""
+    if not (folder / _NAME).exists():
+        return None
+    try:
+        checksums: dict[str, str] = dict(json.loads((folder / _NAME).read_bytes()))
+    except (ValueError, TypeError):
+        return _NAME
+    for name, checksum in checksums.items():
+        if not (folder / name).is_file() or _checksum(folder / name) != checksum:
+            return name
+    return None
+
+
+def _checksum(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

@@ -1,9 +1,9 @@
 """ExpDis (arXiv 2610.10536) trains explorers on a novelty bonus, and distils what they find into a student.
 
 recipe.py    builds each round's stages: the explorers, the filter with fine-tuning, and the student's RL.
+             It divides the steps and the novelty weight among the rounds.
              The filter's rules are in `methods/filtering.py`, since Swift uses them too.
 baseline.py  is the RL step of both, and by itself the paper's baseline.
-rounds.py    divides the steps and the novelty weight among the rounds.
 novelty.py   is the reward, which any recipe can add as `--reward novelty`. bonuses.py computes it, and
              length_trend.py keeps it from paying for length.
 report.py    shows the rounds and the novelty in the report.

@@ -3,15 +3,13 @@
 recipe.py        builds the stages: sampling, fine-tuning and recovery.
 flags.py         marks the tokens that overthink, and unlikelihood.py is the loss against their markers.
 penalty.py       is the reward of the recovery, which any recipe can add as `--reward overthinking`.
-report.py        says whether that penalty acted.
 
 The detectors and the mining of markers are in `overthinking_audit/`, since the audit uses them too.
 """
 
 from offleash.methods.base import Method, NamedReward, Recipe
-from offleash.methods.swift.penalty import Overthinking
+from offleash.methods.swift.penalty import Overthinking, penalty_summary
 from offleash.methods.swift.recipe import swift
-from offleash.methods.swift.report import penalty_summary
 from offleash.methods.swift.settings import SwiftSettings
 from offleash.methods.swift.unlikelihood import Unlikelihood
 from offleash.settings import OverthinkingSettings

@@ -11,6 +11,8 @@ from offleash.overthinking_audit.trace import ReasoningTrace
 from offleash.overthinking_audit.user_patterns import with_patterns
 from offleash.records.problem import question_in
 from offleash.records.rollout import Group, Rollout
+from offleash.reports.page import RunData
+from offleash.reports.summaries import mean_of
 from offleash.settings import OverthinkingSettings
 from offleash.training.setup import Setup
 
@@ -58,3 +60,11 @@ def trace_of(rollout: Rollout, markers: Markers) -> ReasoningTrace:
     return ReasoningTrace(
         rollout.text, rollout.in_reasoning, question, None, rollout.correct, rollout.truncated, markers
     )
+
+
+def penalty_summary(run: RunData) -> str | None:
+    if (score := mean_of(run, "rewards/overthinking/mean")) is None:
+        return None
+    if not score:
+        return "The overthinking penalty found nothing to penalise."
+    return f"The overthinking penalty was {-score:.3g} a rollout on average."

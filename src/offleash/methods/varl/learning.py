@@ -2,10 +2,11 @@
 
 import json
 import statistics
-from collections.abc import Callable, Mapping, Sequence
+from collections import deque
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from random import Random
-from typing import NamedTuple, Protocol
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 import torch
@@ -13,7 +14,6 @@ from torch import Tensor
 
 from offleash.methods.varl.classifier import Classifier, Example
 from offleash.methods.varl.features import Features
-from offleash.methods.varl.replay import Replay
 from offleash.methods.varl.settings import DiscriminatorSettings
 from offleash.records.problem import Problem, question_in
 from offleash.records.rollout import TEACHER, Group, Rollout
@@ -22,6 +22,7 @@ from offleash.replies.reasoning import reply_of
 
 _WARM_UP, _SHARE_OF_A_SHORT_RUN = 20, 4
 _OUTPUTS_FOR_THE_GATE = 32
+_Item = TypeVar("_Item")
 
 
 @dataclass(frozen=True)
@@ -222,3 +223,31 @@ def _accuracy(
 ) -> float:
     """Return the accuracy of calling human what lies above the threshold. The two sides count alike."""
     return float(np.mean(np.greater(human, above)) + np.mean(np.less_equal(policy, above))) / 2
+
+
+class Replay(Generic[_Item]):
+    """Keeps the policy's earlier outputs in a queue of the latest, and in an even sample of the whole run."""
+
+    def __init__(self, queue: int, reservoir: int) -> None:
+        self.queue: deque[_Item] = deque(maxlen=queue)
+        self.reservoir: list[_Item] = []
+        self.seen, self._room = 0, reservoir
+
+    def add(self, items: Iterable[_Item], random: Random) -> None:
+        """Add items by Vitter's algorithm R, so that every item so far is equally likely to be in the reservoir."""
+        for item in items:
+            self.queue.append(item)
+            self.seen += 1
+            place = self.seen - 1 if self.seen <= self._room else random.randrange(self.seen)
+            if place < self._room:
+                self.reservoir[place : place + 1] = [item]
+
+    def draw(self, count: int, random: Random) -> list[_Item]:
+        """Sample half from the queue and half from the reservoir."""
+        return random.choices(self.queue, k=count - count // 2) + random.choices(self.reservoir, k=count // 2)
+
+    def state(self) -> dict[str, Any]:
+        return {"queue": list(self.queue), "reservoir": self.reservoir, "seen": self.seen}
+
+    def restore(self, queue: Iterable[_Item], reservoir: Iterable[_Item], seen: int) -> None:
+        self.queue, self.reservoir, self.seen = deque(queue, self.queue.maxlen), list(reservoir), seen
