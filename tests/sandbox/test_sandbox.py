@@ -129,8 +129,8 @@ def test_large_input_and_output_do_not_block_each_other(shell):
 def test_nothing_outlives_a_killed_run(sandbox):
     mark = f"{2000 + os.getpid()}.5"
     program = f"""
-from offleash.tasks.sandbox.bubblewrap import Sandbox
-from offleash.tasks.sandbox.shell import Shell
+from offleash.sandbox.bubblewrap import Sandbox
+from offleash.sandbox.shell import Shell
 Shell(Sandbox(seconds=600)).bash("sleep {mark}; true")
 """
     deadline = time.monotonic() + 60

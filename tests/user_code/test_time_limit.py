@@ -129,8 +129,8 @@ def test_nothing_of_the_limit_stays_in_the_process():
 
 HANGING = """
 import sys, threading
-from offleash.tasks.time_limit import time_limit
-from offleash.tasks.user_code import running
+from offleash.user_code.time_limit import time_limit
+from offleash.user_code.calling import running
 from offleash.training.interrupts import Interrupts
 
 def holds_the_gil():
@@ -201,7 +201,7 @@ def test_sys_exit_in_a_tool_or_while_a_file_loads_is_an_error(tmp_path):
 def test_a_forked_child_can_exit_as_python_does():
     program = """
 import os, sys
-from offleash.tasks.time_limit import time_limit, timed
+from offleash.user_code.time_limit import time_limit, timed
 with time_limit(60), timed("f"):
     if not (child := os.fork()):
         sys.exit(0)

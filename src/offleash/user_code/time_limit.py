@@ -196,8 +196,8 @@ class _Watchdog:
 
 _watchdog: ContextVar[_Watchdog | None] = ContextVar("watchdog", default=None)
 os.register_at_fork(
-    before=lambda: (watchdog := _watchdog.get()) and watchdog.before_fork(),
-    after_in_parent=lambda: (watchdog := _watchdog.get()) and watchdog.after_fork(),
+    before=lambda: watchdog.before_fork() if (watchdog := _watchdog.get()) else None,
+    after_in_parent=lambda: watchdog.after_fork() if (watchdog := _watchdog.get()) else None,
 )
 
 
