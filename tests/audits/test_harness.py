@@ -5,7 +5,8 @@ import pytest
 import offleash
 from offleash import OffleashError
 from offleash.data.formats.tables import write_rows
-from offleash.data.problems import Layout, load_problems
+from offleash.data.layouts.reader import Layout
+from offleash.data.problems import load_problems
 
 NAME = "samples_doubles_2026-03-04T05-06-07.890.jsonl"
 

@@ -6,7 +6,8 @@ import pytest
 import offleash
 from offleash import OffleashError
 from offleash.data.formats.tables import write_rows
-from offleash.data.problems import Layout, load_problems, without_repeats
+from offleash.data.layouts.reader import Layout
+from offleash.data.problems import load_problems, without_repeats
 from offleash.plan.problem_sets import read_problems, with_verifier
 from offleash.settings import ProblemSettings
 

@@ -6,8 +6,9 @@ import tiny
 import offleash
 from offleash.data.generated import make_task
 from offleash.data.generators.bugs import purpose_of
+from offleash.data.layouts.reader import Layout
 from offleash.data.overlap import ProblemIndex, hashes_of
-from offleash.data.problems import Layout, load_problems
+from offleash.data.problems import load_problems
 from offleash.environments.base import Environment
 from offleash.lab.worlds import WORLDS
 

@@ -8,7 +8,8 @@ from offleash import OffleashError
 from offleash.data.formats import tables
 from offleash.data.formats.tables import read_rows, write_rows
 from offleash.data.generated import make_task
-from offleash.data.problems import Layout, load_problems, usable
+from offleash.data.layouts.reader import Layout
+from offleash.data.problems import load_problems, usable
 from offleash.grading.verifiers.base import Attempt
 from offleash.grading.verifiers.builtin import make_verifier
 

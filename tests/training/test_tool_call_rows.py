@@ -11,7 +11,8 @@ from chat_server import chat_server, completion
 
 import offleash
 from offleash import OffleashError
-from offleash.data.problems import Layout, load_problems
+from offleash.data.layouts.reader import Layout
+from offleash.data.problems import load_problems
 
 
 def schema(name, **types):

@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from offleash.data.problems import as_prompt
 from offleash.errors import OffleashError
 from offleash.grading.verifiers.base import Attempt, Verifier
 from offleash.grading.verifiers.builtin import make_verifier
@@ -14,6 +13,7 @@ from offleash.overthinking_audit.patterns import Patterns
 from offleash.overthinking_audit.penalty import penalty
 from offleash.overthinking_audit.trace import ReasoningTrace
 from offleash.overthinking_audit.user_patterns import Choice, with_patterns
+from offleash.records.messages import as_prompt
 from offleash.records.problem import Problem, question_in
 from offleash.replies.reasoning import opens_reasoning
 

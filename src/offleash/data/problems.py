@@ -21,7 +21,6 @@ from offleash.records.messages import (
     REASONING_FIELDS,
     as_message,
     as_messages,
-    as_prompt,
     as_reply,
     as_text,
     with_calls,
@@ -31,18 +30,6 @@ from offleash.records.seeds import digest
 from offleash.records.tool_use import as_declared, calls_of, calls_of_message, tool_context, written_calls
 from offleash.replies.reasoning import split_reasoning
 from offleash.replies.tool_calls import calls_in_gold
-
-__all__ = [
-    "Layout",
-    "as_prompt",
-    "as_text",
-    "fill_template",
-    "filter_problems",
-    "load_problems",
-    "problem_id",
-    "usable",
-    "without_repeats",
-]
 
 _NO_CALL = "None of the tools suits this request."
 

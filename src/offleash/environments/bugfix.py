@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from offleash.data.problems import as_text, filter_problems
+from offleash.data.problems import filter_problems
 from offleash.environments.base import Episode
 from offleash.environments.code import Attempts, Code
 from offleash.grading.suites import reference_of, suite_of, whole_program
@@ -12,6 +12,7 @@ from offleash.grading.suites.submission import code_in
 from offleash.grading.suites.trial import check_empty_solution_fails, with_tests
 from offleash.grading.verifiers.base import Verdict
 from offleash.records.columns import Columns, cell
+from offleash.records.messages import as_text
 from offleash.records.problem import Problem, ProblemSet
 from offleash.records.seeds import digest
 from offleash.replies.edits import edit_size

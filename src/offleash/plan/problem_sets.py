@@ -11,9 +11,10 @@ from typing import Any
 
 from offleash.data.formats.tables import SUFFIXES, source_name
 from offleash.data.generated import make_task
+from offleash.data.layouts.reader import Layout
 from offleash.data.layouts.templates import names_in
 from offleash.data.overlap import ProblemIndex, hashes_of
-from offleash.data.problems import Layout, filter_problems, load_problems, without_repeats
+from offleash.data.problems import filter_problems, load_problems, without_repeats
 from offleash.environments.base import Environment, EpisodeVerifier, PosedProblems
 from offleash.environments.choices import make_environment, sandbox_of
 from offleash.environments.task_folders import read_task_folders

@@ -4,7 +4,8 @@ import shutil
 from contextlib import ExitStack
 from typing import Any
 
-from offleash.data.problems import Layout, load_problems, without_repeats
+from offleash.data.layouts.reader import Layout
+from offleash.data.problems import load_problems, without_repeats
 from offleash.engine.distributed.worker_group import WorkerGroup
 from offleash.engine.prompts import Prompter
 from offleash.engine.sampling.base import Sampling
