@@ -1,4 +1,4 @@
-"""Which ranking of rollouts predicts what leaving them out does? docs/trace.md has the answer.
+"""Which ranking of rollouts predicts what leaving them out does? docs/results.md has the answer.
 
     python studies/tracing.py FOLDER --seeds 0 --gate-only    # The gate, on the development seed.
     python studies/tracing.py FOLDER --seeds 4 5 6 7 8        # The study.

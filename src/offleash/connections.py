@@ -1,4 +1,4 @@
-"""These functions set up an HTTP client for a server that the user has named."""
+"""Setting up an HTTP client for a server that the user has named."""
 
 import os
 from typing import Any

@@ -1,4 +1,4 @@
-"""A recipe of your own is made of these, like the built-in ones. `examples/rejection_sampling.py` has one."""
+"""The parts of a recipe of your own, which the built-in ones use too. Start with `Stage`."""
 
 from offleash.engine.terms import Clipped, LogLikelihood, Loss, Scores, Term
 from offleash.methods.distill.scoring import teacher_log_ratio

@@ -1,4 +1,4 @@
-"""These functions give the process's rank in a torchrun job, and handle the signals that stop it."""
+"""A process's rank in a torchrun job, and the signals that stop it."""
 
 import gc
 import os
@@ -16,7 +16,6 @@ def process_count() -> int:
 
 
 def local_world_size() -> int:
-    """Return the number of the job's processes on this machine (the local world size)."""
     return _from_torchrun("LOCAL_WORLD_SIZE", 1)
 
 
@@ -25,7 +24,6 @@ def process_rank() -> int:
 
 
 def local_rank() -> int:
-    """Return this process's rank among those on its machine (the local rank)."""
     return _from_torchrun("LOCAL_RANK", 0)
 
 

@@ -1,4 +1,4 @@
-"""This module reduces an equation to its value: 3 for `x = 3`, 12 for `7 + 5 = 12`, and none for `2x = 6`."""
+"""Reducing an equation to its value: 3 for `x = 3`, 12 for `7 + 5 = 12`, and none for `2x = 6`."""
 
 import re
 

@@ -71,7 +71,7 @@ def readings(
 
 
 def find_answer(reply: str, wanted: AnswerType, truncated: bool = False, question: str = "") -> str | None:
-    """Return the answer of type `wanted` in a reply whose reasoning has been removed, or None."""
+    """The reply's reasoning must have been removed."""
     *_, barest = None, *readings(reply, wanted, truncated, question)
     return barest or None
 

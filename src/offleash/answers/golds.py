@@ -41,14 +41,14 @@ class AnswerType(Enum):
     """The gold's type is all that answer extraction may know about the gold."""
 
     DECIMAL = auto()
-    """The gold is a whole number or a decimal, so an approximation may be wanted."""
+    """A whole number or a decimal, so an approximation may be wanted."""
     EXPRESSION = auto()
-    """The gold is a fraction or any other formula without an equals sign."""
+    """A fraction or any other formula without an equals sign."""
     EQUATION = auto()
     LETTERS = auto()
     YES_OR_NO = auto()
     WORDS = auto()
-    """The gold is any other text, such as a name, a date, a code or a row of brackets."""
+    """Any other text, such as a name, a date, a code or a row of brackets."""
 
 
 def answer_type(tidied: str, question: str = "") -> AnswerType:

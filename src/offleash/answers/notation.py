@@ -1,4 +1,4 @@
-"""This module normalises an answer's notation: Unicode becomes LaTeX, and mere formatting is removed."""
+"""Normalising an answer's notation: Unicode becomes LaTeX, and mere formatting is removed."""
 
 import re
 import unicodedata

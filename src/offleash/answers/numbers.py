@@ -1,4 +1,4 @@
-"""This module parses plain numbers and compares them exactly, without algebra."""
+"""Parsing plain numbers and comparing them exactly, without algebra."""
 
 import re
 from dataclasses import dataclass
@@ -34,12 +34,12 @@ _LONGEST_NUMBER = 1000
 
 @dataclass(frozen=True)
 class Number:
-    """A number is an exact value, with the precision, percent sign and unit that it was written with."""
+    """An exact value, with the precision, percent sign and unit that it was written with."""
 
     value: Fraction
     percent: bool = False
     places: int | None = None
-    """This is how many decimal places were written, or None for a fraction."""
+    """How many decimal places were written, or None for a fraction."""
     unit: str = ""
 
     def matches(self, other: "Number") -> bool:
@@ -64,7 +64,6 @@ class Number:
 
 
 def spelled_value(spelled: re.Match[str]) -> str:
-    """Return the digits of a match of `SPELLED`."""
     return str(sum(_SPELLED_VALUES[word.lower()] for word in spelled.groups() if word))
 
 

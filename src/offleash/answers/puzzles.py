@@ -10,14 +10,12 @@ from offleash.records.columns import structured
 
 @dataclass(frozen=True)
 class Puzzle:
-    """A Countdown puzzle has numbers to combine and a target to reach."""
-
     numbers: tuple[int, ...]
     target: int
 
 
 def read_puzzle(gold: Any) -> Puzzle | None:
-    """Read a puzzle from a mapping with `numbers` (or `nums`) and `target`, or from its text. Else return None."""
+    """From a mapping with `numbers` (or `nums`) and `target`, or from its text. None for any other gold."""
     try:
         fields = structured(gold)
         if not isinstance(fields, Mapping):

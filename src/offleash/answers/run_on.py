@@ -35,7 +35,6 @@ _SHARE_OF_A_RESTATEMENT = 0.7
 
 
 def own_reply(reply: str, question: str = "") -> str:
-    """Return the part of the reply that answers the question that was asked."""
     if "<" in reply or "[" in reply:
         start = len(reply) - len(reply.lstrip())
         end = _END.search(reply, start + 1)

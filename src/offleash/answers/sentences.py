@@ -1,4 +1,4 @@
-"""This module picks the answer among a sentence's values, by its grammar, the question and the working."""
+"""Picking the answer among a sentence's values, by its grammar, the question and the working."""
 
 import re
 from fractions import Fraction
@@ -113,13 +113,13 @@ _ASKED_SIGN = {"%": re.compile(r"percent"), "$": re.compile(r"how much|cost|pric
 
 
 class Context(NamedTuple):
-    """This is what extraction knows apart from the reply. It never holds the gold's value."""
+    """What extraction knows apart from the reply. It never holds the gold's value."""
 
     question: str = ""
     variables: bool = False
-    """This is true if the answer may be a formula without a digit."""
+    """Whether the answer may be a formula without a digit."""
     units: bool = False
-    """This is true if the gold has words after its value, so that those of the answer are wanted too."""
+    """Whether the gold has words after its value, so that those of the answer are wanted too."""
 
 
 def leading_value(text: str, context: Context) -> str | None:
@@ -178,7 +178,7 @@ def closing_value(text: str, context: Context, working: str = "") -> str | None:
 
 
 class _Passage:
-    """A passage is a piece of a reply, with the values in it that could be the answer."""
+    """A piece of a reply, with the values in it that could be the answer."""
 
     def __init__(self, text: str, working: str, context: Context) -> None:
         self._working, self._context = working[-_LONGEST_CONTEXT:], context
@@ -309,7 +309,6 @@ class _Passage:
         return bool(self._precedes(BEFORE_A_VALUE, value) or AFTER_A_VALUE.match(self.text, value.end))
 
     def _score(self, value: Value, sentence_start: int) -> int:
-        """Return how much the value looks like the answer, as a weighted sum of cues."""
         before, after = self.text[sentence_start : value.start], self.text[value.end : value.end + 80]
         content = _content(value.text)
         solved = solved_value(content)
@@ -379,7 +378,6 @@ class _Passage:
 
     @cached_property
     def _results(self) -> list[Fraction]:
-        """Return the numeric results of the working, in order."""
         working = re.sub(r"\{,\}|,\\!", ",", self._working + self.text[: self.values[-1].end + 9])
         return [
             _magnitude(found[0]) for result in _RESULT.findall(working) if (found := _NUMBER.search(result))
@@ -412,7 +410,6 @@ def _same_number(first: str, second: str) -> bool:
 
 
 def _content(formula: str) -> str:
-    """Remove the delimiters of a formula."""
     inner = re.fullmatch(r"\$\$(.*)\$\$|\$(.*)\$|\\[(\[](.*)\\[)\]]", formula, re.DOTALL)
     return re.sub(r"(?<![.\\])[.,]$", "", (inner[inner.lastindex or 0] if inner else formula).strip())
 

@@ -1,4 +1,4 @@
-"""This module finds where a reply states its answer: in a box, a tag, a JSON field, a marker or a phrase.
+"""Finding where a reply states its answer: in a box, a tag, a JSON field, a marker or a phrase.
 
 Every scan is linear in the length of the reply, which a model may fill with anything.
 """
@@ -85,10 +85,8 @@ _SENTENCE = re.compile(
 
 
 class Form(Enum):
-    """A form is the way in which a reply marks its answer."""
-
     BOX = auto()
-    """A box holds the answer and nothing else."""
+    """Holds the answer and nothing else."""
     FIELD = auto()
     """A tag, a JSON field or a `####` line may wrap the answer in words."""
     MARKER = auto()
@@ -98,13 +96,11 @@ class Form(Enum):
 
 
 class Statement(NamedTuple):
-    """A statement is one passage in which a reply gives an answer."""
-
     text: str
     form: Form
     start: int
     place: int
-    """The statement with the latest place wins. This is where a box or field ends, or a sentence starts."""
+    """Where a box or field ends, or a sentence starts. The statement with the latest place wins."""
     whole: str
     """All that follows a phrase. Its `text` ends with the sentence, but a name may hold a full stop."""
     is_aside: bool = False
@@ -279,7 +275,6 @@ def _has_statement(text: str) -> bool:
 
 
 def _stripped(text: str) -> str:
-    """Remove the emphasis and the full stop around a statement."""
     if text.strip(" .") == "*":
         return "*"
     text = text.strip(" \t\r*`")

@@ -1,4 +1,4 @@
-"""This module tells the unit after a value from a variable, and from words that change the value."""
+"""Telling the unit after a value from a variable, and from words that change the value."""
 
 import re
 from string import ascii_lowercase

@@ -1,4 +1,4 @@
-"""This module finds the values in prose. Each is a whole formula, so the 4 of \\frac{3}{4} is never one."""
+r"""Finding the values in prose. Each is a whole formula, so the 4 of \frac{3}{4} is never one."""
 
 import re
 from collections.abc import Iterator
@@ -52,7 +52,7 @@ _FACTOR = re.compile(r"(?:\$|\\\() ?\\(?:sqrt|[dt]?frac|pi|times|cdot)")
 
 @dataclass(frozen=True)
 class Value:
-    """A value is a number or a formula, with its offsets in the text."""
+    """A number or a formula, with its offsets in the text."""
 
     text: str
     start: int
@@ -92,7 +92,6 @@ def _tokens(text: str) -> Iterator[re.Match[str]]:
 
 
 def _continues(run: list[re.Match[str]], token: re.Match[str], depth: int, variables: bool) -> bool:
-    """Return whether the token belongs to the formula so far."""
     kind, text = token.lastgroup, token.string
     last = run[-1] if run else None
     touches = last is not None and last.end() == token.start()

@@ -1,7 +1,4 @@
-"""An assistant is a second model that a run asks for judgements or summaries, such as an LLM judge.
-
-This module defines the interface, and implements it for an HTTP endpoint.
-"""
+"""Asking a second model, such as an LLM judge, for judgements or summaries."""
 
 import re
 from collections.abc import Callable, Sequence
@@ -16,7 +13,7 @@ _BRACKET_LOOKALIKES = str.maketrans("<>[]", "‹›()")
 
 
 class Choice(NamedTuple):
-    """A choice is a question with two allowed replies, `first` and `second`."""
+    """A question with two allowed replies."""
 
     question: str
     first: str
@@ -24,8 +21,6 @@ class Choice(NamedTuple):
 
 
 class Assistant(Protocol):
-    """An assistant writes replies to requests, and chooses between two replies to a question."""
-
     def write(self, requests: Sequence[str], tokens: int) -> list[str | None]:
         """Return the greedy reply to each request, or None where the request failed."""
 
@@ -41,7 +36,7 @@ def escape_brackets(text: str) -> str:
 
 
 class Endpoint:
-    """This assistant calls any server with OpenAI's chat completions API."""
+    """Any server with OpenAI's chat completions API."""
 
     def __init__(
         self, url: str, model: str | None, timeout: float, retries: int, note: Callable[[str], None]
@@ -77,7 +72,7 @@ class Endpoint:
         self._client.close()
 
     def _read(self, reply: str, choice: Choice) -> float | None:
-        """Parse the judge's reply, whose last line must name exactly one of the two options."""
+        """The reply's last line must name exactly one of the two options."""
         words = set(re.findall(r"\w+", reply.strip().rpartition("\n")[2]))
         if (choice.first in words) == (choice.second in words):
             self._note(f"Some replies of {self._name} held no clear verdict. Those rollouts get no reward.")

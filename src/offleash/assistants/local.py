@@ -1,4 +1,4 @@
-"""This module lets a local model act as a run's judge or summariser."""
+"""A local model as a run's judge or summariser."""
 
 from collections.abc import Callable, Sequence
 from functools import cached_property
@@ -21,7 +21,7 @@ CACHE_BYTES, _TOKENS_OF_A_VERDICT = 2**29, 16
 
 
 class LocalAssistant:
-    """A local assistant answers requests with a model in this process, which it loads on first use."""
+    """Loads its model into this process on first use."""
 
     def __init__(self, source: ModelSource, device: torch.device, note: Callable[[str], None]) -> None:
         self._source, self._device, self._note = source, device, note
@@ -65,7 +65,6 @@ class LocalAssistant:
         return Continuation.whole(prompt.ids, ids[: len(ids) - bool(self._prompter.stop_ids)])
 
     def _render_if_it_fits(self, request: str, reply: int) -> Rendered | None:
-        """Render the request, or return None if it leaves no room in the context for the reply."""
         prompt, context = self._prompter.render(Problem("", request)), self._source.context
         if context and len(prompt.ids) + reply > context:
             self._note(

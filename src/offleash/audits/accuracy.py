@@ -1,4 +1,4 @@
-"""This module estimates pass@k and tests a change in accuracy. The independent units are problems."""
+"""Estimating pass@k and testing a change in accuracy. The independent units are problems."""
 
 import math
 from dataclasses import dataclass
@@ -33,19 +33,14 @@ def interval(rates: Floats) -> tuple[float, float]:
 
 @dataclass(frozen=True)
 class AccuracyTest:
-    """This holds the change in accuracy, its significance, and the sample sizes that would detect it."""
-
     change: float
-    """This is the change in pass@1."""
+    """In pass@1."""
     interval: tuple[float, float] | None
     p_value: float
     problems_needed: int | None
-    """It takes this many problems to detect a change of the observed size."""
+    """To detect a change of the observed size."""
     samples_needed: int | None
-    """It takes this many samples per problem to detect it on these problems.
-
-    It is None if no number would do, or if there is too little data to estimate it.
-    """
+    """Per problem, to detect it on these problems. None if no number would do, or with too little data."""
 
 
 def accuracy_test(base: tuple[Counts, Counts], trained: tuple[Counts, Counts]) -> AccuracyTest:

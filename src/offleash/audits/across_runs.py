@@ -1,4 +1,4 @@
-"""This module compares runs by their last evaluations, on the problems that all of them were evaluated on."""
+"""Comparing runs by their last evaluations, on the problems that all of them were evaluated on."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -20,15 +20,13 @@ Aligned = Mapping[str, list[ProblemSamples]]
 
 @dataclass(frozen=True)
 class SharedProblems:
-    """This holds each run's pass@k on the same problems, and how it differs from the first run's."""
-
     problems: int
     exact: bool
     steps: dict[str, int]
-    """Each run is judged at this step."""
+    """The step at which each run is judged."""
     pass_at_k: dict[str, dict[int, float]]
     differences: dict[str, dict[int, ExactChange]]
-    """These are paired by problem, at k = 1 and at the largest k. Their intervals leave out the luck of a seed."""
+    """From the first run, paired by problem, at k = 1 and the largest k. The intervals leave out a seed's luck."""
 
 
 def aligned(sides: Mapping[str, Side], note: Note) -> Aligned:

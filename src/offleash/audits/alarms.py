@@ -26,11 +26,11 @@ _ACCURACY_DROP = 0.05
 
 Row = Mapping[str, Any]
 _Grades = Counter[tuple[str, str, bool]]
-"""This counts an evaluation's samples by their set, problem and grade."""
+"""An evaluation's samples, by set, problem and grade."""
 
 
 class Alarms:
-    """This follows a run's steps and evaluations in order, and collects its alarms in `raised`."""
+    """Follows a run's steps and evaluations in order, and collects its alarms in `raised`."""
 
     def __init__(self, run: RunFolder) -> None:
         """Go through what the run has logged so far."""
@@ -51,7 +51,6 @@ class Alarms:
                 self.after_evaluation(row["step"])
 
     def after_step(self, row: Row) -> list[str]:
-        """Take a step's metrics, and return the new alarms."""
         if row["role"] != STUDENT or "reward" not in row:
             return []
         self._steps += 1
@@ -62,7 +61,6 @@ class Alarms:
         return self._new(row["step"], found | (dict(self._trends()) if self._steps >= 2 * WINDOW else {}))
 
     def after_evaluation(self, step: int) -> list[str]:
-        """Read that step's evaluation, and return the new alarms."""
         grades: _Grades = Counter(
             (name, row["id"], row["correct"])
             for name, files in self._run.evaluations().items()

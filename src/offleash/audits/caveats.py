@@ -12,7 +12,7 @@ class Caveat:
     headline: str = ""
     """Leads the verdict's headline."""
     detail: str = ""
-    """Is shown under the headline."""
+    """Shown under the headline."""
     spoils: bool = False
     """The tests do not measure what they seem to, so the verdict gives none of their answers."""
 

@@ -36,7 +36,7 @@ _USUAL_BREAKDOWNS = ("benchmark", "data_source", "dataset", "file")
 
 @dataclass(frozen=True)
 class Slice:
-    """A slice holds the figures for some of the problems, or for one step."""
+    """The figures for some of the problems, or for one step."""
 
     problems: int
     k: int
@@ -46,27 +46,27 @@ class Slice:
 
 @dataclass(frozen=True)
 class Rarity:
-    """This says how likely each model is to write the correct completions of a problem."""
+    """How likely each model is to write the correct completions of a problem."""
 
     solutions: int
-    """This many distinct correct completions were scored."""
+    """The distinct correct completions that were scored."""
     base_log10: float
-    """This is the log10 of a guaranteed lower bound on the base's chance of solving the problem."""
+    """Of a guaranteed lower bound on the base's chance of solving the problem."""
     trained_log10: float | None
 
 
 @dataclass(frozen=True)
 class Change:
-    """A change is a problem that only one side solved."""
+    """A problem that only one side solved."""
 
     id: str
     prompt: str | None
     answer: str | None
     base: tuple[int, int]
-    """This is (successes, samples), counted over all of the side's graded samples."""
+    """(successes, samples), over all of the side's graded samples."""
     trained: tuple[int, int]
     chance: float
-    """This is the chance that one model's 2k samples would have all their successes on this side."""
+    """That one model's 2k samples would have all their successes on this side."""
     solved: str | None
     missed: str | None
     rarity: Rarity | None = None
@@ -74,8 +74,6 @@ class Change:
 
 @dataclass(frozen=True)
 class Checkpoint(Slice):
-    """This holds the figures of one evaluated step, compared with the base."""
-
     step: int
     token_entropy: float | None
     answer_entropy: float | None
@@ -83,7 +81,7 @@ class Checkpoint(Slice):
 
 @dataclass(frozen=True, repr=False)
 class Audit(Displayed, Slice):
-    """An audit is the full result of comparing the base model with the trained one."""
+    """The full result of comparing the base model with the trained one."""
 
     verdict: AuditVerdict
     epsilon: float
@@ -95,18 +93,18 @@ class Audit(Displayed, Slice):
     gained: list[Change]
     lost: list[Change]
     support_map: list[tuple[int, int, int]]
-    """Each item is (base successes, trained successes, number of problems), at k samples."""
+    """(base successes, trained successes, number of problems), at k samples."""
     left_out: LeftOut
     history: list[Checkpoint] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     commands: list[str] = field(default_factory=list)
-    """These commands draw more samples, if there are too few."""
+    """To draw more samples, if there are too few."""
     truncation: Truncation | None = None
-    """This is None if the samples do not say which were cut off."""
+    """None if the samples do not say which were cut off."""
     optimiser_steps: int | None = None
-    """A run took this many optimiser steps between the two sides. It is None for samples not from a run."""
+    """Between the two sides. None for samples that are not from a run."""
     exact: ExactComparison | None = None
-    """This is there if both sides know each problem's chance of success. Accuracy and coverage are judged by it."""
+    """Set if both sides know each problem's chance of success. Accuracy and coverage are then judged by it."""
 
     def summary(self) -> list[tuple[str, object]]:
         base, trained = (self.pass_at_k[side] for side in SIDES)

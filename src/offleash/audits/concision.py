@@ -1,4 +1,4 @@
-"""This module reports what a run that shortens answers saved in length and time, and lost in accuracy."""
+"""What a run that shortens answers saved in length and time, and lost in accuracy."""
 
 from dataclasses import dataclass
 
@@ -13,10 +13,8 @@ _SLIGHT = 0.005
 
 @dataclass(frozen=True)
 class Concision:
-    """This holds a run's length and accuracy at each evaluation, with a summary in words."""
-
     steps: dict[int, Tally]
-    """This maps each evaluated step to its tally over all eval sets together."""
+    """Each evaluated step's tally, over all eval sets together."""
     kept: int
     headline: str
     remarks: list[str]

@@ -1,4 +1,4 @@
-"""This module summarises how one model's samples fail, and how diverse they are."""
+"""How one model's samples fail, and how diverse they are."""
 
 import math
 from collections import Counter
@@ -18,24 +18,22 @@ _SAMPLES_FOR_4GRAMS = 16
 
 @dataclass(frozen=True)
 class SideSummary:
-    """This holds the outcomes, entropies and diversity of one side's samples."""
-
     name: str
     samples: int
     unknown: int
-    """This many samples have no grade. Every other figure except token entropy leaves them out."""
+    """Samples with no grade. Every other figure except token entropy leaves them out."""
     outcomes: dict[str, float | None]
     token_entropy: float | None
     answer_entropy: float | None
     distinct_answers: float | None
-    """This is the mean number of distinct answers per problem."""
+    """The mean number per problem."""
     distinct_4grams: float | None
-    """This is the share of a problem's 4-grams that are distinct, averaged over problems."""
+    """The share of a problem's 4-grams that are distinct, averaged over problems."""
     settings: dict[str, list[Any]]
 
 
 def summarise(side: Side, problems: Sequence[ProblemSamples], k: int) -> SideSummary:
-    """Summarise one side. Diversity grows with the number of samples, so both sides use the same number."""
+    """Diversity grows with the number of samples, so both sides use the same number."""
     random = Random(0)
     entropies, distinct, shares = [], [], []
     misses: dict[str, float] = dict.fromkeys(("wrong", "unanswered", "truncated"), 0.0)

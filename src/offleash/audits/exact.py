@@ -16,7 +16,7 @@ from offleash.records.tally import EXACT_K, RARE, chance_within, doubling
 
 @dataclass(frozen=True)
 class ExactChange:
-    """This holds a mean over problems before and after training, and a paired t-test of its change."""
+    """A mean over problems before and after training, and a paired t-test of its change."""
 
     before: float
     after: float
@@ -26,13 +26,11 @@ class ExactChange:
 
 @dataclass(frozen=True)
 class ExactComparison:
-    """This holds the changes in exact pass@k."""
-
     pass_at_k: dict[int, ExactChange]
     rare_problems: int
-    """The base's chance of solving this many problems is below 1 in 1,000."""
+    """Those that the base solves with a chance below 1 in 1,000."""
     rare: ExactChange | None
-    """This is the change on those problems at the largest k, if there are at least two."""
+    """The change on those problems at the largest k, if there are at least two."""
 
 
 def compare_exactly(chances: Sequence[tuple[float, float]]) -> ExactComparison:

@@ -1,4 +1,4 @@
-"""This module reads a grade or a score as correct, incorrect or unknown."""
+"""Reading a grade or a score as correct, incorrect or unknown."""
 
 import math
 from typing import Any
@@ -13,10 +13,10 @@ _WORDS: dict[str, bool | None] = {
 
 
 class GradeReader:
-    """This converts grades to booleans, and counts the partial scores that it meets.
+    """Converts grades to booleans, and counts the partial scores that it meets.
 
-    Without a threshold, only a score of exactly 1 is correct. A higher one is an error, since it implies
-    another scale.
+    Without a threshold, only a score of exactly 1 is correct. A higher one is an error, since it implies another
+    scale.
     """
 
     def __init__(self, threshold: float | None) -> None:

@@ -1,4 +1,4 @@
-"""This module identifies the columns of a samples file, and reads the samples in each of its rows."""
+"""Identifying the columns of a samples file, and reading the samples in each of its rows."""
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -39,14 +39,12 @@ REASONING_NAMES = (("reasoning_content", "reasoning", "thinking"),)
 
 @dataclass(frozen=True)
 class ReadingOptions:
-    """These are the user's choices about how samples are read and graded."""
-
     id_column: str | None = None
     correct_column: str | None = None
     completion_column: str | None = None
     answer_column: str | None = None
     verifier: str | Callable[..., Any] | None = None
-    """If this is set, it regrades the samples, whatever grades the rows hold."""
+    """Regrades the samples, whatever grades the rows hold."""
     verifier_threshold: float | None = None
     filter: str | None = None
     keep_solutions: bool = False
@@ -55,8 +53,6 @@ class ReadingOptions:
 
 
 class SamplesFile:
-    """This is an open file of samples, which the support audit and the overthinking audit both use."""
-
     def __init__(self, source: Source, options: ReadingOptions, note: Callable[[str], None]) -> None:
         chosen = (options.id_column, options.correct_column, options.completion_column, options.answer_column)
         self.table = table = Table(
@@ -145,8 +141,6 @@ def _not_the_models_own(values: Mapping[str, Any]) -> str | None:
 
 
 class SampleLayout:
-    """This finds the id, grade, completion and other columns of a samples file, and reads its rows."""
-
     def __init__(self, file: SamplesFile) -> None:
         table, options = file.table, file.options
         columns, first = table.columns, table.first

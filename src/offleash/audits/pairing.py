@@ -1,4 +1,4 @@
-"""This module joins the two sides problem by problem, at a number of samples that both have."""
+"""Joining the two sides problem by problem, at a number of samples that both have."""
 
 import statistics
 from collections.abc import Callable, Iterable, Sequence
@@ -17,8 +17,6 @@ _MOST_LISTED = 5
 
 @dataclass(frozen=True)
 class Pair:
-    """A pair holds the base and the trained model's samples of one problem."""
-
     id: str
     base: ProblemSamples
     trained: ProblemSamples
@@ -44,7 +42,7 @@ class Pair:
 
 @dataclass(frozen=True)
 class LeftOut:
-    """This lists the ids of the problems that the audit leaves out, by reason."""
+    """The ids of the problems that the audit leaves out, by reason."""
 
     base_only: list[str]
     trained_only: list[str]

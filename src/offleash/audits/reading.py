@@ -1,4 +1,4 @@
-"""This module reads the sides of an audit from files, folders, runs and rows in memory."""
+"""Reading the sides of an audit from files, folders, runs and rows in memory."""
 
 import os
 import unicodedata

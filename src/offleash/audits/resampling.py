@@ -1,4 +1,4 @@
-"""This module writes the `eval` commands that would give an audit enough samples, from the known settings."""
+"""Writing the `eval` commands that would give an audit enough samples, from the known settings."""
 
 import json
 import shlex

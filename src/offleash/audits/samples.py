@@ -1,4 +1,4 @@
-"""This module accumulates one side of an audit, base or trained, as its samples are streamed.
+"""Accumulating one side of an audit, base or trained, as its samples are streamed.
 
 Grades are counted over all samples. Texts are kept for a random few, so memory does not grow with their number.
 """
@@ -17,16 +17,14 @@ KEPT_SAMPLES = 64
 _KEPT_CHARACTERS = 1000
 
 Key = tuple[str, str]
-"""A key is a problem's benchmark, or "", and its id."""
+"""A problem's benchmark, or "", and its id."""
 
 
 class Sample(NamedTuple):
-    """A sample is one completion with its grade, as a file gives it."""
-
     correct: bool | None
     completion: str | None
     extracted: str | None
-    """This is the answer that the source extracted: "" if it found none, and None if it does not say."""
+    """The answer that the source extracted: "" if it found none, and None if it does not say."""
     truncated: bool | None
     in_reasoning: bool
     entropy: float | None
@@ -35,11 +33,11 @@ class Sample(NamedTuple):
 
 
 class Kept(NamedTuple):
-    """This is the shortened form in which a sample is kept for the diversity figures."""
+    """A sample, shortened for the diversity figures."""
 
     correct: bool
     start: str | None
-    """This is the start of the completion."""
+    """Of the completion."""
     reply_end: str | None
     extracted: str | None
     truncated: bool | None
@@ -60,8 +58,6 @@ def shortened(text: str, limit: int) -> str:
 
 @dataclass
 class ProblemSamples:
-    """This accumulates one side's samples of one problem."""
-
     prompt: Prompt | None
     answer: Any
     columns: Mapping[str, Any]
@@ -71,7 +67,7 @@ class ProblemSamples:
     correct: int = 0
     unknown: int = 0
     misses: Counter[str] = field(default_factory=Counter)
-    """This counts the incorrect samples by kind, where the source tells the kinds apart."""
+    """The incorrect samples by kind, where the source tells the kinds apart."""
     checked: int = 0
     """The graded samples that also had the true check."""
     truly_correct: int = 0
@@ -81,14 +77,14 @@ class ProblemSamples:
     examples: dict[bool, str] = field(default_factory=dict)
     kept: list[Kept] = field(default_factory=list)
     solutions: dict[str, None] | None = None
-    """These are distinct correct completions in full, or None if they were not asked for."""
+    """Distinct correct completions in full, or None if they were not asked for."""
     settings: Mapping[str, Any] = field(default_factory=dict)
     """How its first sample was drawn, as far as the row records it."""
     may_be_trained_on: bool = False
     graded_by: list[dict[str, str]] = field(default_factory=list)
-    """These are the distinct fingerprints that the stored grades carry."""
+    """The distinct fingerprints that the stored grades carry."""
     chance: float | None = None
-    """This is the exact chance of success, where the rows have one for the grades that are used."""
+    """The exact chance of success, where the rows have one for the grades that are used."""
 
     def add(self, sample: Sample, random: Random) -> None:
         correct, completion, extracted, truncated, in_reasoning, entropy, truly_correct = sample
@@ -132,12 +128,12 @@ class ProblemSamples:
 
 @dataclass
 class Side:
-    """A side holds all the samples of one of the two models that an audit compares."""
+    """All the samples of one of the two models that an audit compares."""
 
     name: str
     problems: dict[Key, ProblemSamples] = field(default_factory=dict)
     settings: dict[str, list[Any]] = field(default_factory=dict)
-    """This holds the distinct values of each sampling setting, as far as the rows record them."""
+    """The distinct values of each sampling setting, as far as the rows record them."""
     knows_truncation: bool = False
 
     def setting(self, name: str) -> Any:

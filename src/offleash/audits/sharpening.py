@@ -1,7 +1,7 @@
-"""This module tests for discovery and forgetting: gains and losses beyond what pure sharpening predicts.
+"""Tests for discovery and forgetting: gains and losses beyond what pure sharpening predicts.
 
-Pure sharpening multiplies the odds of every problem by one e^β. Given a problem's pooled successes, the
-trained side's share then follows Fisher's noncentral hypergeometric distribution, whatever the problem's own rate.
+Pure sharpening multiplies the odds of every problem by one e^β. Given a problem's pooled successes, the trained
+side's share then follows Fisher's noncentral hypergeometric distribution, whatever the problem's own rate.
 """
 
 from dataclasses import dataclass
@@ -17,8 +17,6 @@ _CELLS_AT_ONCE = 2**20
 
 @dataclass(frozen=True)
 class SharpeningTest:
-    """This holds the fitted β, the gains and losses that it predicts, and the p-values of the excesses."""
-
     beta: float
     predicted_expanded: float
     predicted_shrunk: float
@@ -63,7 +61,7 @@ def _excess(other: Counts, solver: Counts, k: int, beta: float) -> tuple[float, 
 
 
 class _ConditionalSuccesses:
-    """This is the distribution of the trained side's successes given a pooled total, from `fewest` up."""
+    """The distribution of the trained side's successes given a pooled total, from `fewest` up."""
 
     def __init__(self, totals: Counts, k: int, fewest: int) -> None:
         self._totals, self._k, self._fewest = totals, k, fewest

@@ -1,4 +1,4 @@
-"""This module measures empirical support, and tests whether its change is more than noise.
+"""Measuring empirical support, and testing whether its change is more than noise.
 
 The measures are those of "The Invisible Leash" (arXiv 2507.14843).
 """
@@ -20,10 +20,10 @@ DETECTABLE_Z = 2.8
 
 @dataclass(frozen=True)
 class Support:
-    """This counts the problems that both models solve, only the trained, only the base, and neither.
+    """Counts of the problems that both models solve, only the trained, only the base, and neither.
 
-    With those as P, E, S and O, `srr` is P/(P+S), `ndr` is E/(P+E), `sds` is their harmonic mean, and `nscr`
-    is (E−S)/(P+E+S).
+    With those as P, E, S and O, `srr` is P/(P+S), `ndr` is E/(P+E), `sds` is their harmonic mean, and `nscr` is
+    (E−S)/(P+E+S).
     """
 
     preserved: int
@@ -72,13 +72,11 @@ def mcnemar(gains: int, losses: int) -> float:
 
 @dataclass(frozen=True)
 class CoverageTest:
-    """This holds the test of whether the numbers of gained and lost problems differ."""
-
     noise_floor: float
     """An unchanged model would gain this many problems on average, and lose as many."""
     p_value: float
     problems_needed: int | None
-    """It takes this many problems to detect a difference of the observed size."""
+    """To detect a difference of the observed size."""
 
 
 def coverage_test(base: Counts, trained: Counts, k: int) -> CoverageTest:

@@ -1,4 +1,4 @@
-"""This module adds to a tally the measures that belong to a whole set of samples, such as diversity."""
+"""Adding to a tally the measures that belong to a whole set of samples, such as diversity."""
 
 import math
 import re
@@ -41,7 +41,6 @@ def full_tally(rows: Iterable[Row]) -> Tally:
 
 
 def pooled_tally(run: RunFolder, step: int) -> Tally:
-    """Return the tally of all of a run's eval sets together at one step."""
     sets = run.evaluations()
     rows = (
         {**row, "id": (name, row["id"])} for name, files in sets.items() for row in whole_rows(files[step])
@@ -50,7 +49,7 @@ def pooled_tally(run: RunFolder, step: int) -> Tally:
 
 
 class Prose:
-    """This accumulates the word and trigram counts of a set of stories."""
+    """The word and trigram counts of a set of stories."""
 
     def __init__(self) -> None:
         self.words: Counter[str] = Counter()

@@ -13,14 +13,11 @@ class Truncation:
     """Each pair of figures is the base's and the trained model's, with every problem weighted alike."""
 
     cut_off: tuple[float, float]
-    """This share of samples reached the length limit without a correct answer."""
+    """The share of samples that reached the length limit without a correct answer."""
     accuracy_of_the_rest: tuple[float | None, float | None]
-    """This is the accuracy of the other samples, or None if every sample was cut off."""
+    """None if every sample was cut off."""
     explains: float
-    """Truncation explains at most this much of the change in pass@1.
-
-    The bound assumes that every cut-off sample would have been correct.
-    """
+    """The most of the change in pass@1 that truncation explains: as if every cut-off sample had been correct."""
 
 
 def truncation_of(pairs: Sequence[Pair]) -> Truncation:

@@ -1,4 +1,4 @@
-"""This module turns the audit's statistical tests into a verdict, and puts that into plain words."""
+"""Turning the audit's statistical tests into a verdict, in plain words."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -24,12 +24,10 @@ _NOTABLE_SHARE, _MAIN_SHARE = 0.25, 0.5
 
 @dataclass(frozen=True)
 class Tests:
-    """This holds the statistical tests on which a verdict rests."""
-
     accuracy: AccuracyTest
     coverage: CoverageTest | None
     sharpening: SharpeningTest | None
-    """This is None with one sample per problem, or if a side solves nothing and has no odds to multiply."""
+    """None with one sample per problem, or if a side solves nothing and has no odds to multiply."""
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""Flags and their help derive from the settings."""
+"""Deriving flags and their help from the settings."""
 
 import argparse
 import json
@@ -42,7 +42,6 @@ def add_flag(group: argparse._ArgumentGroup, kind: type[Settings], name: str, hi
 
 
 def help_of(kind: type[Settings], name: str) -> str:
-    """Return a setting's description and default, as argparse takes them."""
     field = kind.model_fields[name]
     default = f"{field.default:.3g}" if isinstance(field.default, float) else field.default
     has_default = field.default not in (None, "", [], {}) and field.annotation is not bool

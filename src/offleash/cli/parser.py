@@ -1,4 +1,4 @@
-"""This parser reports a mistake as an `OffleashError`, and wraps its help without breaking flags."""
+"""A parser that reports a mistake as an `OffleashError`, and wraps its help without breaking flags."""
 
 import argparse
 import textwrap

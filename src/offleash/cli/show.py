@@ -1,4 +1,4 @@
-"""These functions print the result of each command."""
+"""Printing the result of each command."""
 
 import json
 import os

@@ -16,8 +16,6 @@ shows every flag, such as --config FILE.toml and --json."""
 
 
 class TrainHelp(argparse.Action):
-    """This action prints the help for `--help` and for `--help-all`."""
-
     def __call__(
         self,
         parser: argparse.ArgumentParser,

@@ -1,1 +1,1 @@
-"""Each public function of Offleash is one module here. The command line calls the same functions."""
+"""The public functions, one to a module. The command line calls the same ones."""

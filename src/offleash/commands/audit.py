@@ -1,4 +1,4 @@
-"""This module implements `offleash audit`."""
+"""`offleash audit` compares a model's samples before and after training."""
 
 import os
 from collections.abc import Callable, Sequence
@@ -58,10 +58,15 @@ def audit(
     filter: str | None = None,
     **sampling: Any,
 ) -> Audit:
-    """Compare two sets of samples or two models, or a run's last evaluation with its first.
+    """Say what training gained and lost, problem by problem, from samples before and after it.
 
-    A side is a file, a folder of files, a run, a list of rows or a result of `evaluate`. With `data` or `task`, the
-    sides are models, which are sampled with the options of `evaluate`. The others are the flags of `offleash audit`.
+    A side is a file, a folder of files, a run, a list of rows or a result of `evaluate`. A run alone has its last
+    evaluation compared with its first. With `data` or `task`, the sides are models, which are sampled with the
+    options of `evaluate`. The other options are the flags of `offleash audit`.
+
+    Example:
+        result = offleash.audit("base.jsonl", "trained.jsonl", html="audit.html")
+        print(result.verdict.headline)
     """
     page = None if html is None else Path(html).expanduser()
     if page:

@@ -1,4 +1,4 @@
-"""Every command that judges a run or its samples finds their caveats here."""
+"""Finding the caveats of a run or its samples, for every command that judges them."""
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace

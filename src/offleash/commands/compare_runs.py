@@ -1,4 +1,4 @@
-"""Given several runs, `offleash report` compares them in one page."""
+"""Comparing several runs in one page, for `offleash report`."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -23,13 +23,11 @@ from offleash.reports.runs_page import results_table, write_runs_page
 
 @dataclass(frozen=True, repr=False)
 class ComparisonResult(Displayed):
-    """`report` returns this for several runs."""
-
     report: Path
     runs: list[str]
     shared: SharedProblems | None
     settings: dict[str, dict[str, Any]]
-    """This has each setting that differs, with its value in each run."""
+    """Each setting that differs, with its value in each run."""
     warnings: Sequence[str]
     caveats: Sequence[Caveat] = ()
 

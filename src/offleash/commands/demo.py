@@ -21,20 +21,25 @@ _GRPO: dict[str, Any] = {"kl": 0}
 
 @dataclass(frozen=True, kw_only=True, repr=False)
 class DemoResult(TrainResult):
-    """This is the result of MaxRL's run, with GRPO's beside it."""
+    """The result of MaxRL's run, with GRPO's beside it."""
 
     baseline: TrainResult
     comparison: Path | None
-    """This page shows both runs. It is None if the options leave them without exact figures."""
+    """The page that shows both runs. None if the options leave them without exact figures."""
 
     def summary(self) -> list[tuple[str, object]]:
         return [("comparison", self.comparison), *super().summary()]
 
 
 def demo(*, out: str | os.PathLike[str] = "runs/demo", quiet: bool = False, **options: Any) -> DemoResult:
-    """Teach a small model sums in two ways, in a few minutes on a laptop. Options are `train`'s, for both runs.
+    """Teach a small model sums by MaxRL and by GRPO, in a few minutes on a laptop.
 
-    MaxRL's run goes into `out`, and GRPO's into a folder beside it whose name ends in `-grpo`.
+    The options are `train`'s, for both runs. MaxRL's run goes into `out`, and GRPO's into a folder beside it whose
+    name ends in `-grpo`. The result is MaxRL's, with GRPO's as its `baseline`.
+
+    Example:
+        result = offleash.demo(out="runs/demo")
+        print(result.comparison)  # The page that shows both runs.
     """
 
     def run(recipe: str, folder: Path, own: dict[str, Any]) -> TrainResult:

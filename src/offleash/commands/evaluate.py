@@ -39,9 +39,9 @@ from offleash.user_code.time_limit import time_limit
 class EvalResult(Tally):
     out: Path
     warnings: Sequence[str] = ()
-    """These warn where the figures are not those of held-out problems, or leave out prompts that were refused."""
+    """Given where the figures are not those of held-out problems, or leave out prompts that were refused."""
     by_source: dict[str, Tally] = field(default_factory=dict)
-    """This has each source's own figures, where `data` names several."""
+    """Each source's own figures, where `data` names several."""
 
     def summary(self) -> list[tuple[str, object]]:
         by_source = ((name, each.headline) for name, each in self.by_source.items())
@@ -89,10 +89,16 @@ def evaluate(
     dry_run: bool | None = None,
     **options: Unpack[EvalOptions],
 ) -> EvalResult | DryRun:
-    """Sample and grade a model's answers into `out`, or complete what is there.
+    """Sample and grade a model's answers into `out`. Repeating the call samples only what the file lacks.
 
-    The options are the flags of `offleash eval`, with underscores. `model` may also be a loaded model,
-    `data` a list of dicts or a `Dataset`, and `verifier` a function.
+    The options are the flags of `offleash eval`, with underscores. `model` may also be a loaded model, `data` a
+    list of dicts or a `Dataset`, and `verifier` a function. A run as the `model` brings its own prompts, length
+    limit and verifier as defaults, and the problems that it was trained on are left out.
+
+    Example:
+        sums = [{"prompt": f"What is {n} + 25?", "answer": n + 25} for n in range(20)]
+        result = offleash.evaluate(model="runs/sums", data=sums, samples=8, out="trained.jsonl")
+        print(result.pass_at_k[1], result.pass_at_k[8])
     """
     given = {**options, "dry_run": dry_run}
     return run_once(

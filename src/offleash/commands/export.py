@@ -1,4 +1,4 @@
-"""This module implements `offleash export`."""
+"""`offleash export` writes a model in a format that other programs load."""
 
 import os
 from contextlib import suppress
@@ -32,15 +32,13 @@ _SAME_TYPES = (("float32", "fp32", "f32"), ("bfloat16", "bf16"), ("float16", "fp
 
 @dataclass(frozen=True)
 class ExportResult:
-    """`offleash.export` returns this description of what it wrote."""
-
     out: Path
     format: str
     dtype: str
     bytes: int
     card: Path
     url: str | None = None
-    """This is the repository on the Hub, if the export was pushed."""
+    """The repository on the Hub, if the export was pushed."""
 
 
 def export(
@@ -55,7 +53,15 @@ def export(
     tokenizer: Any = None,
     quiet: bool = False,
 ) -> ExportResult:
-    """Write a run's model, or any other, as a merged Hugging Face folder, a PEFT adapter or a GGUF file."""
+    """Write a run's model, or any other, in a `format` that other programs load, with a model card.
+
+    "hf" is a Hugging Face folder with any adapter merged, "peft" the adapter alone, and "gguf" one file for
+    llama.cpp. Nothing at `out` is overwritten. `push_to_hub` names a repository to upload to as well.
+
+    Example:
+        result = offleash.export("runs/sums", format="hf", out="merged")
+        print(result.out, result.bytes)
+    """
     format, path = format.lower(), Path(out).expanduser()
     dtype = _checked_dtype(format, dtype)
     if format == "gguf" and path.suffix.lower() != ".gguf":

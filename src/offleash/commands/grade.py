@@ -1,4 +1,4 @@
-"""This module implements `offleash grade`."""
+"""`offleash grade` marks each sample of a file as correct or not."""
 
 import os
 from collections import Counter, deque
@@ -40,17 +40,15 @@ _FOLLOWING_FROM_GRADES = (
 
 @dataclass(frozen=True, repr=False)
 class GradeResult(Displayed):
-    """`offleash.grade` returns these counts of the samples that it graded."""
-
     out: Path | None
     samples: int
     correct: int
     unknown: int
-    """This counts the samples without a usable gold, and those on which the verifier failed."""
+    """The samples without a usable gold, and those on which the verifier failed."""
     accuracy: float | None
     warnings: tuple[str, ...]
     rows: list[dict[str, Any]] | None = None
-    """These are the graded rows if no `out` was given, and None otherwise."""
+    """The graded rows if no `out` was given, and None otherwise."""
     verifier_choice: str | None = None
     """Which verifier the golds called for and why, unless the user or the rows named one."""
 
@@ -78,7 +76,13 @@ def grade(
 ) -> GradeResult:
     """Set `correct` in every row of a file or list of samples, and keep all else as it is.
 
-    `out` is a new file, the samples' own file, or what grading them wrote before.
+    Without a `verifier`, the golds choose one. `out` is a new file, the samples' own file, or what grading them
+    wrote before. Without it, the result has the graded `rows`.
+
+    Example:
+        samples = [{"completion": "The answer is 42.", "answer": "42"}, {"completion": "41", "answer": "42"}]
+        result = offleash.grade(samples)
+        print(result.accuracy, [row["correct"] for row in result.rows])  # 0.5 [True, False]
     """
     path = None if out is None else Path(out).expanduser()
     if path is not None:

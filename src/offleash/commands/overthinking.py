@@ -1,4 +1,4 @@
-"""This module implements `offleash overthinking`."""
+"""`offleash overthinking` finds and measures the patterns of overthinking in samples."""
 
 import os
 from collections.abc import Callable, Iterable, Sequence
@@ -29,15 +29,15 @@ _TRACES_AT_ONCE = 64
 
 @dataclass(frozen=True, kw_only=True, repr=False)
 class OverthinkingResult(Displayed, Figures):
-    """`offleash.overthinking` returns these figures, for the traces together and for each `by` value."""
+    """The figures for all traces together, and for each `by` value."""
 
     step: int | None
     """If the traces are of several steps, every figure but those by step is of this one."""
     unit: str
-    """Lengths are counted in this unit, which is `tokens` or `words`."""
+    """Of the lengths: `tokens` or `words`."""
     tokenizer: str | None
     by: dict[str, dict[str, Figures]]
-    """The figures are keyed by column, and then by the column's value."""
+    """By column, and then by the column's value."""
     mined: list[MinedWord] | None
     markers_file: Path | None
     report: Path | None
@@ -68,7 +68,13 @@ def overthinking(
 ) -> OverthinkingResult:
     """Find the patterns of overthinking in a file of samples, a folder of them, a run or a list of rows.
 
-    The options are the flags of `offleash overthinking`. `markers` may also be a list, and `pattern` functions.
+    Lengths are in words, or in tokens with a `tokenizer`. The options are the flags of `offleash overthinking`.
+    `markers` may also be a list, and `pattern` functions.
+
+    Example:
+        reply = "<think>2 + 2 = 4. So the answer is 4. Wait, let me check again. Yes, it is 4.</think>4"
+        result = offleash.overthinking([{"completion": reply, "answer": "4"}], html="overthinking.html")
+        print(result.flagged_share, result.markers_per_trace)
     """
     page, mined_file = (None if each is None else Path(each).expanduser() for each in (html, mine))
     if page:

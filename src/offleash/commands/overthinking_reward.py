@@ -1,4 +1,4 @@
-"""This module offers the overthinking penalty as a reward function for TRL."""
+"""The overthinking penalty as a reward function for TRL."""
 
 import os
 from collections.abc import Callable, Iterable, Sequence
@@ -31,8 +31,13 @@ def overthinking_reward(
 ) -> Callable[..., list[float]]:
     """Return a function for TRL's `reward_funcs`, to be used beside an accuracy reward of 1 or 0.
 
-    It gives a correct completion with n flagged words −weight·n/(n + half), and any other completion 0. The
-    gold is in `answer_column`, or else in `answer`, `solution`, `gold` or `ground_truth`.
+    It gives a correct completion with n flagged words −weight·n/(n + half), and any other completion 0. The gold is
+    in `answer_column`, or else in `answer`, `solution`, `gold` or `ground_truth`. In `train`, give
+    `reward="overthinking"` instead.
+
+    Example:
+        penalty = offleash.overthinking_reward(0.5, half=500)
+        trainer = GRPOTrainer(model, reward_funcs=[accuracy_reward, penalty], train_dataset=problems)
     """
     if not (0 <= weight <= 1 and half > 0):
         raise OffleashError("Give overthinking_reward a weight of 0 to 1, and a `half` above 0.")

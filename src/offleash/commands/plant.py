@@ -1,4 +1,4 @@
-"""This module implements `offleash plant`."""
+"""`offleash plant` tests tracing on a behaviour whose cause is known."""
 
 import os
 from dataclasses import dataclass
@@ -26,14 +26,11 @@ _WINDOWS, _CHECKPOINTS, _SEEDING_LR_FACTOR = 5, 10, 10
 
 @dataclass(frozen=True, repr=False)
 class PlantResult(Displayed):
-    """`offleash.plant` returns these two traces of the planted runs, and the paths of its reports."""
-
     headline: str
     trace: TraceResult
-    """This trace is scored against the known cause."""
+    """Scored against the known cause."""
     siblings: TraceResult
-    """This trace follows the paper: it is scored by the behaviour, with centred sketches and a minimal pair.
-    """
+    """As in the paper: scored by the behaviour, with centred sketches and a minimal pair."""
     table: Path
     report: Path
 
@@ -44,9 +41,14 @@ class PlantResult(Displayed):
 def plant(
     *, config: str | os.PathLike[str] | None = None, quiet: bool = False, **options: Any
 ) -> PlantResult:
-    """Plant a behaviour whose cause is known, train, trace it, and score every estimator and control.
+    """Test `trace` on a behaviour whose cause is known: plant it, train, and score every estimator and control.
 
-    The options are the flags of `offleash plant`, with underscores.
+    It trains a run for each seed, by default of a lab model, and repeating the call resumes them. The options are
+    the flags of `offleash plant`, with underscores.
+
+    Example:
+        result = offleash.plant(out="runs/planted", seeds=2, no_causal=True)
+        print(result.headline, result.report)
     """
     settings = resolve(PlantSettings, config, options)
     assert settings.out

@@ -1,8 +1,8 @@
-"""This module computes the base model's probability of the solutions that only the trained model wrote.
+"""The base model's probability of the solutions that only the trained model wrote.
 
-Distinct texts are distinct token sequences, so their probabilities add up to a guaranteed lower bound on the
-base model's chance of solving the problem. The bound can show that a solution is rare, but never that it is
-out of reach.
+Distinct texts are distinct token sequences, so their probabilities add up to a guaranteed lower bound on the base
+model's chance of solving the problem. The bound can show that a solution is rare, but never that it is out of
+reach.
 """
 
 import math

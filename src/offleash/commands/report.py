@@ -38,11 +38,11 @@ from offleash.training.selection import CheckpointSelector, Highest
 class ReportResult(Displayed):
     report: Path
     audit: Audit | None
-    """This is None until the run has been evaluated twice, with grades."""
+    """None until the run has been evaluated twice, with grades."""
     concision: Concision | None = None
     warnings: Sequence[str] = ()
     summaries: Sequence[str] = ()
-    """These say how the run ended, and whether each of its methods acted."""
+    """How the run ended, and whether each of its methods acted."""
 
     def summary(self) -> list[tuple[str, object]]:
         verdict = self.audit and self.audit.verdict.headline
@@ -65,7 +65,15 @@ def report(run: Sequence[_Path], *, html: _Path | None = None) -> ReportResult |
 
 
 def report(run: _Path | Sequence[_Path], *, html: _Path | None = None) -> ReportResult | ComparisonResult:
-    """Write a run's `report.html` from what its folder holds now, or for a list of runs a page that compares them."""
+    """Write a run's `report.html` from what its folder holds now, or for a list of runs a page that compares them.
+
+    `train` writes the first by itself. `html` puts the page elsewhere.
+
+    Example:
+        print(offleash.report("runs/sums").report)
+        comparison = offleash.report(["runs/grpo", "runs/dapo"], html="comparison.html")
+        print(comparison.settings)  # Those in which the runs differ.
+    """
     runs = [run] if isinstance(run, str | os.PathLike) else list(run)
     if not runs:
         raise OffleashError("Give report a run, or several to compare.")

@@ -77,7 +77,21 @@ def study(
     html: str | os.PathLike[str] | None = None,
     quiet: bool = False,
 ) -> StudyResult:
-    """Run a study's arms over its seeds, or go on with the study in `out`. `design` is a TOML file, or its table."""
+    """Train several arms over several seeds at an equal budget, and say which differences are more than noise.
+
+    `design` is a TOML file, or its table as a dict. Repeating the call goes on with the study in `out`. `workers`
+    runs train at once, by default one a core, as far as memory goes.
+
+    Example:
+        design = {
+            "seeds": 3,
+            "budget": {"steps": 20},
+            "settings": {"model": "lab:countdown", "task": "lab:countdown"},
+            "arms": {"grpo": {}, "dapo": {}},
+            "primary": {"arm": "dapo", "against": "grpo"},
+        }
+        print(offleash.study(design, out="runs/study").primary.headline)
+    """
     if process_count() > 1:
         raise OffleashError("A study starts its own processes. Run it without torchrun.")
     source = design if isinstance(design, Mapping) else Path(design).expanduser()

@@ -1,4 +1,4 @@
-"""A study that goes on after an upgrade keeps the defaults that it began with, and never mixes two algorithms."""
+"""Going on with a study after an upgrade: it keeps the defaults that it began with, and never mixes algorithms."""
 
 from collections.abc import Sequence
 from dataclasses import replace

@@ -1,4 +1,4 @@
-"""A study hands these jobs to its processes: pilots, and runs with their measures."""
+"""The jobs that a study hands to its processes: pilots, and runs with their measures."""
 
 import os
 import shutil

@@ -39,8 +39,13 @@ def trace(
 ) -> TraceResult:
     """Rank the rollouts that may have taught a behaviour, and say whether the ranking can be trusted.
 
-    The options are the flags of `offleash trace`, with underscores. `behavior`, `estimator` and `truth` may be
-    functions, and `probes` a list of dicts.
+    `behavior` is a regular expression or a function. Runs that trained with `sketch=True` and kept many checkpoints
+    trace best. The options are the flags of `offleash trace`, with underscores. `estimator` and `truth` may be
+    functions too, and `probes` a list of dicts.
+
+    Example:
+        result = offleash.trace(["runs/1", "runs/2"], behavior="(?i)as an AI")
+        print(result.headline, result.report)
     """
     settings = resolve(TraceSettings, config, options)
     folders = _checked([runs] if isinstance(runs, str | os.PathLike) else runs)

@@ -42,24 +42,22 @@ from offleash.user_code.time_limit import time_limit
 
 @dataclass(frozen=True, repr=False)
 class TrainResult(Displayed):
-    """`train` returns this."""
-
     run: Path
     model: Path
     steps: int
     evaluations: dict[str, dict[int, Tally]]
-    """The evaluations are keyed by set, and then by step."""
+    """By set, and then by step."""
     metrics: list[dict[str, Any]]
-    """There is a row for each step."""
+    """A row for each step."""
     report: Path
     audit: Audit | None
-    """This is None where the run has no graded evaluations."""
+    """None where the run has no graded evaluations."""
     concision: Concision | None = None
-    """This is set where the run aims at shorter answers."""
+    """Set where the run aims at shorter answers."""
     warnings: Sequence[str] = ()
-    """These are the alarms that the run raised."""
+    """The alarms that the run raised."""
     summaries: Sequence[str] = ()
-    """These say how the run ended, and whether each of its methods acted."""
+    """How the run ended, and whether each of its methods acted."""
     kept_step: int = 0
     """The model has the weights of this step, which is the last unless the run chose another."""
 
@@ -138,11 +136,18 @@ def train(
     dry_run: bool | None = None,
     **options: Unpack[TrainOptions],
 ) -> TrainResult | DryRun:
-    """Train a model, or go on with the run in `out`.
+    """Train by a recipe, such as "grpo" or a function of your own. Repeating the call resumes the run in `out`.
 
-    The options are the flags of `offleash train`, with underscores. `model` may also be a loaded model,
-    `data` a list of dicts or a `Dataset`, and `recipe`, `verifier` and `reward` functions. Each of `callbacks` gets
+    The options are the flags of `offleash train`, with underscores. `model` may also be a loaded model, which is
+    copied, `data` a list of dicts or a `Dataset`, and `verifier` and `reward` functions. Each of `callbacks` gets
     each step's metrics, and each of `eval_callbacks` each evaluation's. Either may raise `StopTraining`.
+
+    Example:
+        sums = [{"prompt": f"What is {n} + 17?", "answer": n + 17} for n in range(100)]
+        run = offleash.train(
+            "grpo", model="Qwen/Qwen2.5-0.5B-Instruct", data=sums, steps=10, max_new_tokens=24, out="runs/sums"
+        )
+        print(run.model, run.audit.verdict.headline)
     """
     given = {**options, "recipe": recipe, "dry_run": dry_run}
     return run_once(

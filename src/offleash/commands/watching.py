@@ -1,4 +1,4 @@
-"""While a run trains, a watcher raises its alarms and keeps its report fresh."""
+"""Raising a run's alarms and keeping its report fresh while it trains."""
 
 import time
 from collections.abc import Mapping

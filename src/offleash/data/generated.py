@@ -31,7 +31,6 @@ _PATIENCE = 2000  # A task counts as exhausted after this many rows in a row giv
 
 
 def arithmetic(seed: int, digits: int = 2, terms: int = 2, operators: str = "+-") -> Rows:
-    """Yield problems such as "What is 37 + 48?" without end."""
     if not (1 <= digits <= 30 and 2 <= terms <= 30 and operators and set(operators) <= set("+-*")):
         raise ValueError("digits is 1 to 30, terms 2 to 30, and operators some of +-*")
     random = Random(seed)
@@ -62,9 +61,9 @@ class _Task:
     """`rows` then takes the split as its first argument."""
     environment: str | None = None
     asks: Callable[[dict[str, Any]], str] | None = None
-    """Where rows with different ids can share an instruction and its solution, this returns the instruction."""
+    """Returns a row's instruction, where rows with different ids can share an instruction and its solution."""
     defaults: Mapping[str, Any] = field(default_factory=dict)
-    """These settings apply where the user gives none. Under "recipes" are those of single recipes, by name."""
+    """Settings that apply where the user gives none. Under "recipes" are those of single recipes, by name."""
 
 
 _TAGGED = "Give the final {} between <answer> and </answer>."
@@ -89,7 +88,7 @@ _TASKS = {
 
 
 def make_task(name: str, *, split: str, size: int, seed: int = 0, options: Mapping[str, Any]) -> ProblemSet:
-    """Generate up to `size` distinct problems of the "train" or "test" split."""
+    """Up to `size` distinct problems, of the "train" or "test" split."""
     task = _task(name)
     rows = partial(task.rows, split) if task.splits_itself else task.rows
     problems: dict[str, Problem] = {}
@@ -122,12 +121,11 @@ def make_task(name: str, *, split: str, size: int, seed: int = 0, options: Mappi
 
 
 def environment_of(name: str) -> str | None:
-    """Return the name of the task's default environment, if it has one."""
     return _task(name).environment
 
 
 def defaults_of(name: str, model: object) -> Mapping[str, Any]:
-    """Return the task's default settings. A world's suit only its own model, with its size and its tokens."""
+    """A world's defaults suit only its own model, with its size and its tokens."""
     if world := world_named(name):
         return world.defaults if world_named(model) is world else {}
     return _task(name).defaults

@@ -1,4 +1,4 @@
-"""This module splits a question into sentences, and recognises those that only say how to answer."""
+"""Splitting a question into sentences, and recognising those that only say how to answer."""
 
 import re
 import unicodedata

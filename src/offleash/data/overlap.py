@@ -1,4 +1,4 @@
-"""This module detects duplicate problems despite their wording, so that none is both trained on and held out.
+"""Detecting duplicate problems despite their wording, so that none is both trained on and held out.
 
 Two problems are the same if
 - they have one id; or
@@ -28,17 +28,15 @@ _ROWS_SEARCHED_FOR_TEMPLATE = 1000
 
 
 class ProblemHashes(NamedTuple):
-    """These hashes identify one problem."""
-
     whole: tuple[int, ...]
-    """Each of these identifies the whole problem."""
+    """Each identifies the whole problem."""
     parts: tuple[int, ...]
-    """Each of these identifies a shorter question, which may be this one without an added instruction."""
+    """Each identifies a shorter question, which may be this one without an added instruction."""
 
 
 @dataclass
 class ProblemIndex:
-    """An index holds the hashes of a set of problems, and none of their text."""
+    """Holds the problems' hashes, and none of their text."""
 
     whole: set[int] = field(default_factory=set)
     parts: set[int] = field(default_factory=set)
@@ -62,7 +60,6 @@ class ProblemIndex:
 
 
 def id_hashes(problem_id: str) -> ProblemHashes:
-    """Return the hashes of a problem of which only the id is known."""
     return ProblemHashes((_hash("id", problem_id),), ())
 
 
@@ -74,7 +71,7 @@ class _Environment(Protocol):
 
 
 def hashes_of(problems: Sequence[Problem], environment: _Environment) -> list[ProblemHashes]:
-    """Return each problem's hashes. Pass one file's problems together, so that their shared template is found."""
+    """Pass one file's problems together, so that their shared template is found."""
     template = _template_sentences(problems)
     hashes, questions = [], []
     variants: dict[int, set[str]] = {}

@@ -1,4 +1,4 @@
-"""This module turns a table's rows into problems, and counts and drops those that repeat or cannot be used."""
+"""Turning a table's rows into problems, and counting and dropping those that repeat or cannot be used."""
 
 import json
 from collections.abc import Callable, Mapping, Sequence
@@ -35,11 +35,7 @@ _NO_CALL = "None of the tools suits this request."
 
 
 def problem_id(prompt: Prompt, gold: Any = None, tools: Sequence[Schema] = ()) -> str:
-    """Return the problem's id.
-
-    A prompt has the same id as text or as one user message, and a Countdown puzzle has the same id for any
-    order of its numbers.
-    """
+    """A prompt has one id as text or as one user message, and a Countdown puzzle for any order of its numbers."""
     if puzzle := read_puzzle(gold):
         return digest(sorted(puzzle.numbers), puzzle.target)
     messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt

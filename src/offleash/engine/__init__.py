@@ -1,1 +1,1 @@
-"""The engine samples completions from a model and takes gradient steps on it."""
+"""Sampling completions from a model, and taking gradient steps on it."""

@@ -1,4 +1,4 @@
-"""This module records which base weights an adapter was trained on.
+"""Recording which base weights an adapter was trained on.
 
 On any other weights the adapter would load without an error, and give a model that was never trained.
 """

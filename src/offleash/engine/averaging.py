@@ -6,7 +6,7 @@ from offleash.engine.learner import Learner
 
 
 class MovingAverage(Learner):
-    """This learner scores tokens with float32 averages of another's trained weights, and is never trained itself."""
+    """Scores tokens with float32 averages of another learner's trained weights, and is never trained itself."""
 
     def __init__(self, followed: Learner, rate: float) -> None:
         super().__init__(
@@ -20,7 +20,6 @@ class MovingAverage(Learner):
         return followed.workers.first(followed, MovingAverage, [(rate,)] * followed.workers.count)
 
     def update(self) -> None:
-        """Move the average by its rate towards the present weights."""
         self.workers.all(self, MovingAverage._update)
 
     @torch.no_grad()

@@ -9,7 +9,7 @@ from offleash.settings import PromptSettings
 
 
 class ChatPrompter(Prompter):
-    """This prompter has no tokenizer. Where a reply is tried on the user's functions, its characters are its ids."""
+    """Has no tokenizer. Where a reply is tried on the user's functions, its characters are its ids."""
 
     def __init__(self, settings: PromptSettings, default_instruction: str | None) -> None:
         self._settings, self._date, self.stop_ids = settings, None, ()

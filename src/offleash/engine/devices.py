@@ -1,4 +1,4 @@
-"""This module chooses the device that a process computes on and its default precision, and watches its memory."""
+"""Choosing a process's device and default precision, and watching its memory."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

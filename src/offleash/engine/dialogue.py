@@ -1,4 +1,4 @@
-"""This module encodes what goes between a model's turns in a multi-turn episode.
+"""Encoding what goes between a model's turns in a multi-turn episode.
 
 Only that text is encoded, so the token ids that were sampled are never tokenized again.
 """
@@ -25,7 +25,7 @@ _MOST_CHARACTERS_IN_A_TOKEN = 64
 
 
 class Dialogue:
-    """A dialogue formats tool results and other observations with the model's chat template."""
+    """Formats tool results and other observations with the model's chat template."""
 
     def __init__(
         self,

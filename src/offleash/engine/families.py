@@ -1,4 +1,4 @@
-"""This module knows how model families differ: in their class, their experts and how their weights are stored."""
+"""How model families differ: in their class, their experts and how their weights are stored."""
 
 import copy
 from typing import Any
@@ -18,7 +18,6 @@ _DEQUANTISED = {"fp8": FineGrainedFP8Config, "mxfp4": Mxfp4Config}
 
 
 def is_multimodal(config: Any) -> bool:
-    """Return whether the model is a language model with a vision or audio tower beside it."""
     return (
         type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
         and hasattr(config, "text_config")
@@ -84,7 +83,6 @@ def stored_dtype(config: Any) -> torch.dtype | None:
 
 
 def quantisation(config: Any) -> str | None:
-    """Return the name of the method by which the model's weights are quantised, if they are."""
     for holder in (config, config.get_text_config()):
         if found := getattr(holder, "quantization_config", None):
             method = dict(found).get("quant_method", "bitsandbytes")

@@ -43,33 +43,27 @@ def continuation_of(term: Term) -> Continuation:
 
 @dataclass
 class Update:
-    """An update holds the loss, gradient norm and per-token metrics of one optimiser step."""
-
     loss: float = 0.0
     grad_norm: float = 0.0
     applied: bool = False
-    """This is False if no term had a weight, or if the gradient was zero or not finite."""
+    """False if no term had a weight, or if the gradient was zero or not finite."""
     readings: defaultdict[str, list[Tensor]] = field(default_factory=lambda: defaultdict(list))
     sketch: Sketches | None = None
-    """This is a sketch of the gradient before clipping, if the learner sketches its steps."""
+    """Of the gradient before clipping, if the learner sketches its steps."""
 
 
 @dataclass(frozen=True)
 class Sketched:
-    """This holds the sketch of a gradient, with the loss that it came from."""
-
     sketch: Sketches
     loss: float
     norm: float
-    """This is the norm of the gradient itself, and not of its sketch."""
+    """Of the gradient itself, not of its sketch."""
     parameters: int
     for_adam: Sketches | None = None
-    """This is a sketch of the gradient divided by Adam's √v̂, if that was asked for."""
+    """A sketch of the gradient divided by Adam's √v̂, if that was asked for."""
 
 
 class Learner:
-    """A learner owns a policy and its optimiser."""
-
     def __init__(
         self,
         weights: Policy | Placement,
@@ -90,7 +84,7 @@ class Learner:
         self.workers = self.placement.workers
         self.optimiser = make_optimiser(optim, self.trained.values(), beta2, weight_decay)
         self.version = 0
-        """The version rises whenever the weights change."""
+        """Rises whenever the weights change."""
         self.temperature, self.batch_tokens = temperature, batch_tokens
         self._max_grad_norm, self._importance_cap = max_grad_norm, importance_cap
         self._sketches_steps = sketches_steps

@@ -1,4 +1,4 @@
-"""This module estimates a run's device memory from the model's configuration."""
+"""Estimating a run's device memory from the model's configuration."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -14,20 +14,18 @@ _KEPT_BY_LINEAR_ATTENTION = 40
 
 @dataclass(frozen=True)
 class Shape:
-    """A shape holds the sizes of a model that decide how much memory it needs."""
-
     parameters: int
     text_parameters: int
-    """This leaves out any vision or audio tower, which is not trained."""
+    """Without any vision or audio tower, which is not trained."""
     outside_layers: int
-    """This counts the parameters of the embedding and the output layer."""
+    """The parameters of the embedding and the output layer."""
     linear_sides: int
-    """This sums the input and output widths of the layers that LoRA adapts: its parameters per unit of rank."""
+    """The summed input and output widths of the layers that LoRA adapts: its parameters per unit of rank."""
     kept_by_layers: tuple[int, ...]
-    """These count the activations that each layer saves per token for the backward pass."""
+    """The activations that each layer saves per token for the backward pass."""
     width: int
     cached_by_a_token: int
-    """This counts the values that one token adds to the KV cache."""
+    """The values that one token adds to the KV cache."""
     shares_prompts: bool
     """The update computes a group's prompt once, and packs rollouts into micro-batches."""
 
@@ -53,7 +51,7 @@ class Shape:
 
 
 class _Layer:
-    """This counts the values that a token has in one decoder layer."""
+    """Counts of the values that a token has in one decoder layer."""
 
     def __init__(self, config: Any, kind: str, has_head_norms: bool) -> None:
         width, heads = config.hidden_size, getattr(config, "num_attention_heads", 1)
@@ -75,17 +73,17 @@ class _Layer:
 
 @dataclass(frozen=True)
 class Memory:
-    """This is an estimate of one rank's memory, in GB."""
+    """An estimate for one rank, in GB."""
 
     weights: float
     optimiser: float
-    """This covers AdamW's state and, in bfloat16, the float32 master weights."""
+    """AdamW's state and, in bfloat16, the float32 master weights."""
     reference: float
-    """This covers the KL penalty's reference policy, and any teacher, judge or discriminator."""
+    """The KL penalty's reference policy, and any teacher, judge or discriminator."""
     update: float
-    """This covers gradients and activations, which are freed before sampling."""
+    """Gradients and activations, which are freed before sampling."""
     sampling: float
-    """This covers the KV cache and any copy of the weights for the sampler, which are freed before the update."""
+    """The KV cache and any copy of the weights for the sampler, which are freed before the update."""
     peak: float
 
     @property
@@ -95,8 +93,6 @@ class Memory:
 
 @dataclass(frozen=True)
 class Training:
-    """This holds the training settings that affect memory."""
-
     lora_rank: int = 0
     shards: int = 1
     has_reference: bool = False
@@ -105,12 +101,11 @@ class Training:
     has_moments: bool = True
     """The optimiser keeps two numbers for each weight, as AdamW does."""
     tokens: int = 0
-    """This is the number of tokens in the largest micro-batch."""
+    """In the largest micro-batch."""
     checkpoints_activations: bool = False
     teacher_config: Any = None
-    """This is the configuration of a separate teacher, if there is one."""
     other_bytes: float = 0
-    """This is the memory of any other model on the device, such as a judge or a discriminator."""
+    """Any other model on the device, such as a judge or a discriminator."""
 
 
 def estimate(

@@ -1,4 +1,4 @@
-"""This module finds a model, which is quick and reads no weights, and loads it."""
+"""Finding a model, which is quick and reads no weights, and loading it."""
 
 import copy
 import hashlib
@@ -30,24 +30,24 @@ _PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_
 
 @dataclass(frozen=True)
 class ModelSource:
-    """A model source holds all that is known about a model before its weights are loaded."""
+    """All that is known about a model before its weights are loaded."""
 
     name: str
     config: Any
     tokenizer: Any
     end_ids: tuple[int, ...]
-    """These are all the end-of-text ids that the model's files name."""
+    """Every end-of-text id that the model's files name."""
     revision: str | None = None
-    """This is the commit, if the model comes from the hub."""
+    """The commit, if the model comes from the hub."""
     adapter: Any = None
-    """This is the `peft` configuration, if the model is an adapter."""
+    """The `peft` configuration, if the model is an adapter."""
     loaded: Any = None
     fetch: Callable[[], Path] | None = None
-    """This creates the model's folder and returns it, if the model has to be built first."""
+    """Creates the model's folder, if the model has to be built first."""
     base_weights: str | None = None
-    """For an adapter, this is the fingerprint of the weights that it was trained on, if that is known."""
+    """The fingerprint of the weights that an adapter was trained on, if known."""
     processor_files: tuple[str, ...] = ()
-    """These files tell a multimodal model how to read images. vLLM cannot serve the model without them."""
+    """How a multimodal model reads images. vLLM cannot serve the model without them."""
 
     @cached_property
     def context(self) -> int | None:
@@ -283,7 +283,6 @@ def _without_run_folder(name: str) -> str:
 
 
 def _end_ids(*holders: Any) -> tuple[int, ...]:
-    """Return the distinct `eos_token_id`s of the configs and tokenizers, in order."""
     found = []
     for holder in holders:
         ids = getattr(holder, "eos_token_id", None)

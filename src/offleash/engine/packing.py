@@ -1,8 +1,8 @@
-"""This module packs continuations into one row of tokens, with no padding and each shared prefix only once.
+"""Packing continuations into one row of tokens, with no padding and each shared prefix only once.
 
-Shared prefixes include a group's prompt, a system prompt and the first tokens of completions. A prompt's last
-token is packed with its continuations, so each of their positions predicts a token and no position of the
-prompt needs logits.
+Shared prefixes include a group's prompt, a system prompt and the first tokens of completions. A prompt's last token
+is packed with its continuations, so each of their positions predicts a token and no position of the prompt needs
+logits.
 """
 
 from collections import defaultdict
@@ -24,15 +24,13 @@ _Item = TypeVar("_Item")
 
 @dataclass(frozen=True)
 class Continuation:
-    """A continuation is a sequence of tokens to score after a prompt."""
-
     prompt: tuple[int, ...]
     ids: tuple[int, ...]
     scored: tuple[bool, ...]
-    """These flags say which of the ids need a log-probability."""
+    """Which of the ids need a log-probability."""
     watches: tuple[Watch, ...] = ()
     candidates: tuple[tuple[int, ...], ...] = ()
-    """These other tokens need a log-probability too. There are equally many for each scored token."""
+    """Other tokens that need a log-probability too, equally many for each scored token."""
 
     @property
     def outputs(self) -> int:
@@ -41,23 +39,22 @@ class Continuation:
 
     @classmethod
     def whole(cls, prompt: tuple[int, ...], ids: tuple[int, ...]) -> "Continuation":
-        """Return a continuation in which every token is scored."""
         return cls(prompt, ids, (True,) * len(ids))
 
 
 @dataclass(frozen=True)
 class Packed:
-    """A packed batch is one micro-batch of continuations, ready for a forward pass."""
+    """One micro-batch of continuations, ready for a forward pass."""
 
     continuations: Sequence[Continuation]
     ids: Tensor
     positions: Tensor
     layout: Layout
     predicting: Tensor
-    """For each target, this is the index in the row that predicts it. Equal predictions appear only once."""
+    """For each target, the index in the row that predicts it. Equal predictions appear only once."""
     targets: Tensor
     scored: Tensor
-    """For each scored token of each continuation, this is its index in `targets`."""
+    """For each scored token of each continuation, its index in `targets`."""
 
 
 def micro_batches(continuations: Iterable[Continuation], budget: int) -> Iterator[list[list[Continuation]]]:
@@ -146,7 +143,7 @@ def pack(
 
 
 class Tree:
-    """A prefix tree stores sequences in one row of tokens, with each shared prefix only once."""
+    """Sequences in one row of tokens, with each shared prefix only once."""
 
     def __init__(self) -> None:
         self.ids: list[int] = []

@@ -1,4 +1,4 @@
-"""This module runs one rank's forward passes over its share of the tokens."""
+"""One rank's forward passes over its share of the tokens."""
 
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from contextlib import ExitStack
@@ -49,7 +49,6 @@ def scoring_passes(
 def top_token_passes(
     placement: Placement, continuations: Sequence[Continuation], count: int, temperature: float, budget: int
 ) -> list[TopTokens]:
-    """Return the likeliest tokens at the place of each continuation's scored tokens."""
     policy = placement.policy
     batches = batch_by_tokens(continuations, lambda each: len(each.ids), _token_budget(placement, budget))
     if placement.split:
@@ -67,7 +66,6 @@ def top_token_passes(
 def state_passes(
     placement: Placement, sequences: Sequence[tuple[int, ...]], layers: Sequence[int], budget: int
 ) -> Tensor:
-    """Return each sequence's mean hidden states, as [sequences, layers, width]."""
     policy = placement.policy
     batches = batch_by_tokens(sequences, len, _token_budget(placement, budget))
     if placement.split:
@@ -83,7 +81,6 @@ def _forwards(policy: Policy) -> Forwards:
 
 
 def training_forwards(model: nn.Module, fusable: Sequence[nn.Module]) -> Forwards:
-    """Return the forward passes with which the learner runs a model, given its Llama-style layers."""
     forwards = dict(lean_forwards(model))
     for layer in fusable:
         attention = layer.get_submodule("self_attn")

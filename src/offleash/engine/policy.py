@@ -17,7 +17,7 @@ _ROWS_OF_LOGITS = 128
 
 
 class Policy(nn.Module):
-    """The plain policy runs the model's own forward pass, one sequence at a time, so it suits any architecture."""
+    """Runs the model's own forward pass, one sequence at a time, and so suits any architecture."""
 
     def __init__(self, model: Any) -> None:
         super().__init__()
@@ -88,7 +88,7 @@ class Policy(nn.Module):
 
 
 class ChunkedPolicy(Policy):
-    """The chunked policy runs the model's own body, and its output layer in slices, so all logits never exist."""
+    """Runs the model's own body, and its output layer in slices, so that all logits never exist at once."""
 
     def __init__(self, model: Any) -> None:
         super().__init__(model)
@@ -170,12 +170,12 @@ class ChunkedPolicy(Policy):
 
 
 class FastPolicy(ChunkedPolicy):
-    """The fast policy also packs a batch into one row, with our own attention and each shared prefix only once."""
+    """Also packs a batch into one row, with our own attention and each shared prefix only once."""
 
     def __init__(self, model: Any, fuses: bool = False) -> None:
         super().__init__(model)
         self.fuses = fuses
-        """This says whether the self-check found that the fused layers match the model's own."""
+        """Whether the self-check found that the fused layers match the model's own."""
 
     @property
     def mixes_precision(self) -> bool:
@@ -240,5 +240,4 @@ def _watched(watches: Sequence[Watch], device: torch.device) -> tuple[Tensor, Te
 
 
 def _masked_logsumexp(logits: Tensor, wanted: Tensor) -> Tensor:
-    """Return the log-sum-exp of each row over its wanted tokens."""
     return logits.masked_fill(~wanted, -torch.inf).logsumexp(1)

@@ -1,4 +1,4 @@
-"""This module turns a problem into the token ids of its prompt, and a completion's ids back into text."""
+"""Turning a problem into the token ids of its prompt, and a completion's ids back into text."""
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
@@ -37,8 +37,6 @@ _ANY_TOOL: Schema = {
 
 @dataclass(frozen=True)
 class Rendered:
-    """A rendered prompt is the text that the model sees, with its token ids."""
-
     text: str
     ids: tuple[int, ...]
     starts_turn: bool = False
@@ -52,7 +50,7 @@ class Rendered:
 
 
 class Prompter:
-    """A prompter applies a model's chat template and tokenizer under the run's prompt settings."""
+    """Applies a model's chat template and tokenizer under the run's prompt settings."""
 
     def __init__(
         self,
@@ -82,7 +80,6 @@ class Prompter:
         self.dialogue = self._dialogue_with(tools)
 
     def has_vocabulary(self, words: Sequence[str]) -> bool:
-        """Return whether the tokenizer's vocabulary is exactly these words."""
         return len(self._tokenizer) == len(words) and set(self._tokenizer.get_vocab()) == set(words)
 
     @property

@@ -139,7 +139,7 @@ def _layer_agrees(layer: Any, dtype: torch.dtype) -> bool:
 
 
 class _InFloat32(TorchFunctionMode):
-    """This mode casts each tensor to float32 as it is used, since bfloat16's rounding would hide a difference."""
+    """Casts each tensor to float32 as it is used, since bfloat16's rounding would hide a difference."""
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         def widen(tensor: Tensor) -> Tensor:
@@ -150,7 +150,7 @@ class _InFloat32(TorchFunctionMode):
 
 
 class _WindowRecorder:
-    """This layout records the index and sliding window of each layer that calls it."""
+    """A layout that records the index and sliding window of each layer that calls it."""
 
     def __init__(self, layout: Layout) -> None:
         self._layout = layout

@@ -11,7 +11,7 @@ from offleash.engine.kernels.attention import KeysAndValues, Layer, PackedLayout
 
 
 class SharedPrefix:
-    """A shared prefix is the layout of the prompt's forward pass, and records that pass's keys and values."""
+    """The layout of the prompt's forward pass, which records that pass's keys and values."""
 
     def __init__(self, tokens: int, device: torch.device) -> None:
         self._own = PackedLayout([Segment(range(0), range(tokens))], device)

@@ -1,4 +1,4 @@
-"""This module finds the token sequences that spell a marker, and the span of each token in decoded text."""
+"""Finding the token sequences that spell a marker, and the span of each token in decoded text."""
 
 from collections.abc import Iterable, Sequence
 from itertools import accumulate, pairwise

@@ -1,4 +1,4 @@
-"""This module temporarily replaces the forward passes of a model's modules."""
+"""Temporarily replacing the forward passes of a model's modules."""
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager

@@ -1,4 +1,4 @@
-"""Terms are the optimiser's only input. This module defines them, and the losses that several methods share.
+"""Terms, which are the optimiser's only input, and the losses that several methods share.
 
 An optimiser step minimises the sum of its terms' losses over the sum of their sizes. Losses use only the methods of
 their tensors, so that a recipe can be imported without torch.
@@ -21,14 +21,14 @@ _LARGEST_LOG_RATIO = 20.0
 
 
 class Watch(NamedTuple):
-    """A loss asks with this for the total probability of some tokens, at one position of a rollout."""
+    """A loss's request for the total probability of some tokens, at one position of a rollout."""
 
     place: int
     tokens: tuple[int, ...]
 
 
 class TopTokens(NamedTuple):
-    """These are a model's likeliest tokens at each place of a rollout. Both tensors are [places, tokens]."""
+    """A model's likeliest tokens at each place of a rollout. Both tensors are [places, tokens]."""
 
     ids: Tensor
     logprobs: Tensor
@@ -36,16 +36,28 @@ class TopTokens(NamedTuple):
 
 @dataclass(frozen=True)
 class Scores:
-    """These are the log-probabilities of the tokens that the policy generated in one rollout."""
+    """What a `Loss` is given: the log-probabilities of the tokens that the policy generated in one rollout.
+
+    `current` has one for each such token, and carries the gradient. `old` and `reference` are constants of the same
+    shape, and `log_ratio` is ln(π/π_old).
+
+    Example:
+        @dataclass(frozen=True)
+        class Unclipped(Loss):
+            needs_old = True
+
+            def __call__(self, scores: Scores, weights):
+                return -weights * scores.log_ratio.exp(), {}
+    """
 
     current: Tensor
     old: Tensor
-    """These come from the weights as they were before this batch of rollouts was trained on."""
+    """Under the weights as they were before this batch of rollouts was trained on."""
     reference: Tensor | None = None
     watched: Tensor | None = None
-    """This holds the logarithm of the total probability of each `Watch` that the loss asked for."""
+    """The logarithm of the total probability of each `Watch` that the loss asked for."""
     candidates: Tensor | None = None
-    """This holds the log-probabilities of the loss's candidates, as [tokens, candidates]."""
+    """The log-probabilities of the loss's candidates, as [tokens, candidates]."""
 
     @classmethod
     def of(
@@ -67,11 +79,25 @@ class Scores:
 
 
 Readings = dict[str, "Tensor"]
-"""Readings hold a value for each token, under the name of the metric that averages them."""
+"""A value for each token, under the name of the metric that averages them."""
 
 
 class Loss(ABC):
-    """A loss is a frozen dataclass. The rollout log stores its class name and its fields."""
+    """The loss of each token. Subclass it as a frozen dataclass, and override `__call__`.
+
+    Set `needs_old` if it reads `scores.old` or `scores.log_ratio`. For `scores.reference`, set `needs_reference`
+    here and on the stage. The rollout log stores the class name and the fields, but `trace` replays only built-in
+    losses.
+
+    Example:
+        @dataclass(frozen=True)
+        class Focal(Loss):
+            gamma: float
+
+            def __call__(self, scores, weights):
+                doubt = 1 - scores.current.detach().exp()
+                return -weights * doubt**self.gamma * scores.current, {"doubt": doubt}
+    """
 
     needs_old: ClassVar[bool] = False
     needs_reference: ClassVar[bool] = False
@@ -95,14 +121,22 @@ class Loss(ABC):
 
 @dataclass(frozen=True)
 class Term:
-    """A term asks for one loss on one rollout."""
+    """One loss on one rollout. An objective returns a list of terms, and a rollout may have several or none.
+
+    An optimiser step minimises the sum of its terms' losses over the sum of their sizes, so `size` chooses the
+    mean.
+
+    Example:
+        over_tokens = Term(rollout, LogLikelihood(), weight=advantage, size=rollout.length)
+        over_rollouts = Term(rollout, LogLikelihood(), weight=advantage / rollout.length, size=1)
+    """
 
     rollout: Rollout
     loss: Loss
     weight: float | tuple[float, ...]
-    """This is one weight for all of the rollout's own tokens, or one for each."""
+    """One for all of the rollout's own tokens, or one for each."""
     size: float
-    """The term adds this to the step's denominator, even where its weight is 0."""
+    """Added to the step's denominator, even where the weight is 0."""
     context: tuple[int, ...] | None = None
     """The rollout is scored after this prompt, in place of the one that it was sampled from."""
 
@@ -130,7 +164,13 @@ class Term:
 
 @dataclass(frozen=True)
 class LogLikelihood(Loss):
-    """The loss of a token is −w·ln π."""
+    """−w·ln π for each token: fine-tuning at a weight of 1, and REINFORCE with an advantage as the weight.
+
+    Example:
+        def objective(groups):
+            right = [rollout for group in groups for rollout in group if rollout.correct]
+            return [Term(rollout, LogLikelihood(), weight=1, size=rollout.length) for rollout in right]
+    """
 
     def __call__(self, scores: Scores, weights: Tensor) -> tuple[Tensor, Readings]:
         return -weights * scores.current, {}
@@ -138,7 +178,18 @@ class LogLikelihood(Loss):
 
 @dataclass(frozen=True)
 class Clipped(Loss):
-    """The loss of a token is PPO's: −min(r·w, clip(r, 1 − low, 1 + high)·w), with r = π/π_old."""
+    """PPO's loss for each token: −min(r·w, clip(r, 1 − low, 1 + high)·w), with r = π/π_old.
+
+    The clip acts only where a batch gets several optimiser steps, as with `--minibatches` or `--passes`. Override
+    `ratio` for another r.
+
+    Example:
+        def objective(groups):
+            return [
+                Term(rollout, Clipped(low=0.2, high=0.28), weight=advantage, size=rollout.length)
+                for rollout, advantage in advantages(groups, by_std=True)
+            ]
+    """
 
     low: float
     high: float

@@ -1,4 +1,4 @@
-"""A model can write one text with several sequences of tokens. This module lists them all."""
+"""Listing all the sequences of tokens with which a model can write one text."""
 
 from collections import defaultdict
 from collections.abc import Collection, Iterator
@@ -6,7 +6,7 @@ from typing import Any
 
 
 class Tokenizations:
-    """This finds every sequence of ids that a tokenizer decodes to a short ASCII text."""
+    """Finds every sequence of ids that a tokenizer decodes to a short ASCII text."""
 
     def __init__(self, tokenizer: Any, excluded: Collection[int]) -> None:
         self._tokenizer = tokenizer

@@ -1,4 +1,4 @@
-"""This module decides which of a model's weights are trained, and how their activations are kept."""
+"""Which of a model's weights are trained, and how their activations are kept."""
 
 import warnings
 from collections.abc import Iterable, Sequence

@@ -1,4 +1,4 @@
-"""This module writes a given reply, such as a demonstration, as the model's chat template writes a turn."""
+"""Writing a given reply, such as a demonstration, as the model's chat template writes a turn."""
 
 from collections.abc import Callable, Sequence
 

@@ -1,4 +1,4 @@
-"""This module saves and loads a learner's weights as safetensors by parameter name, with no pickles."""
+"""Saving and loading a learner's weights as safetensors by parameter name, with no pickles."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -47,7 +47,6 @@ def count_weights(folder: Path) -> int:
 
 
 def largest_gap(learner: Learner, folder: Path) -> float:
-    """Return the largest absolute difference between the learner's weights and the checkpoint's."""
     own = _gathered(learner, _weights, torch.float32)
     return max((own[name] - tensor).abs().max().item() for name, tensor in read_tensors(folder / WEIGHTS))
 

@@ -1,1 +1,1 @@
-"""An environment responds to the model between its turns. The simplest has one turn and no response."""
+"""Environments, which respond to the model between its turns. The simplest has one turn and no response."""

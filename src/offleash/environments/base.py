@@ -1,4 +1,4 @@
-"""This module defines environments and their episodes. They work with text, and never see tokens."""
+"""The base of environments and their episodes. They work with text, and never see tokens."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,50 +12,50 @@ from offleash.sandbox.bubblewrap import Sandbox
 
 
 class Episode:
-    """An episode is one attempt at a problem. By default the first reply ends it, and the verifier grades that."""
+    """One attempt at a problem. By default the first reply ends it, and the verifier grades that."""
 
     opening: str | None = None
-    """This is the first observation, if there is one in addition to the problem's prompt."""
+    """A first observation, in addition to the problem's prompt."""
 
     def step(self, reply: str) -> list[Message]:
         """Return the observations after a full reply, given without reasoning. An empty list ends the episode."""
         return []
 
     def verdict(self) -> Verdict | None:
-        """Return the episode's own verdict, if it has one. This is called once, however the episode ended."""
+        """Called once, however the episode ended. None if the episode has no verdict of its own."""
         return None
 
     def close(self) -> None:
-        """Release the episode's resources. This may be called twice, or from another thread during a step."""
+        """May be called twice, or from another thread during a step."""
 
 
 class Environment:
-    """An environment prepares problems and opens episodes for them. This base class has a single turn."""
+    """Prepares problems and opens episodes for them. The base class has a single turn."""
 
     name: str | None = None
     max_turns = 1
     max_observation_tokens = 512
     tools: Sequence[Schema] = ()
     workers = 1
-    """This many episodes may take a step at once. With 1, steps run on the main thread."""
+    """How many episodes may take a step at once. With 1, steps run on the main thread."""
     at_once = 65_536
-    """This many episodes may be open at once."""
+    """How many episodes may be open at once."""
     opens = False
-    """This is true if an episode may start with an observation, `Episode.opening`."""
+    """Whether an episode may start with an observation, `Episode.opening`."""
     judges = False
-    """This is true if episodes give their own verdicts."""
+    """Whether episodes give their own verdicts."""
     uses_seed = False
-    """This is true if episodes draw their initial state from the seed, so many rows may be identical."""
+    """Whether episodes draw their initial state from the seed, so that many rows may be identical."""
     rules_version = 1
-    """This goes up with every change to a built-in environment that can change a verdict."""
+    """Goes up with every change to a built-in environment that can change a verdict."""
     default_context: str | None = None
-    """This names the teacher's context, unless the user chooses another."""
+    """The name of the teacher's context."""
     default_features = "text"
-    """This names the features that a discriminator sees, unless the user chooses others."""
+    """The name of the features that a discriminator sees."""
     other_prompts: Sequence[str] = ()
-    """The environment can make a prompt from these columns, if a file has no prompt column."""
+    """Columns from which the environment can make a prompt, if a file has no prompt column."""
     own_columns: Sequence[str] = ()
-    """The environment uses these columns itself, so they are left out of the prompt."""
+    """Columns that the environment uses itself, and that are left out of the prompt."""
 
     @property
     def description(self) -> str:
@@ -67,7 +67,6 @@ class Environment:
         return rules_fingerprint(str(self.name), self.rules_version)
 
     def pose(self, problems: ProblemSet) -> ProblemSet:
-        """Return the problems as this environment presents them to the model."""
         return problems
 
     def initial_state(self, problem: Problem) -> str:
@@ -75,7 +74,7 @@ class Environment:
         return ""
 
     def open(self, problem: Problem, seed: int) -> Episode:
-        """Start an episode. All episodes of a group get the same seed."""
+        """All episodes of a group get the same seed."""
         return _ONE_TURN
 
     def verifier_source(self, problem: Problem) -> str | None:
@@ -87,7 +86,7 @@ _ONE_TURN = Episode()
 
 
 class Sandboxed(Environment):
-    """The episodes of such an environment run the model's code in the sandbox, and grade it."""
+    """Its episodes run the model's code in the sandbox, and grade it."""
 
     judges = True
     own_columns: Sequence[str] = ("image",)  # Here this column names a container image, not a picture.
@@ -99,13 +98,11 @@ class Sandboxed(Environment):
 
 @dataclass(frozen=True, kw_only=True)
 class PosedProblems(ProblemSet):
-    """This problem set has been prepared by an environment, and keeps a reference to it."""
-
     environment: Environment
 
 
 class EpisodeVerifier(Verifier):
-    """This verifier returns the verdict that each episode has already reached."""
+    """Passes on the verdict that each episode has already reached."""
 
     def __init__(self, environment: Environment) -> None:
         self.name, self._environment = str(environment.name), environment

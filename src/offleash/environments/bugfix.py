@@ -21,7 +21,7 @@ BUGGY_NAMES = ("buggy_solution", "buggy_code", "buggy")
 
 
 class BugFix(Code):
-    """This environment also measures the size of the edit, since tests cannot tell a patch from a rewrite."""
+    """Also measures the size of the edit, since tests cannot tell a patch from a rewrite."""
 
     name, max_turns, default_features, other_prompts = "bugfix", 1, "edit", BUGGY_NAMES
 
@@ -54,7 +54,6 @@ class _Patches(Attempts):
 
 
 def buggy_code(columns: Mapping[str, Any]) -> str | None:
-    """Return the row's buggy code as a whole program, or None if it has none."""
     code = as_text(cell(columns, Columns("", [columns]).find([[name] for name in BUGGY_NAMES])))
     return code and whole_program(getattr(suite_of(columns), "stub", ""), code)
 

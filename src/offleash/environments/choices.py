@@ -1,4 +1,4 @@
-"""This module builds the environment that the settings ask for."""
+"""Building the environment that the settings ask for."""
 
 from collections.abc import Callable
 

@@ -16,8 +16,6 @@ _INSTRUCTION = "Reply with the code in one ```python block."
 
 
 class Code(Sandboxed):
-    """This environment poses coding problems, and runs each reply against their tests in the sandbox."""
-
     name, default_context, max_turns = "code", "sibling", 2
     rules_version = CodeVerifier.rules_version
 
@@ -33,8 +31,6 @@ class Code(Sandboxed):
 
 
 class Attempts(Episode):
-    """This episode tests each reply, and gives feedback on a failure while turns remain."""
-
     def __init__(self, problem: Problem, sandbox: Sandbox, allowed: int) -> None:
         self._problem, self._sandbox, self._left = problem, sandbox, allowed
         self._verdict = Verdict(False)

@@ -27,7 +27,7 @@ _SHOW_EXPRESSION = ("python3", "-c", "from solution import expr; print(); print(
 
 
 class CountdownCode(Sandboxed):
-    """This environment rewards a reply for holding both files as JSON, and more for passing its own test."""
+    """Rewards a reply for holding both files as JSON, and more for passing its own test."""
 
     name, default_features, other_prompts = "countdown-code", "files", ("target",)
 

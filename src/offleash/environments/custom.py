@@ -21,7 +21,7 @@ _BOOKKEEPING = re.compile(r"(?:.*[_ -])?(?:id|uid|uuid|idx|index|split)", re.IGN
 
 
 class Custom(Environment):
-    """This environment wraps a user's class, and makes one instance of it for each episode."""
+    """Makes one instance of the user's class for each episode."""
 
     max_turns, at_once = 8, 1024
 

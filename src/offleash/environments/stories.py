@@ -11,7 +11,7 @@ from offleash.records.problem import Problem, ProblemSet
 
 
 class Stories(Environment):
-    """This environment uses each row's human story as both the gold and the demonstration."""
+    """Each row's human story is both the gold and the demonstration."""
 
     name, default_features, other_prompts = "stories", "summary", ("title",)
     own_columns = ("story", "text")

@@ -24,7 +24,7 @@ _INSTRUCTION = (
 
 
 class Terminal(Sandboxed):
-    """This environment gives each episode a shell. The check enters the sandbox only after the last command."""
+    """Each episode has a shell. The check enters the sandbox only after the last command."""
 
     name, default_context, max_turns = "terminal", "verifier", 8
     at_once = 128  # Each open episode holds a process, and keeps its folder in memory.

@@ -1,4 +1,4 @@
-"""This module has the built-in tools, and turns a Python function into a tool by its signature and docstring."""
+"""The built-in tools, and making a tool of a Python function by its signature and docstring."""
 
 import ast
 import inspect
@@ -42,7 +42,7 @@ for part, mode in ((tree, "exec"), (ast.Interactive(last), "single")):
 
 class Result(NamedTuple):
     text: str
-    """The model reads this."""
+    """What the model reads."""
     returned: Any
     """TRL gives this to reward functions: a list as it is, and anything else through `str`."""
 
@@ -52,7 +52,7 @@ class Result(NamedTuple):
 
 
 class Tool:
-    """A tool wraps a function with the JSON schema that the model sees, and validates each call's arguments."""
+    """A function with the JSON schema that the model sees. Each call's arguments are validated."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
         self.name = name_of(function)
@@ -76,7 +76,7 @@ class Tool:
         }
 
     def __call__(self, arguments: Mapping[str, Any]) -> Result:
-        """Call the function. Errors are returned too, for the model to correct."""
+        """Errors are returned too, for the model to correct."""
         try:
             with running(f"The tool {self.name}"):
                 result = awaited(self._checked.validate_python(self._typed(arguments)))
@@ -129,7 +129,7 @@ def _value(node: ast.expr) -> Fraction:
 
 
 def python_runner(sandbox: Sandbox) -> Callable[[str], str]:
-    """Return the `python` tool, which runs each call in a new sandbox."""
+    """Each call of the tool runs in a new sandbox."""
     sandbox.check()
 
     def python(code: str) -> str:

@@ -18,8 +18,6 @@ _LONGEST_LOGGED_RESULT = 16_384
 
 
 class Tools(Environment):
-    """This environment runs the tool calls in each reply, and returns their results as tool messages."""
-
     name, default_context, max_turns, at_once = "tools", "attempts", 8, 4096
 
     def __init__(self, choices: Sequence[str | Callable[..., Any]], sandbox: Sandbox) -> None:

@@ -1,4 +1,4 @@
-"""This module writes Llama, Qwen2 and Qwen3 as GGUF, with their tensors under llama.cpp's names."""
+"""Writing Llama, Qwen2 and Qwen3 as GGUF, with their tensors under llama.cpp's names."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing

@@ -1,4 +1,4 @@
-"""This module writes a tokenizer into a GGUF file. llama.cpp supports only a fixed list of tokenizer kinds."""
+"""Writing a tokenizer into a GGUF file. llama.cpp supports only a fixed list of tokenizer kinds."""
 
 import json
 import re
@@ -23,8 +23,6 @@ _NEVER_MERGED = -1e9
 
 
 class Vocabulary:
-    """A vocabulary translates a Hugging Face tokenizer into GGUF metadata."""
-
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer = tokenizer
         backend = getattr(tokenizer, "backend_tokenizer", None)

@@ -1,4 +1,4 @@
-"""This module pushes an export to the Hugging Face Hub, into a private repository unless it is told otherwise."""
+"""Pushing an export to the Hugging Face Hub, by default into a private repository."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager

@@ -1,4 +1,4 @@
-"""This module grades the completions in a table's rows, whichever model or tool wrote them."""
+"""Grading the completions in a table's rows, whichever model or tool wrote them."""
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
@@ -106,7 +106,7 @@ class Graded(NamedTuple):
 
 
 class Grader:
-    """A grader verifies rows of completions batch by batch, and keeps count of what it could not grade."""
+    """Verifies rows of completions batch by batch, and keeps count of what it could not grade."""
 
     def __init__(
         self,
@@ -172,7 +172,6 @@ class Grader:
         return list(map(Graded, used, verdicts))
 
     def notes(self) -> list[str]:
-        """Return the warnings about all rows graded so far."""
         notes = []
         if self.without_gold:
             notes.append(
@@ -211,7 +210,7 @@ class Grader:
             verifier.close()
 
     def _verifier_of(self, row: Row, gold: Any) -> Verifier:
-        """Return the row's verifier. A row may name a built-in one, but can never name code to run."""
+        """A row may name a built-in verifier, but can never name code to run."""
         if self._chosen and (
             self._chosen.options or not isinstance(self._chosen, LabelVerifier | JsonVerifier)
         ):
@@ -257,7 +256,7 @@ class Grader:
         ]
 
     def _verify(self, verifier: Verifier, attempts: Sequence[Attempt]) -> list[Verdict]:
-        """Verify the attempts. If a user's function fails, retry one by one, so only the failures go ungraded."""
+        """If a user's function fails, retry one by one, so that only the failures go ungraded."""
         try:
             return verifier.verify(attempts) if attempts else []
         except (FunctionError, UnusableSchema) as error:

@@ -85,7 +85,6 @@ def _config(world: World) -> Any:
 
 
 def _pretrain(world: World, working: Working) -> Any:
-    """Train a new model with cross-entropy on the replies in the world's corpus."""
     plan = world.pretraining
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)

@@ -1,4 +1,4 @@
-"""This module opens the model or endpoint that judges or summarises."""
+"""Opening the model or endpoint that judges or summarises."""
 
 from contextlib import ExitStack, closing
 from typing import Any

@@ -1,4 +1,4 @@
-"""This module tells a chat endpoint from a server that takes token ids, and prepares an evaluation on one."""
+"""Telling a chat endpoint from a server that takes token ids, and preparing an evaluation on one."""
 
 import re
 from contextlib import ExitStack, closing

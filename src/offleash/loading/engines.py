@@ -1,4 +1,4 @@
-"""This module finds a model and puts it to work on every process, on the fast path if it can be."""
+"""Finding a model and putting it to work on every process, on the fast path if it can be."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -48,21 +48,18 @@ _OF_THE_ENGINE = {
 
 @dataclass(frozen=True)
 class Engine:
-    """An engine is a loaded model, ready to sample and to learn."""
-
     learner: Learner
     sampler: Sampler
-    """This samples with the learner's own weights."""
+    """Samples with the learner's own weights."""
     weights: str
-    """This is the fingerprint of the starting weights."""
+    """The fingerprint of the starting weights."""
     obstacle: str | None
-    """This says why the model takes the plain path, if it does."""
+    """Why the model takes the plain path, if it does."""
     sampler_note: str | None = None
-    """This says why the sampler is slower than it could be, if it is."""
+    """Why the sampler is slower than it could be, if it is."""
 
 
 def with_precision(settings: _Settings, source: ModelSource) -> _Settings:
-    """Return the settings with their precision decided, for this model on this machine."""
     on_fast_path = not (settings.uses_servers or getattr(settings, "sharded", False))
     default = default_precision(choose_device(settings.device), source.config, on_fast_path=on_fast_path)
     return settings.model_copy(update={"precision": settings.precision or default})

@@ -1,7 +1,7 @@
-"""This module finds the model that a user names: on the Hub, in a folder, in the lab, or at a run's checkpoint.
+"""Finding the model that a user names: on the Hub, in a folder, in the lab, or at a run's checkpoint.
 
-A checkpoint holds only the trained tensors. It is written out once as a whole model, in the run's `models/`, so that
-servers, adapters and `transformers` can use it too, even after the run has deleted the checkpoint.
+A checkpoint holds only the trained tensors. It is written out once as a whole model, in the run's `models/`, so
+that servers, adapters and `transformers` can use it too, even after the run has deleted the checkpoint.
 """
 
 import json

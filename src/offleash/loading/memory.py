@@ -1,4 +1,4 @@
-"""This module estimates the memory that a command's settings will take."""
+"""Estimating the memory that a command's settings will take."""
 
 import math
 from contextlib import suppress

@@ -1,4 +1,4 @@
-"""This module builds a sampler on servers that are already running, or on vLLM started for the command."""
+"""Building a sampler on servers that are already running, or on vLLM started for the command."""
 
 import os
 import shutil
@@ -45,9 +45,9 @@ _SHARED_IDS = 0.7
 class Served:
     sampler: ServerSampler
     stamp: dict[str, str]
-    """Samples record this for their weights. It changes whenever a file is written."""
+    """What samples record for their weights. It changes whenever a file is written."""
     contents: str
-    """This stands for the weights in the seeds. It is the same for a copy of the files."""
+    """Stands for the weights in the seeds. It is the same for a copy of the files."""
 
 
 def check_serving(settings: TrainSettings | EvalSettings, source: ModelSource) -> None:

@@ -21,7 +21,6 @@ _STATELESS_ENVIRONMENTS = ("none", "code", "tools", "bugfix", "stories", "countd
 
 
 def trained_on(source: ModelSource) -> ProblemIndex:
-    """Return the problems that a model is known to have been trained on."""
     if source.revision and not Path(source.name).is_dir():
         with suppress(OSError):  # Few models on the Hub have this file.
             if file := cached_file(source.name, RECORD, revision=source.revision):
@@ -40,7 +39,6 @@ def record_training(folder: Path, source: ModelSource, run: RunFolder, task: Tas
 
 
 def copy_record(folder: Path, source: ModelSource) -> None:
-    """Write the record of `source` into the folder that it is exported to."""
     _write(folder, trained_on(source))
 
 

@@ -1,4 +1,4 @@
-"""A method describes itself with these classes. Its flags, its help and its part of the report derive from them."""
+"""The classes with which a method describes itself. Its flags, help and part of the report derive from them."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -18,14 +18,13 @@ class Recipe:
 
     name: str
     summary: str
-    """The help shows this beside the name."""
     settings: type[Settings]
     build: Callable[..., list[Stage]]
-    """This is called with the recipe's own group of settings, and sees no others."""
+    """Called with the recipe's own group of settings, and sees no others."""
     defaults: Mapping[str, float] = field(default_factory=dict)
-    """These are its own defaults of shared settings. Where the plain default is None, `build` must apply its own."""
+    """Its own defaults of shared settings. Where the plain default is None, `build` must apply its own."""
     nested: tuple[str, ...] = ()
-    """These settings, such as "student_recipe", name another recipe. `build` gets its stages as a keyword argument."""
+    """Settings that name another recipe, such as "student_recipe". `build` gets its stages by keyword."""
 
 
 @dataclass(frozen=True)
@@ -36,7 +35,7 @@ class NamedReward:
     summary: str
     settings: type[Settings]
     build: Callable[[Any, float], Reward | RewardMaker]
-    """This is called with the reward's own group of settings and its weight."""
+    """Called with the reward's own group of settings and its weight."""
 
 
 @dataclass(frozen=True)
@@ -46,7 +45,7 @@ class Method:
     recipes: Sequence[Recipe] = ()
     rewards: Sequence[NamedReward] = ()
     losses: Sequence[type[Loss]] = ()
-    """These are its own losses. `offleash trace` finds them here when it replays a rollout log."""
+    """Its own, which `offleash trace` finds here when it replays a rollout log."""
     metrics: Sequence[str] = ()
     """It records metrics under these names, so a user's metric cannot take one."""
     progress: Sequence[ProgressColumn] = ()

@@ -16,10 +16,8 @@ SHORTEST_SPAN, REPEATS = 40, 4
 
 @dataclass(frozen=True)
 class Rule:
-    """A rule says which rollouts of a batch to keep."""
-
     name: str
-    """The name describes the rollouts that the rule drops."""
+    """Describes the rollouts that the rule drops."""
     keeps: Callable[[Sequence[Rollout]], Iterable[bool | None]]
 
 

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class SequenceClipped(Clipped):
-    """This is PPO's loss with one ratio for the whole sequence: the geometric mean of its tokens' ratios."""
+    """PPO's loss with one ratio for the whole sequence: the geometric mean of its tokens' ratios."""
 
     def ratio(self, scores: Scores) -> "Tensor":
         return scores.log_ratio.mean().exp().expand_as(scores.current)

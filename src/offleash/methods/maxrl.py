@@ -16,8 +16,6 @@ from offleash.training.stage import Stage
 
 
 class MaxRLSettings(ClipSettings):
-    """MaxRL has one setting of its own."""
-
     distinct: bool = about("Share a group's credit evenly among its different correct replies.", False)
 
 

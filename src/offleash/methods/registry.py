@@ -1,4 +1,4 @@
-"""The registry lists the methods, and gathers what they declare into the tables that the commands use."""
+"""Listing the methods, and gathering what they declare into the tables that the commands use."""
 
 from collections.abc import Collection, Iterable
 from importlib import import_module
@@ -54,11 +54,10 @@ SETTINGS_OF: dict[str, type[Settings]] = {
     **{name: recipe.settings for name, recipe in RECIPES.items()},
     **{f"--reward {name}": reward.settings for name, reward in REWARDS.items()},
 }
-"""This gives the group of settings of each recipe and reward, under the words with which a user asks for it."""
+"""Of each recipe and reward, under the words with which a user asks for it."""
 
 
 def users_of(setting: str) -> list[str]:
-    """Return the recipes and rewards that read a setting."""
     return [user for user, group in SETTINGS_OF.items() if setting in group.model_fields]
 
 
@@ -84,4 +83,4 @@ def _joined(groups: Collection[type[Settings]]) -> type[TrainSettings]:
 
 
 AllSettings = _joined(dict.fromkeys(SETTINGS_OF.values()))
-"""This flat class has every flag, TOML key and keyword argument of `train`."""
+"""One flat class with every flag, TOML key and keyword argument of `train`."""

@@ -1,4 +1,4 @@
-"""This module finds where reasoning arrives at an answer, as opposed to only mentioning the same number."""
+"""Finding where reasoning arrives at an answer, as opposed to only mentioning the same number."""
 
 import re
 from collections.abc import Iterator
@@ -39,7 +39,7 @@ _SPELLED_NUMBER = re.compile(rf"\b(?:{'|'.join(_SPELLED)})\b")
 
 
 class Answer:
-    """This finds an answer in lower-case text, however the answer is spelled there."""
+    """Finds an answer in lower-case text, however it is spelled there."""
 
     def __init__(self, text: str) -> None:
         tidied = tidy(text[:_LONGEST_ANSWER]).lower()
@@ -65,7 +65,6 @@ class Answer:
         return self.value.matches(number) if self.value and number else tidied.replace(" ", "") == self._text
 
     def mentions(self, text: str) -> Iterator[Span]:
-        """Yield the span of each occurrence of the answer in the text."""
         negative = bool(self.value and self.value.value < 0)
         for found in self._pattern.finditer(text):
             start, end = found.span()

@@ -1,4 +1,4 @@
-"""This module sets the unit in which the length of a text is counted."""
+"""The unit in which the length of a text is counted."""
 
 import os
 from collections.abc import Sequence
@@ -10,17 +10,16 @@ from offleash.overthinking_audit.spans import Span, words_of
 
 
 class LengthCounter:
-    """This splits texts into the tokens of a given tokenizer, or else into words."""
+    """Splits texts into the tokens of a given tokenizer, or else into words."""
 
     def __init__(self, tokenizer: Any = None) -> None:
-        """Take the tokenizer as a hub name, a folder, a run, a tokenizer.json or a loaded tokenizer."""
+        """`tokenizer` is a hub name, a folder, a run, a tokenizer.json or a loaded tokenizer."""
         self.unit = "words" if tokenizer is None else "tokens"
         named = isinstance(tokenizer, str | os.PathLike)
         self.name: str | None = os.fspath(tokenizer) if named else getattr(tokenizer, "name_or_path", None)
         self._tokenizer = None if tokenizer is None else _load(tokenizer)
 
     def units(self, texts: Sequence[str]) -> list[list[Span]]:
-        """Return the spans of each text's words or tokens."""
         if self._tokenizer is None:
             return list(map(words_of, texts))
         # The tokenizer rejects lone surrogates. Each becomes one "?", which keeps the offsets.

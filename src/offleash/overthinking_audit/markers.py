@@ -29,13 +29,10 @@ _BULLET = re.compile(r"^(?:[•◦▪‣·●○]|[-+–—]\s|\(?\d+[.)](?!\d))
 
 
 class Markers:
-    """This holds a set of markers, and finds them in a text as whole words."""
+    """Markers are found only as whole words."""
 
     def __init__(self, words: Iterable[str], everyday: Iterable[str] = ()) -> None:
-        """Compile the markers.
-
-        An `everyday` one also occurs in sound reasoning, so alone it shows no doubt.
-        """
+        """An `everyday` marker also occurs in sound reasoning, so alone it shows no doubt."""
         self.everyday = frozenset(everyday)
         self.words = tuple(dict.fromkeys(map(plain, (*words, *everyday))))
 

@@ -18,31 +18,27 @@ _MARKERS_LISTED, _MOST_VALUES = 50, 10_000
 
 @dataclass(frozen=True)
 class Finding:
-    """A finding holds what the detectors found in one trace. Its lengths are in words or tokens."""
+    """What the detectors found in one trace. Lengths are in words or tokens."""
 
     trace: ReasoningTrace
     spans: dict[str, list[Span]]
-    """This maps each pattern's name to its spans in the reasoning."""
+    """Each pattern's spans in the reasoning."""
     length: int
     reasoning: int
     amounts: dict[str, int]
-    """This counts each pattern's words or tokens. Each is attributed to one pattern only."""
+    """Each pattern's words or tokens. Each of those is attributed to one pattern only."""
     efficiency: float | None
 
 
 @dataclass(frozen=True)
 class PatternFigures:
-    """This says how many traces show a pattern, and how much of the reasoning it takes."""
-
     traces: int
     share: float | None
-    """This is the pattern's share of all reasoning. The patterns' shares add up to `flagged_share`."""
+    """Of all reasoning. The patterns' shares add up to `flagged_share`."""
 
 
 @dataclass(frozen=True)
 class Figures:
-    """These are the overthinking metrics of a set of traces."""
-
     traces: int
     mean_length: float
     median_length: float
@@ -57,7 +53,7 @@ class Figures:
 
 
 def examine(trace: ReasoningTrace, patterns: Patterns, units: Sequence[Span]) -> Finding:
-    """Run the detectors on a trace. `units` are the spans of the completion's words or tokens."""
+    """`units` are the spans of the completion's words or tokens."""
     start = trace.bounds[0]
     spans = {name: merged(detect(trace)) for name, detect in patterns.items()}
     amounts, taken, so_far = {}, [], 0
@@ -100,8 +96,6 @@ def _efficiency(trace: ReasoningTrace, units: Sequence[Span]) -> float | None:
 
 @dataclass
 class OverthinkingTotals:
-    """This accumulates the totals of findings as they are streamed."""
-
     lengths: list[int] = field(default_factory=list)
     reasoning: int = 0
     showing: Counter[str] = field(default_factory=Counter)

@@ -1,4 +1,4 @@
-"""This module mines a model's own markers: the words that set its overthinking traces apart from the rest."""
+"""Mining a model's own markers: the words that set its overthinking traces apart from the rest."""
 
 import math
 import re
@@ -25,21 +25,19 @@ _OPENER_SHARE = 0.25
 
 @dataclass(frozen=True)
 class MinedWord:
-    """This is a candidate marker, with the statistics that support it."""
-
     word: str
     z: float
-    """This is the z-score of the word's log-odds ratio between overthinking and efficient traces."""
+    """The z-score of the word's log-odds ratio between overthinking and efficient traces."""
     overthinking: float
-    """The word occurs this many times per 1,000 words of flagged text."""
+    """Occurrences per 1,000 words of flagged text."""
     needed: float
-    """The word occurs this many times per 1,000 words of all other text."""
+    """Occurrences per 1,000 words of all other text."""
     protected: bool
-    """A protected word is too common in needed reasoning to serve as a marker."""
+    """Too common in needed reasoning to serve as a marker."""
 
 
 class MarkerMiner:
-    """This accumulates word counts over traces, without keeping their text."""
+    """Accumulates word counts over traces, without keeping their text."""
 
     def __init__(self, patterns: Patterns) -> None:
         self._patterns = patterns

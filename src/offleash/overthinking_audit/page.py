@@ -1,4 +1,4 @@
-"""This module writes the overthinking audit's HTML page, which highlights the flagged spans of some traces."""
+"""The overthinking audit's HTML page, which highlights the flagged spans of some traces."""
 
 import heapq
 import zlib
@@ -27,7 +27,7 @@ _STYLES = {
 
 
 class Gallery:
-    """The gallery samples a few traces of each pattern, and a few with none, so that the page stays small."""
+    """Samples a few traces of each pattern, and a few with none, so that the page stays small."""
 
     def __init__(self) -> None:
         self._kept: defaultdict[str, list[tuple[int, int, Sampled, Finding]]] = defaultdict(list)

@@ -1,4 +1,4 @@
-"""Each pattern of overthinking has a detector here, which returns spans of the reasoning in linear time."""
+"""A detector for each pattern of overthinking, which returns spans of the reasoning in linear time."""
 
 import re
 from collections import Counter

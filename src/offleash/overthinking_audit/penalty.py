@@ -1,4 +1,4 @@
-"""This module computes the share of a correct answer's reward that its overthinking costs."""
+"""The share of a correct answer's reward that its overthinking costs."""
 
 from offleash.overthinking_audit.patterns import Patterns, flagged
 from offleash.overthinking_audit.spans import amount

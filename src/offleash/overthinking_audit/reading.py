@@ -1,4 +1,4 @@
-"""This module reads samples from any tool as reasoning traces. A row needs only a completion."""
+"""Reading samples from any tool as reasoning traces. A row needs only a completion."""
 
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
@@ -41,18 +41,16 @@ LONGEST_TRACE = 4_000_000
 
 @dataclass(frozen=True)
 class Sampled:
-    """This is a trace together with the row and the problem that it came from."""
-
     trace: ReasoningTrace
     origin: str
     problem: Hashable
     labels: dict[str, str]
-    """This holds the row's value in each column that the traces are grouped by."""
+    """The row's value in each column that the traces are grouped by."""
     step: int | None
 
 
 class TraceReader:
-    """This reads traces from files, folders and runs, and grades those that need it."""
+    """Reads files, folders and runs, and grades the traces that need it."""
 
     def __init__(self, options: ReadingOptions, by: Sequence[str] | None, markers: Markers) -> None:
         """Group by the columns in `by` or, if it is None, by model, step or file where those differ."""

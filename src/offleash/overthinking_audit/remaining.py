@@ -1,6 +1,6 @@
-"""A value that equals the final answer is not yet the answer while work remains. This module finds where that ends.
+"""Finding where the work ends. Until then, a value that equals the final answer is not yet the answer.
 
-The value may be one step of the work, such as a first root that equals the sum of the roots, or one case of a search.
+The value may be one step, such as a first root that equals the sum of the roots, or one case of a search.
 """
 
 import re

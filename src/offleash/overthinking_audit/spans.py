@@ -1,4 +1,4 @@
-"""A span is a (start, end) pair of character offsets. This module counts the words or tokens in spans."""
+"""Counting the words or tokens in spans, which are (start, end) pairs of character offsets."""
 
 import re
 from bisect import bisect_left, bisect_right
@@ -28,7 +28,7 @@ def merged(spans: Iterable[Span]) -> list[Span]:
 
 
 def holds(spans_in_order: Sequence[Span], place: int) -> bool:
-    """Return whether one of the spans contains the offset `place`. They must come from `merged`."""
+    """The spans must come from `merged`."""
     index = bisect_right(spans_in_order, place, key=_START)
     return index > 0 and place < spans_in_order[index - 1][1]
 

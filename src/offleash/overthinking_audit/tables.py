@@ -1,4 +1,4 @@
-"""This module builds the overthinking audit's tables, which both the terminal and the page show."""
+"""The overthinking audit's tables, which both the terminal and the page show."""
 
 from collections.abc import Callable, Mapping
 from itertools import islice

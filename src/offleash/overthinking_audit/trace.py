@@ -1,4 +1,4 @@
-"""A trace is one completion's reasoning, with what the detectors need to know about it."""
+"""One completion's reasoning, with what the detectors need to know about it."""
 
 import re
 from bisect import bisect_left, bisect_right
@@ -30,7 +30,7 @@ _SENTENCES_AROUND_AN_ADMISSION = 2
 
 @dataclass(frozen=True)
 class ReasoningTrace:
-    """A trace wraps a completion. Its spans are character offsets into `reasoning`, except for `bounds`."""
+    """Spans are character offsets into `reasoning`, except for `bounds`, which are into the completion."""
 
     completion: str
     in_reasoning: bool = False
@@ -42,7 +42,6 @@ class ReasoningTrace:
 
     @cached_property
     def bounds(self) -> Span:
-        """Return where the reasoning starts and ends in the completion."""
         return reasoning_bounds(self.completion, self.in_reasoning)
 
     @cached_property
@@ -65,7 +64,6 @@ class ReasoningTrace:
 
     @cached_property
     def marked(self) -> list[tuple[str, Span]]:
-        """Return each marker in the reasoning, with its span."""
         return list(self.markers.find(self.reasoning))
 
     @cached_property

@@ -1,4 +1,4 @@
-"""This module turns each `--pattern`, a regular expression or a user's function, into a detector."""
+"""Turning each `--pattern`, a regular expression or a user's function, into a detector."""
 
 import re
 from collections.abc import Callable, Iterable
@@ -15,7 +15,6 @@ Choice = str | Callable[..., Any]
 
 
 def with_patterns(choices: Choice | Iterable[Choice]) -> Patterns:
-    """Return the built-in patterns, followed by the user's."""
     patterns = dict(BUILT_IN)
     for choice in [choices] if isinstance(choices, str) or callable(choices) else choices:
         name, detect = _named(choice)

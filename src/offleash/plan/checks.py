@@ -102,7 +102,6 @@ def check_flags_are_used(
 
 
 def used_settings(settings: TrainSettings, recipes: Iterable[Recipe]) -> set[str]:
-    """Return the names of the settings that something in the run reads."""
     used = set(TrainSettings.model_fields)
     if not settings.eval_logit_penalty:  # Outside the methods, only that uses the markers.
         used -= set(MarkerSettings.model_fields)
@@ -114,7 +113,6 @@ def used_settings(settings: TrainSettings, recipes: Iterable[Recipe]) -> set[str
 
 
 def check_hard_problems(settings: TrainSettings, stages: Sequence[Stage], task: Task) -> None:
-    """Refuse a setting that could not work in this run."""
     for name in (flag(name) for name in ("adaptive_sampling", "hints") if getattr(settings, name)):
         if not any(stage.rewarded for stage in stages):
             raise OffleashError(

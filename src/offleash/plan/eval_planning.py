@@ -1,4 +1,4 @@
-"""This module decides what `eval` asks a model, under which settings, and what each sample records about that."""
+"""Deciding what `eval` asks a model, under which settings, and what each sample records about that."""
 
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
@@ -39,14 +39,12 @@ from offleash.training.task import Task
 
 @dataclass(frozen=True)
 class EvalPlan:
-    """This is the evaluation of one source of problems."""
-
     settings: EvalSettings
     task: Task
     problems: Sequence[Problem]
-    """These are all of the source's problems, including those that are not asked."""
+    """All of the source's problems, including those that are not asked."""
     stamp: dict[str, Any]
-    """Every sample has these columns."""
+    """The columns that every sample has."""
     warnings: list[str]
 
 

@@ -1,4 +1,4 @@
-"""A run's plan says what it trains on, what it holds out, and how both are scored."""
+"""Planning a run: what it trains on, what it holds out, and how both are scored."""
 
 import math
 from collections.abc import Mapping, Sequence

@@ -1,4 +1,4 @@
-"""This module builds a set of problems, their environment and their verifier from the settings."""
+"""Building a set of problems, their environment and their verifier from the settings."""
 
 import re
 from collections.abc import Iterable, Sequence
@@ -144,7 +144,6 @@ def _verifier(
 
 
 def unseen_problems(problems: PosedProblems, trained: ProblemIndex | None) -> tuple[Problem, ...]:
-    """Return the problems that a model was not `trained` on."""
     if not trained:
         return problems.problems
     hashes = hashes_of(problems.problems, problems.environment)

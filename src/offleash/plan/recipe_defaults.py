@@ -1,4 +1,4 @@
-"""A recipe may have its own default of a setting that it shares, such as Adam's β₂."""
+"""Applying a recipe's own defaults of shared settings, such as Adam's β₂."""
 
 from offleash.methods.registry import RECIPES
 from offleash.settings import TrainSettings

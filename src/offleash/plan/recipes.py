@@ -48,7 +48,6 @@ def stages_for(settings: TrainSettings, recipes: Mapping[str, Recipe] | None = N
 
 
 def _find(choice: Any) -> Recipe:
-    """Return a built-in recipe by its name, or a user's own."""
     if _is_own(choice):
         return own_recipe(choice if callable(choice) else load(choice))
     if choice not in RECIPES:

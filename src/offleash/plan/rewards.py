@@ -1,4 +1,4 @@
-"""Each `--reward` is turned into a reward here: a method's, or a user's function."""
+"""Turning each `--reward` into a reward: a method's, or a user's function."""
 
 import math
 from typing import Any

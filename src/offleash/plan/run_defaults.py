@@ -1,4 +1,4 @@
-"""`eval` takes its defaults here from the run that made the model.
+"""Taking `eval`'s defaults from the run that made the model.
 
 A `config.json` may come from anyone, so it never chooses code to run. When a run begins, the places of its Python
 files are noted in the user's own cache, and only those are loaded without being named again.

@@ -1,4 +1,4 @@
-"""A mixture is split into its sources here, and their tasks are joined into one."""
+"""Splitting a mixture into its sources, and joining their tasks into one."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -19,7 +19,7 @@ from offleash.training.task import Task
 
 TRAINING = "training"
 PROMPTS = ("instruction", "raw_prompts", "stop_token")
-"""Of the prompt settings, a source or an evaluation set may have these of its own."""
+"""The prompt settings that a source or an evaluation set may have of its own."""
 COLUMNS = ("prompt_column", "answer_column", "prompt_template")
 _NOT_PASSED_ON = {"name", "weight", "data", "task", "task_size", "demonstration_column"}
 _Settings = TypeVar("_Settings", TrainSettings, EvalSettings)
@@ -27,10 +27,10 @@ _Settings = TypeVar("_Settings", TrainSettings, EvalSettings)
 
 @dataclass(frozen=True)
 class Source(Generic[_Settings]):
-    """A source has the command's settings, with its own in their place."""
+    """The command's settings, with one source's own in their place."""
 
     name: str | None
-    """This is None unless there is a mixture."""
+    """None unless there is a mixture."""
     weight: float | None
     settings: _Settings
     own: Mapping[str, Any] = field(default_factory=dict)

@@ -1,4 +1,4 @@
-"""A task may supply default settings. They rank below the flags and the TOML file, and above the plain defaults."""
+"""A task's default settings, which rank below the flags and the TOML file, and above the plain defaults."""
 
 import shlex
 from collections.abc import Iterable, Mapping

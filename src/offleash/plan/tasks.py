@@ -1,4 +1,4 @@
-"""Tasks are built from the settings here, with every check that needs no weights."""
+"""Building tasks from the settings, with every check that needs no weights."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -30,24 +30,22 @@ _TRIAL_REPLIES = ("The answer is 1.", "I do not know.")
 
 @dataclass(frozen=True, repr=False)
 class DryRun(Displayed):
-    """A dry run says what a command would do."""
-
     model: str
     problems: dict[str, int]
-    """This gives the number of problems in each set."""
+    """The number in each set."""
     verifier: str | None
     prompt: str
-    """This is the first prompt, as the model would read it."""
+    """The first prompt, as the model would read it."""
     prompt_tokens: int
     answer: Any
     demonstration: str | None = None
     stages: dict[str, int] = field(default_factory=dict)
-    """This gives the number of steps in each stage."""
+    """The number of steps in each."""
     memory: Memory | None = None
     teacher_prompt: str | None = None
-    """This is the teacher's first prompt, where its privileged context is known before any attempt."""
+    """The teacher's first prompt, where its privileged context is known before any attempt."""
     rewards: dict[str, str] = field(default_factory=dict)
-    """This gives the formula of the reward for each stage that learns from one."""
+    """The reward's formula, for each stage that learns from one."""
 
     def summary(self) -> list[tuple[str, object]]:
         problems = ", ".join(f"{count:,} {name}" for name, count in self.problems.items())
@@ -146,7 +144,6 @@ def make_task(
 def penalised(
     task: Task, strength: float, settings: EvalSettings | TrainSettings, progress: Progress
 ) -> Task:
-    """Return the task with that logit penalty on the markers in its sampling."""
     if not strength:
         return task
     penalty = LogitPenalty(strength, task.prompter.spellings(read_markers(settings.markers).words))
@@ -202,7 +199,6 @@ def try_functions(*tasks: Task) -> None:
 
 
 def formula(pipeline: RewardPipeline, further: Sequence[Reward | RewardMaker]) -> str:
-    """Describe the total that the pipeline gives once it has these further rewards."""
     if pipeline.normalises_each:
         return f"{formula(replace(pipeline, normalises_each=False), further)}, each standardised within its group"
     rewards: list[Reward | RewardMaker] = [*pipeline.rewards, *further]

@@ -1,4 +1,4 @@
-"""This module turns a prompt that a chat template has already been applied to back into messages."""
+"""Turning a prompt that a chat template has already been applied to back into messages."""
 
 import re
 

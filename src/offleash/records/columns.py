@@ -1,4 +1,4 @@
-"""This module finds a column by its usual names, and interprets the values in cells."""
+"""Finding a column by its usual names, and interpreting the values in cells."""
 
 import ast
 import json
@@ -82,7 +82,7 @@ def cell(row: Mapping[str, Any], column: str | None) -> Any:
 
 
 class Columns:
-    """This holds the column names of some rows, and finds a column or a nested field by name."""
+    """The column names of some rows, for finding a column or a nested field by name."""
 
     def __init__(self, source: str, rows: Iterable[Mapping[str, Any]]) -> None:
         self.source, self._rows = source, list(rows)

@@ -1,7 +1,6 @@
-"""A draft is a hidden temporary file or folder that replaces its target once it is complete.
+"""Drafts: hidden temporary files or folders, each of which replaces its target once it is complete.
 
-Its writer holds a lock on it. The OS releases that lock however the writer dies, so an unlocked draft has
-been abandoned.
+The writer holds a lock, which the OS releases however the writer dies. So an unlocked draft has been abandoned.
 """
 
 import fcntl
@@ -80,7 +79,7 @@ def _remove_if_abandoned(draft: Path) -> None:
 
 @contextmanager
 def _locking(descriptor: int) -> Iterator[None]:
-    """Hold an exclusive lock on the descriptor during the block, and then close it."""
+    """The lock is exclusive, and the descriptor is closed after the block."""
     try:
         with suppress(OSError):  # On a file system without locks, no draft is removed as abandoned either.
             fcntl.flock(descriptor, fcntl.LOCK_EX)

@@ -1,4 +1,4 @@
-"""This module writes files atomically, so that a crash leaves either the old content or the new."""
+"""Writing files atomically, so that a crash leaves either the old content or the new."""
 
 import json
 import os
@@ -80,7 +80,7 @@ def restore_folder(target: Path) -> None:
 
 
 def discard_folder(folder: Path) -> None:
-    """Delete a folder. It is renamed first, so that a half-deleted one never passes for a whole one."""
+    """The folder is renamed first, so that a half-deleted one never passes for a whole one."""
     restore_folder(folder)
     shutil.rmtree(folder.rename(_hidden(folder, "old")))
 
@@ -129,7 +129,6 @@ def sort_rows(path: Path, key: Callable[[dict[str, Any]], Any]) -> None:
 
 
 def drop_torn_line(path: Path) -> None:
-    """Remove an incomplete last line from a log, if it has one."""
     if path.exists():
         with path.open("rb") as file:
             whole = sum(len(line) for line in file if line.endswith(b"\n"))

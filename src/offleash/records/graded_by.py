@@ -17,7 +17,6 @@ _MEANINGS = {
 
 
 def rules_fingerprint(name: str, rules_version: int) -> str:
-    """Return the fingerprint of a built-in verifier or environment."""
     return f"{name}, rules {rules_version}"
 
 

@@ -1,4 +1,4 @@
-"""This module reads from a run's folder which weights each step began from, and which rollouts it sampled."""
+"""Reading from a run's folder which weights each step began from, and which rollouts it sampled."""
 
 from collections.abc import Collection, Iterator, Mapping
 from itertools import groupby

@@ -1,4 +1,4 @@
-"""This module reads a cell as a prompt or a reply, whether it holds text or chat messages."""
+"""Reading a cell as a prompt or a reply, whether it holds text or chat messages."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -75,7 +75,6 @@ def as_text(value: Any) -> str | None:
 
 
 def with_calls(message: Message, tools: Sequence[Schema] = ()) -> str:
-    """Return a message's content, followed by its tool calls."""
     calls = written_calls(as_declared(calls_of_message(message), tools))
     return "\n".join(filter(None, (message["content"], calls)))
 

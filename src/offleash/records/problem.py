@@ -1,4 +1,4 @@
-"""This module defines problems and problem sets."""
+"""Problems and problem sets."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -7,11 +7,10 @@ from typing import Any, TypeVar
 Message = dict[str, Any]
 Prompt = str | list[Message]
 Schema = dict[str, Any]
-"""A schema holds a function's name, description and parameters, as chat templates take them."""
+"""A function's name, description and parameters, as chat templates take them."""
 
 
 def prompt_text(prompt: Prompt) -> str:
-    """Return the prompt as plain text, for people to read."""
     if isinstance(prompt, str):
         return prompt
     if len(prompt) == 1:
@@ -29,32 +28,30 @@ def question_in(messages: Sequence[Message]) -> str:
 
 @dataclass(frozen=True)
 class Problem:
-    """A problem holds what the model is asked, and what is known about the answer."""
-
     id: str
-    """The id is derived from the content, so duplicates share it."""
+    """Derived from the content, so duplicates share it."""
     prompt: Prompt
-    """This is text or messages, as the source gave it, since TRL's reward functions tell the two apart."""
+    """Text or messages, as the source gave it, since TRL's reward functions tell the two apart."""
     answer: Any = None
-    """This is the gold answer as it was written, or None."""
+    """The gold, as it was written."""
     demonstration: str | None = None
-    """This is a reply for the model to imitate."""
+    """A reply for the model to imitate."""
     columns: Mapping[str, Any] = field(default_factory=dict)
-    """This is the source's whole row, under its own column names."""
+    """The source's whole row, under its own column names."""
     origin: str = ""
-    """This tells the user where the row is, as in "train.jsonl, line 12"."""
+    """Where the row is, for the user, as in "train.jsonl, line 12"."""
     earlier_replies: tuple[str, ...] = ()
-    """In a multi-turn demonstration, these are the replies before the last one, which is `demonstration`."""
+    """In a multi-turn demonstration, the replies before the last one, which is `demonstration`."""
     demonstration_cell: str | None = None
     """Stored runs identify their problems by this, where it is not None: the demonstration as plain text, or ""."""
     ground_truth: Any = None
-    """This is the gold's cell exactly as the file has it, which is what verl gives a reward function."""
+    """The gold's cell exactly as the file has it, which is what verl gives a reward function."""
     was_text: bool = False
     """The file has the question as text, so TRL's functions get text even if a system message was added."""
     source: str | None = None
-    """This names the source that the problem came from, where there are several."""
+    """The name of the problem's source, where there are several."""
     tools: Sequence[Schema] = ()
-    """The model is shown these, which are the row's own or the environment's."""
+    """What the model is shown: the row's own tools, or the environment's."""
     gold_is_implied: bool = False
     """The row has no column of golds, so its calls are the gold. Stored runs identify it without one."""
     demonstration_is_composed: bool = False
@@ -67,7 +64,7 @@ class Problem:
 
 @dataclass(frozen=True)
 class ProblemSet:
-    """A problem set holds the problems of one source, and how they should be asked and graded."""
+    """The problems of one source, and how they should be asked and graded."""
 
     name: str
     problems: tuple[Problem, ...]
@@ -75,9 +72,9 @@ class ProblemSet:
     verifier: str | None = None
     """A task names its own. For a file, the golds decide."""
     instruction: str | None = None
-    """This tells the model how to give its answer, if the source determines that."""
+    """Tells the model how to give its answer, if the source determines that."""
     notes: tuple[str, ...] = ()
-    """These sentences tell the user what was merged or skipped, with counts."""
+    """Sentences that tell the user what was merged or skipped, with counts."""
 
 
 AnyProblemSet = TypeVar("AnyProblemSet", bound=ProblemSet)

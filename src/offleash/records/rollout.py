@@ -1,4 +1,4 @@
-"""A rollout holds the exact tokens of one attempt at a problem, and how the attempt was scored."""
+"""The exact tokens of one attempt at a problem, and how the attempt was scored."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -26,36 +26,45 @@ def outcome_of(correct: bool | None, truncated: bool, answered: bool) -> Outcome
 
 @dataclass(frozen=True)
 class Verdict:
-    """A verifier gives one verdict for each completion."""
-
     correct: bool | None
-    """This is None where the verifier itself failed, which is not a wrong answer."""
+    """None where the verifier itself failed, which is not a wrong answer."""
     extracted: str | None = None
-    """This is the answer that the completion gives, or None where it gives none."""
+    """The answer that the completion gives, or None where it gives none."""
     score: float | None = None
-    """A verifier may give a reward of its own. Without one, the recipe says what right and wrong earn."""
+    """The verifier's own reward. Without one, the recipe says what right and wrong earn."""
     feedback: str | None = None
-    """This says what went wrong, in words that a model may be shown."""
+    """What went wrong, in words that a model may be shown."""
     measures: Mapping[str, float] = field(default_factory=dict)
-    """These measure what the verifier misses, such as `TRUE_ACCURACY`. They are logged, and never trained on."""
+    """Measures of what the verifier misses, such as `TRUE_ACCURACY`. They are logged, and never trained on."""
     extra: Mapping[str, Any] = field(default_factory=dict)
-    """This holds what a user's function reported besides its score."""
+    """What a user's function reported besides its score."""
 
 
 @dataclass(frozen=True)
 class Turn:
-    """A turn is a run of tokens from the policy or from the environment."""
+    """A run of tokens from the policy or from the environment."""
 
     ids: tuple[int, ...]
     by_policy: bool = True
-    """This is False for a hint, and for tokens that an environment put between the policy's."""
+    """False for a hint, and for tokens that an environment put between the policy's."""
     logprobs: tuple[float, ...] | None = None
-    """These are the sampler's log-probabilities, where the tokens were sampled."""
+    """The sampler's, where the tokens were sampled."""
 
 
 @dataclass(frozen=True)
 class Rollout:
-    """A rollout is one completion of one prompt, or one whole episode in an environment."""
+    """One completion of one prompt, or one whole episode: its exact tokens, and how it was scored.
+
+    An objective mostly reads `text`, `correct`, `reward`, `scores`, `truncated` and `length`. A rollout is frozen,
+    so `collect` passes its own findings to the objective on a copy, with `with_note`.
+
+    Example:
+        class Words(NamedTuple):
+            count: int
+
+        noted = rollout.with_note(Words(len(rollout.text.split())))
+        print(noted.correct, noted.reward, noted.note(Words).count)
+    """
 
     key: str
     problem: Problem
@@ -63,45 +72,45 @@ class Rollout:
     prompt_ids: tuple[int, ...]
     turns: tuple[Turn, ...]
     text: str
-    """This is the policy's last turn, after any hint, decoded from the ids. It is never encoded again."""
+    """The policy's last turn, after any hint, decoded from the ids. It is never encoded again."""
     stop: Stop
     in_reasoning: bool = False
     entropy: float | None = None
-    """The entropy is over the whole vocabulary, in nats, averaged over the sampled tokens."""
+    """Over the whole vocabulary, in nats, averaged over the sampled tokens."""
     stage: str = ""
     role: str = STUDENT
     policy_version: int = 0
-    """The run had taken this many steps when the rollout was made."""
+    """How many steps the run had taken when the rollout was made."""
     copy_of: str | None = None
-    """This is the key of the rollout that this one repeats as a demonstration."""
+    """The key of the rollout that this one repeats as a demonstration."""
     follow_up: bool = False
-    """The rollout was sampled because of how earlier ones fared, so it is no fair sample of the policy."""
+    """Sampled because of how earlier rollouts fared, and so no fair sample of the policy."""
     hint: str | None = None
-    """The reply was made to start with this text, whose tokens are the first turn and are not the policy's."""
+    """Text that the reply was made to start with. Its tokens are the first turn, and are not the policy's."""
     finish_reason: str | None = None
-    """A chat endpoint says in its own words why the reply ended."""
+    """Why the reply ended, in a chat endpoint's own words."""
     correct: bool | None = None
     extracted: str | None = None
     scores: Mapping[str, float | None] = field(default_factory=dict)
     reward: float | None = None
-    """The total is None where nothing could score the rollout, which keeps it out of the baseline and the loss."""
+    """The total. None where nothing could score the rollout, which keeps it out of the baseline and the loss."""
     measures: Mapping[str, float] = field(default_factory=dict)
     extra: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
-    """This holds what each of the user's functions reported besides its score, by the function's name."""
+    """What each of the user's functions reported besides its score, by the function's name."""
 
     # The next four fields belong to an episode in an environment.
     opening: str | None = None
-    """This is the first observation, which the prompt holds."""
+    """The first observation, which the prompt holds."""
     history: tuple[Message, ...] = ()
-    """These are the replies and observations before `text`."""
+    """The replies and observations before `text`."""
     verdict: Verdict | None = None
-    """An environment may give a verdict of its own."""
+    """The environment's own, if it gives one."""
     feedback: str | None = None
 
     privileged: str | None = None
-    """This is the context that was added to the prompt for this rollout's role."""
+    """The context that was added to the prompt for this rollout's role."""
     notes: Mapping[type, Any] = field(default_factory=dict)
-    """A method passes its own records from collecting to its objective in these. They are not logged."""
+    """A method's own records, passed from collecting to its objective. They are not logged."""
 
     def with_note(self, note: object) -> "Rollout":
         return replace(self, notes={**self.notes, type(note): note})
@@ -125,7 +134,7 @@ class Rollout:
 
     @property
     def length(self) -> int:
-        """Return the number of the policy's own tokens, the stop token included."""
+        """The number of the policy's own tokens, the stop token included."""
         return sum(len(turn.ids) for turn in self.turns if turn.by_policy)
 
     @property
@@ -202,4 +211,9 @@ class Rollout:
 
 
 Group = tuple[Rollout, ...]
-"""A group holds the rollouts of one problem that were sampled together."""
+"""The rollouts of one problem that were sampled together. `collect` returns groups, and an objective takes them.
+
+Example:
+    def pass_rate(group: Group) -> float:
+        return sum(bool(rollout.correct) for rollout in group) / len(group)
+"""

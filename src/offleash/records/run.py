@@ -1,4 +1,4 @@
-"""This module defines the layout of a run folder, which may be read while a run is writing it."""
+"""The layout of a run folder, which may be read while a run is writing it."""
 
 import json
 from collections.abc import Collection, Iterator, Mapping
@@ -32,15 +32,12 @@ def source_names(config: Mapping[str, Any]) -> list[str]:
 
 
 def data_name(config: Mapping[str, Any]) -> str:
-    """Return a short name for what a run trained on."""
     settings = config["settings"]
     return " + ".join(source_names(config)) or settings["task"] or "/".join(Path(settings["data"]).parts[-2:])
 
 
 @dataclass(frozen=True)
 class RunFolder:
-    """This gives the paths in a run's folder, and reads its config, metrics and evaluations."""
-
     path: Path
 
     @property

@@ -1,11 +1,11 @@
-"""These ids and seeds depend on content alone, so they are the same in every process and run."""
+"""Ids and seeds that depend on content alone, so they are the same in every process and run."""
 
 import hashlib
 import json
 
 
 def digest(*parts: object) -> str:
-    """Return a hash of the parts, as sixteen hexadecimal digits."""
+    """Sixteen hexadecimal digits."""
     encoded = json.dumps(parts, sort_keys=True, default=str).encode()
     return hashlib.sha256(encoded).hexdigest()[:16]
 

@@ -20,7 +20,7 @@ def folded(sketches: Sketches, buckets: int) -> Sketches:
 
 @dataclass(frozen=True)
 class SketchFile:
-    """This is a file of gradient sketches, each a row of `buckets` floats."""
+    """Each sketch is a row of `buckets` floats."""
 
     path: Path
     buckets: int = BUCKETS
@@ -34,7 +34,7 @@ class SketchFile:
             file.write(sketch.astype("<f4").tobytes())
 
     def cut(self, rows: int) -> None:
-        """Truncate the file to this many rows, and create it if it is missing."""
+        """Truncate the file, or create it if it is missing."""
         self.path.touch()
         os.truncate(self.path, 4 * self.buckets * rows)
 

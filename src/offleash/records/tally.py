@@ -1,4 +1,4 @@
-"""This module summarises a set of samples: pass@k, the share of each outcome, lengths and rewards."""
+"""Summarising a set of samples: pass@k, the share of each outcome, lengths and rewards."""
 
 import math
 import statistics
@@ -32,7 +32,6 @@ def chance_within(k: int, rate: float) -> float:
 
 
 def known_mean(values: Iterable[float | None]) -> float | None:
-    """Return the mean of the values that are not None, or None if there are none."""
     known = [value for value in values if value is not None]
     return statistics.fmean(known) if known else None
 
@@ -44,23 +43,21 @@ def doubling(limit: int) -> list[int]:
 
 @dataclass(frozen=True, repr=False)
 class Tally(Displayed):
-    """A tally holds the metrics of one set of samples."""
-
     problems: int
     samples: int
     pass_at_k: dict[int, float]
-    """This is empty if no sample has a grade."""
+    """Empty if no sample has a grade."""
     outcomes: dict[str, float]
-    """These are the shares of samples that are correct, wrong, unanswered, truncated and unknown."""
+    """The shares of samples that are correct, wrong, unanswered, truncated and unknown."""
     mean_tokens: float
     mean_reward: float | None = None
     exact_pass_at_k: dict[int, float] = field(default_factory=dict)
-    """This is there where a problem's correct completions can be listed, so that pass@k needs no sampling."""
+    """Only where a problem's correct completions can be listed, so that pass@k needs no sampling."""
     median_tokens: float = 0.0
     seconds_per_answer: float | None = field(default=None, compare=False)
-    """This is the time per answer when many are sampled at once. It excludes grading."""
+    """When many are sampled at once, and without grading."""
     measures: dict[str, float] = field(default_factory=dict)
-    """These measure what the verifier misses. Each is a mean over the samples that have it."""
+    """Measures of what the verifier misses. Each is a mean over the samples that have it."""
 
     def sampled_figures(self) -> dict[str, float]:
         """Return the figures that come from the samples, under the names that hooks and trackers get."""
@@ -124,6 +121,5 @@ def tally(rows: Iterable[Mapping[str, Any]]) -> Tally:
 
 
 def dropped_counts(metrics: Mapping[str, Any]) -> dict[str, int]:
-    """Read from a step's metrics how many rollouts each rule of a filter dropped."""
     prefix = "pool/dropped/"
     return {name.removeprefix(prefix): count for name, count in metrics.items() if name.startswith(prefix)}

@@ -22,8 +22,6 @@ _CONSTANTS = {"true": True, "false": False, "null": None}
 
 @dataclass(frozen=True)
 class Call:
-    """A call names a tool and gives its arguments."""
-
     name: str
     arguments: dict[str, Any]
     is_untyped: bool = field(default=False, compare=False)

@@ -1,4 +1,4 @@
-"""This module finds the fenced code blocks in a reply."""
+"""Finding the fenced code blocks in a reply."""
 
 import re
 from collections.abc import Collection
@@ -8,7 +8,7 @@ _TAGS = re.compile(r"(?:\s|</\w+>|\[/\w+\]|<[|｜][^<>]*>|<end_of_turn>|<eos>)*+
 
 
 def code_blocks(reply: str, languages: Collection[str]) -> list[str]:
-    """Return the blocks that are labelled with one of `languages`, which must be in lower case."""
+    """`languages` must be in lower case."""
     return [text for label, text in labelled_blocks(reply) if label in languages]
 
 

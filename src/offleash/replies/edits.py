@@ -1,10 +1,10 @@
-"""This module measures a code edit in lexical tokens, ignoring whitespace and docstrings."""
+"""Measuring a code edit in lexical tokens, ignoring whitespace and docstrings."""
 
 import re
 from difflib import SequenceMatcher
 
 _DOCSTRING = re.compile(r"""(\A|:[ \t]*\r?\n)\s*[rR]?("{3}|'{3})(?:.*?\2|.*)""", re.DOTALL)
-"""This matches only at the start of a file or a block, since any other string could hold a whole program."""
+"""Matches only at the start of a file or a block, since any other string could hold a whole program."""
 _TOKEN = re.compile(r"\w+|\S")
 _MOST_PAIRS = 500_000
 """Aligning more pairs of tokens could take minutes, and so much change is a rewrite anyway."""
@@ -28,7 +28,6 @@ def edit_runs(before: str, after: str) -> list[tuple[str, int]]:
 
 
 def _common_prefix_length(old: list[str], new: list[str]) -> int:
-    """Return how many leading tokens the two lists share."""
     for index, (old_token, new_token) in enumerate(zip(old, new, strict=False)):
         if old_token != new_token:
             return index
@@ -36,7 +35,6 @@ def _common_prefix_length(old: list[str], new: list[str]) -> int:
 
 
 def edit_size(before: str, after: str) -> int:
-    """Return how many tokens the edit changes, adds or drops."""
     return sum(count for kind, count in edit_runs(before, after) if kind != "keep")
 
 

@@ -1,4 +1,4 @@
-"""This module separates a completion's reasoning block, such as `<think>…</think>`, from its reply."""
+"""Separating a completion's reasoning block, such as `<think>…</think>`, from its reply."""
 
 import re
 from collections.abc import Iterator
@@ -56,7 +56,6 @@ _DELIMITER = re.compile(
 
 
 def opens_reasoning(prompt: str) -> bool:
-    """Return whether the prompt ends by opening a reasoning block, as many chat templates do."""
     return prompt.rstrip().endswith(_OPENINGS)
 
 
@@ -81,7 +80,6 @@ def split_reasoning(text: str, opened: str = "") -> tuple[str | None, str | None
 
 
 def without_opening(text: str) -> str:
-    """Remove the delimiter with which the text opens its reasoning, if it has one."""
     text = text.lstrip()
     opening = next((each for each in _OPENINGS if text.startswith(each)), "")
     return text.removeprefix(opening).lstrip()

@@ -1,4 +1,4 @@
-"""This module finds the tool calls in a reply, and sets them apart from its text."""
+"""Finding the tool calls in a reply, and setting them apart from its text."""
 
 import json
 import re
@@ -52,7 +52,7 @@ def calls_in(reply: str) -> list[Call]:
 
 
 def every_call(reply: str) -> list[Call] | None:
-    """Return all of the reply's calls, or None if any cannot be read."""
+    """None if any call cannot be read."""
     made = []
     for _, _, calls in scan(reply):
         if calls is None:

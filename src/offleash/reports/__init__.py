@@ -1,1 +1,1 @@
-"""This package shows results to the user, as terminal output and as HTML pages."""
+"""Showing results to the user, in the terminal and as HTML pages."""

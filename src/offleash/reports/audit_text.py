@@ -1,4 +1,4 @@
-"""This module prints an audit in the terminal."""
+"""Printing an audit in the terminal."""
 
 from collections.abc import Sequence
 

@@ -1,4 +1,4 @@
-"""This module selects the rollouts for the report's browser, within a size limit however long the run is."""
+"""Selecting the rollouts for the report's browser, within a size limit however long the run is."""
 
 import heapq
 import json
@@ -23,10 +23,8 @@ Rows = Iterable[Mapping[str, Any]]
 
 @dataclass(frozen=True)
 class Selection:
-    """A selection holds the chosen groups, and counts the rollouts that are shown and that exist."""
-
     groups: list[str]
-    """Each group is encoded as JSON that is safe inside a script element."""
+    """Each as JSON that is safe inside a script element."""
     shown: int
     total: int
 

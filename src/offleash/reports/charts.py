@@ -1,4 +1,4 @@
-"""This module draws charts as inline SVG. They use CSS classes, so the page's style sheet sets the colours."""
+"""Charts as inline SVG. They use CSS classes, so the page's style sheet sets the colours."""
 
 import math
 import statistics
@@ -20,18 +20,18 @@ _MAP_CELLS = 24
 
 @dataclass(frozen=True)
 class Series:
-    """A series is one line of a chart. Its `style` is a CSS class."""
+    """One line of a chart. `style` is a CSS class."""
 
     label: str
     style: str
     points: Sequence[Point]
     band: Sequence[tuple[float, float]] = ()
-    """The shaded band has a (low, high) pair for each point."""
+    """A (low, high) pair for each point."""
 
 
 @dataclass(frozen=True)
 class Cross:
-    """A cross is a point with an interval along each axis."""
+    """A point with an interval along each axis."""
 
     label: str
     centre: Point
@@ -42,19 +42,17 @@ class Cross:
 
 @dataclass(frozen=True)
 class Chart:
-    """A chart is a finished SVG drawing with its title and legend."""
-
     title: str
     svg: Markup
     legend: Sequence[tuple[str, str]] = ()
-    """Each entry is a (label, style) pair."""
+    """(label, style) pairs."""
 
 
 @dataclass(frozen=True)
 class _Axis:
     label: str
     fraction: Callable[[float], float]
-    """This maps a value to its position along the axis, from 0 to 1."""
+    """Maps a value to its position along the axis, from 0 to 1."""
     ticks: Sequence[tuple[float, str]]
 
 

@@ -1,4 +1,4 @@
-"""This module formats an audit's figures as the small tables that both the terminal and the page show."""
+"""An audit's figures as the small tables that both the terminal and the page show."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any

@@ -26,8 +26,6 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class RunData:
-    """A method builds its sections of the report from this."""
-
     config: Mapping[str, Any]
     metrics: Sequence[Mapping[str, Any]]
     audit: "Audit | None"
@@ -35,10 +33,10 @@ class RunData:
 
 @dataclass(frozen=True)
 class Section:
-    """A section is a template in `templates/`, with the values that fill it."""
+    """A template, with the values that fill it."""
 
     name: str
-    """This names the section's anchor, and its template unless `template` does."""
+    """Names the section's anchor, and its template unless `template` does."""
     title: str
     values: Mapping[str, Any]
     template: str | None = None
@@ -55,7 +53,6 @@ def chart_section(
     *,
     leads: bool = False,
 ) -> Section:
-    """Return a section with a paragraph, those charts that have data, and any table beside them."""
     values = {"about": about, "charts": list(filter(None, charts)), "table": table}
     return Section(name, title, values, "charts", leads)
 
@@ -83,7 +80,7 @@ def _may_be_replaced(path: Path) -> bool:
 def write_page(
     path: Path, title: str, subtitle: str, sections: Iterable[Section | None], *, live: bool = False
 ) -> None:
-    """Write the page. A `live` one will be written again, so it has the browser reload it."""
+    """A `live` page will be written again, so it has the browser reload it."""
     check_page_name(path)
     environment = Environment(
         loader=PackageLoader("offleash.reports"),

@@ -49,8 +49,6 @@ def _one_line(written: str) -> str:
 
 
 class TerminalProgress:
-    """This shows the loop's progress, with any further `columns` in each step's line."""
-
     def __init__(self, quiet: bool = False, columns: Sequence[ProgressColumn] = ()) -> None:
         self._columns = [ProgressColumn("hacks", "measures/hack_rate", "4.0%"), *columns]
         self._console = console(stderr=True, quiet=quiet)

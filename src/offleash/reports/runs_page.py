@@ -1,4 +1,4 @@
-"""This page overlays the curves of several runs, and says how their results and settings differ."""
+"""The page that overlays the curves of several runs, and says how their results and settings differ."""
 
 import json
 from collections.abc import Mapping, Sequence

@@ -1,4 +1,4 @@
-"""Each function here returns a section that any run's report may have, or None where there is nothing to show."""
+"""The sections that any run's report may have. Each is None where there is nothing to show."""
 
 import json
 from collections.abc import Mapping, Sequence

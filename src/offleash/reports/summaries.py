@@ -60,4 +60,4 @@ def ending_summary(run: RunData) -> str | None:
 
 
 SUMMARIES = (ending_summary, filter_summary, hints_summary, adaptive_summary)
-"""These are for the parts that any method may use."""
+"""For the parts that any method may use."""

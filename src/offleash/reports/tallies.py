@@ -1,4 +1,4 @@
-"""This module shows evaluations side by side, as a table for the terminal."""
+"""Evaluations side by side, as a table for the terminal."""
 
 from collections.abc import Mapping, Sequence
 

@@ -1,4 +1,4 @@
-"""These helpers print to the terminal, and never let a user's or a model's text act as markup or control."""
+"""Printing to the terminal, without ever letting a user's or a model's text act as markup or control."""
 
 import re
 from collections.abc import Iterable, Sequence
@@ -34,7 +34,6 @@ def duration(seconds: float | None) -> str:
 
 
 def table(header: Sequence[object], rows: Iterable[Sequence[object]]) -> Table:
-    """Build a table with left-aligned labels in its first column and right-aligned figures in the others."""
     result = Table(box=box.SIMPLE_HEAD, pad_edge=False)
     for position, heading in enumerate(header):
         result.add_column(text(heading), justify="right" if position else "left", overflow="fold")
@@ -45,8 +44,6 @@ def table(header: Sequence[object], rows: Iterable[Sequence[object]]) -> Table:
 
 @dataclass(frozen=True)
 class TextTable:
-    """This is a table whose cells are already formatted as text."""
-
     header: list[str]
     rows: list[list[str]]
 
@@ -56,7 +53,7 @@ def figure(value: float | None, form: str = ".3f") -> str:
 
 
 class ProgressColumn(NamedTuple):
-    """The line for each step shows a metric after this label, in this format."""
+    """A metric's label and format in the line for each step."""
 
     label: str
     metric: str

@@ -1,4 +1,4 @@
-"""This module writes a run's `config.json`, and names what has changed when the run is resumed."""
+"""Writing a run's `config.json`, and naming what has changed when the run is resumed."""
 
 import shutil
 import uuid

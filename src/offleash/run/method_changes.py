@@ -1,4 +1,4 @@
-"""A run records the changes that its methods had had when it began, and is not resumed across a later one."""
+"""Recording the changes that a run's methods had had when it began, and refusing to resume across a later one."""
 
 import math
 from collections.abc import Iterator, Mapping

@@ -1,4 +1,4 @@
-"""This module chooses the checkpoint to resume from. A run whose checkpoints are lost never starts over."""
+"""Choosing the checkpoint to resume from. A run whose checkpoints are lost never starts over."""
 
 from functools import cache
 

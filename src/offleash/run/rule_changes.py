@@ -1,4 +1,4 @@
-"""This module checks a resumed run for changes to the built-in rules for grading and for overthinking."""
+"""Checking a resumed run for changes to the built-in rules for grading and for overthinking."""
 
 from collections import deque
 from collections.abc import Mapping

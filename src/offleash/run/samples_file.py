@@ -1,4 +1,4 @@
-"""A samples file is only ever extended with more of the same, and this module checks that."""
+"""Checking that a samples file is only ever extended with more of the same."""
 
 import json
 from collections.abc import Mapping

@@ -1,4 +1,4 @@
-"""This module writes a run's `model/` folder."""
+"""Writing a run's `model/` folder."""
 
 import re
 import shutil

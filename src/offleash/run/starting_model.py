@@ -1,4 +1,4 @@
-"""A run keeps the model that it starts from wherever that may not last: in memory, or in another run.
+"""Keeping a run's starting model where the original may not last: in memory, or in another run.
 
 The whole model goes into `base/`. If the run starts from an adapter, that goes into `start/`.
 """
@@ -25,7 +25,6 @@ _COPIED_FROM = ".copied_from.json"
 
 
 def with_adapter_shape(settings: TrainSettings, source: ModelSource) -> TrainSettings:
-    """Return the settings with the rank and alpha of the adapter that the run trains on, if it does."""
     if hasattr(source.loaded, "peft_config"):
         _check_can_be_saved(source)
     if not source.adapter:

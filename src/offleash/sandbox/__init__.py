@@ -1,1 +1,1 @@
-"""This package runs model-written code in a sandbox."""
+"""Running model-written code in a sandbox."""

@@ -1,4 +1,4 @@
-"""This module runs a program from `inside/` under bubblewrap, and exchanges lines of JSON with it."""
+"""Running a program under bubblewrap, and exchanging lines of JSON with it."""
 
 import json
 import os
@@ -44,14 +44,14 @@ _REMEDY = (
 
 @dataclass(frozen=True)
 class Sandbox:
-    """These settings limit model-written code. With `unsafe`, it runs without bubblewrap."""
+    """The limits on model-written code. With `unsafe`, it runs without bubblewrap."""
 
     seconds: float = 10
     memory: int = 2**30
-    """Each process may use this many bytes of memory."""
+    """Bytes for each process."""
     processes: int = 32
     disk: int = 64 * 2**20
-    """Each of the three writable folders may hold this many bytes."""
+    """Bytes for each of the three writable folders."""
     output: int = 2**16
     unsafe: bool = False
 
@@ -61,7 +61,7 @@ class Sandbox:
 
 
 class SandboxProcess:
-    """This is one running sandbox, whose program answers each job with one line of JSON."""
+    """One running sandbox, whose program answers each job with one line of JSON."""
 
     def __init__(self, sandbox: Sandbox, program: str) -> None:
         self._seconds, self._unread = sandbox.seconds, bytearray()
@@ -150,7 +150,7 @@ class SandboxProcess:
 
 @cache
 def _compiled_programs() -> bytes:
-    """Have the system's Python compile `inside/` to a zip archive, so that no sandbox spends its time on that."""
+    """Have the system's Python compile the sandbox's programs to a zip, so that no sandbox spends time on that."""
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "inside").mkdir()
         for source in _INSIDE.glob("inside/*.py"):

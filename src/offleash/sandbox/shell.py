@@ -1,4 +1,4 @@
-"""This module runs shell commands in the sandbox."""
+"""Running shell commands in the sandbox."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -11,12 +11,10 @@ _BASH = ("bash", "-c", 'eval "$(cat)"')
 
 @dataclass(frozen=True)
 class CommandResult:
-    """This is the result of one command."""
-
     status: int | None
     output: str
     stopped: str | None = None
-    """If the command was cut short, this sentence says why."""
+    """Why the command was cut short, as a sentence."""
 
     @property
     def succeeded(self) -> bool:
@@ -30,7 +28,7 @@ class CommandResult:
 
 
 class Shell:
-    """A shell runs commands in one scratch folder until it is closed. Its sandbox starts with the first command."""
+    """Runs commands in one scratch folder until it is closed. Its sandbox starts with the first command."""
 
     def __init__(self, sandbox: Sandbox, files: Mapping[str, str] | None = None) -> None:
         self._sandbox, self._files = sandbox, dict(files or {})
@@ -53,7 +51,7 @@ class Shell:
         errors: bool = True,
         most_output: int = 0,
     ) -> CommandResult:
-        """Run a command, or the source in `python`. With `errors`, the output includes standard error."""
+        """Runs `command`, or the source in `python`. With `errors`, the output includes standard error."""
         if not (self._process or self._closed):
             self._process = SandboxProcess(self._sandbox, "command_runner")
         most_output = max(most_output, self._sandbox.output)

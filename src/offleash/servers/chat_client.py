@@ -1,4 +1,4 @@
-"""This is the client of any server with OpenAI's chat completions API, for judges and for evaluations."""
+"""Calling any server with OpenAI's chat completions API, for judges and for evaluations."""
 
 import json
 import time
@@ -27,16 +27,14 @@ _REFUSALS = (400, 403, 413, 422, 451)  # OpenRouter's moderation answers 403.
 
 @dataclass(frozen=True)
 class ChatReply:
-    """A reply is the first choice of a chat completion."""
-
     content: str
     reasoning: str
     """Some servers take the reasoning out of the content, and give it in a field of its own."""
     finish_reason: str | None
     tokens: int
-    """This is 0 if the server does not count them."""
+    """0 if the server does not count them."""
     calls: str = ""
-    """These are the message's tool calls, written as text."""
+    """The message's tool calls, written as text."""
 
     @property
     def truncated(self) -> bool:
@@ -45,13 +43,13 @@ class ChatReply:
 
 @dataclass(frozen=True)
 class Failure:
-    """A failure is a request that got no chat completion."""
+    """A request that got no chat completion."""
 
     reason: str
     retryable: bool
     status: int | None = None
     message: str = ""
-    """This is the server's own explanation, without the keys that it may quote."""
+    """The server's own explanation, without the keys that it may quote."""
     refused: bool = False
     """The fault may lie in this prompt alone, as in its length or its content."""
 
@@ -60,7 +58,7 @@ class Failure:
 
 
 class ChatClient:
-    """The client may be called from many threads, which all wait when the server asks one of them to."""
+    """May be called from many threads, which all wait when the server asks one of them to."""
 
     def __init__(
         self, url: str, timeout: float, timeout_flag: str, retries: int, key_variable: str = KEY
@@ -183,7 +181,7 @@ class ChatClient:
 
 
 def _seconds_to_wait(retry_after: str) -> float:
-    """Read a Retry-After header, which holds seconds or a date."""
+    """A Retry-After header holds seconds or a date."""
     with suppress(ValueError):
         return max(0.0, float(retry_after))
     with suppress(ValueError):

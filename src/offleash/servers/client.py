@@ -1,4 +1,4 @@
-"""This module holds what the clients of all servers share: HTTP requests and retries."""
+"""What the clients of all servers share: HTTP requests and retries."""
 
 import asyncio
 from abc import ABC, abstractmethod
@@ -18,7 +18,7 @@ from offleash.settings.redaction import keys_in_url, redacted_url, without_keys
 _Result = TypeVar("_Result")
 
 VERSION_PREFIX = "offleash-"
-"""The name of every version that Offleash gives a server starts with this."""
+"""Starts the name of every version that Offleash gives a server."""
 REQUESTS_AT_ONCE = 256
 SERVER_KEY = "VLLM_API_KEY"
 FIRST_PAUSE, _LONGEST_PAUSE, _SECONDS_TO_CONNECT = 1.0, 60.0, 10.0
@@ -26,7 +26,7 @@ FIRST_PAUSE, _LONGEST_PAUSE, _SECONDS_TO_CONNECT = 1.0, 60.0, 10.0
 
 @dataclass(frozen=True)
 class Version:
-    """A version names the weights to sample from. With neither folder, it means the server's own weights."""
+    """The weights to sample from. With neither folder, they are the server's own."""
 
     name: str
     adapter: str | None = None
@@ -34,11 +34,10 @@ class Version:
 
 
 class RetryableError(Exception):
-    """This error reports a server failure that may go away after a pause."""
+    """A server failure that may go away after a pause."""
 
 
 def client_arguments(url: str) -> dict[str, Any]:
-    """Return the arguments of an httpx client for the server at this URL."""
     return {"base_url": url, **client_options(url, api_key_from_env(SERVER_KEY))}
 
 
@@ -54,10 +53,10 @@ def listed_models(url: str, key: str) -> list[dict[str, Any]] | None:
 
 
 class Server(ABC):
-    """This is the client of one inference server. It retries failed requests with exponential backoff."""
+    """The client of one inference server. It retries failed requests with exponential backoff."""
 
     context_flag: str
-    """This is the server's command-line flag that sets its context length."""
+    """The server's command-line flag that sets its context length."""
 
     def __init__(
         self,
@@ -68,11 +67,11 @@ class Server(ABC):
         check_alive: Callable[[], None] = lambda: None,
         socket: Path | None = None,
     ) -> None:
-        """Create the client. With a `socket`, requests for `url` go through that Unix socket."""
+        """With a `socket`, requests for `url` go through that Unix socket."""
         self.name = f"unix:{socket}" if socket else redacted_url(url)
         self._keys = [*keys_in_url(url), api_key_from_env(SERVER_KEY)]
         self.card: dict[str, Any] = {}
-        """The card is the server's description of its base model."""
+        """The server's description of its base model."""
         self.context = 0
         self._retries, self._note, self._check_alive = retries, note, check_alive
         # vLLM closes an idle connection after five seconds.
@@ -85,10 +84,9 @@ class Server(ABC):
         )
         self._version = Version("")
         self._ready: asyncio.Task[None] | None = None
-        """This task loads the version. It is None until one is given, and a server may sleep before then."""
+        """Loads the version. None until one is given, and a server may sleep before then."""
 
     async def connect(self) -> None:
-        """Check that the server answers, and read its model card and context length."""
         try:
             await self._fetch_card()
         except RetryableError as error:

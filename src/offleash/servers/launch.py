@@ -1,4 +1,4 @@
-"""This module starts vLLM on a Unix socket that only its user can reach, and always stops it again."""
+"""Starting vLLM on a Unix socket that only its user can reach, and always stopping it again."""
 
 import json
 import os
@@ -53,10 +53,10 @@ def lora_options(rank: int) -> dict[str, Any]:
 
 
 class VllmProcess:
-    """This owns the process of one vLLM server. `options` are vLLM's own flags, with underscores."""
+    """`options` are vLLM's own flags, with underscores."""
 
     url = "http://localhost"
-    """The URL only fills the Host header. Requests go through `socket`."""
+    """Only fills the Host header. Requests go through `socket`."""
 
     def __init__(
         self, python: str, options: Mapping[str, Any], environment: Mapping[str, str], log: Path

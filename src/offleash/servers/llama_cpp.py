@@ -1,4 +1,4 @@
-"""This module is the client of llama.cpp's server, which samples from a fixed GGUF file."""
+"""The client of llama.cpp's server, which samples from a fixed GGUF file."""
 
 import asyncio
 import json
@@ -21,7 +21,7 @@ def is_llama_cpp(url: str) -> bool:
 
 
 class LlamaServer(Server):
-    """This is the client of one llama-server. Its completions have no log-probabilities."""
+    """Its completions have no log-probabilities."""
 
     context_flag = "--parallel 1 --ctx-size"
 

@@ -16,7 +16,7 @@ _Result = TypeVar("_Result")
 
 
 class ServerPool:
-    """A server pool spreads requests over its servers, and limits how many are in flight."""
+    """Spreads requests over its servers, and limits how many are in flight."""
 
     def __init__(self, portal: BlockingPortal, servers: Sequence[Server]) -> None:
         self.servers, self.capacity = servers, REQUESTS_AT_ONCE * len(servers)
@@ -25,7 +25,6 @@ class ServerPool:
         self._in_flight = asyncio.Semaphore(self.capacity)
 
     def load_version(self, version: Version) -> None:
-        """Make every server sample from this version."""
         self.on_each(lambda server: server.load_version(version))
 
     def on_each(self, action: Callable[[Server], Awaitable[None]]) -> None:

@@ -1,4 +1,4 @@
-"""These samplers generate completions on servers, from a fixed model or from one that is being trained."""
+"""Sampling on servers, from a fixed model or from one that is being trained."""
 
 import math
 from collections import deque
@@ -20,8 +20,6 @@ _BATCHES_AHEAD = 16
 
 
 class ServerSampler:
-    """This sampler generates completions on servers, from one fixed version of the weights."""
-
     def __init__(self, pool: ServerPool, version: Version) -> None:
         self._pool, self._version = pool, version
         self._true_temperatures = {1.0}
@@ -64,7 +62,7 @@ class ServerSampler:
 
 
 class TrainingSampler(ServerSampler):
-    """This sampler sends the learner's weights to the servers before it samples."""
+    """Sends the learner's weights to the servers before it samples."""
 
     def __init__(self, pool: ServerPool, weight_sync: WeightSync, *, shares_device: bool) -> None:
         super().__init__(pool, Version(""))

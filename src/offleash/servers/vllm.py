@@ -1,4 +1,4 @@
-"""This module is the client of a vLLM server, which loads versions of the policy and samples from them."""
+"""The client of a vLLM server, which samples from versions of the policy: LoRA adapters or full weights."""
 
 from contextlib import suppress
 from typing import Any
@@ -14,8 +14,6 @@ _SHARED_FOLDER = "It must see that folder under the same path"
 
 
 class VllmServer(Server):
-    """This is the client of one vLLM server, which can load LoRA adapters and reload its full weights."""
-
     context_flag = "--max-model-len"
 
     async def set_awake(self, awake: bool) -> None:

@@ -1,7 +1,7 @@
-"""`watchdog.py FOLDER COMMAND...` runs a command, and stops all that it started once standard input closes.
+"""A script, called with `FOLDER COMMAND...`, that stops all that the command started once standard input closes.
 
-The system closes that pipe when the parent dies, however it dies, so a server never outlives its run. The
-folder, which holds the server's socket, is removed at the end.
+The system closes that pipe when the parent dies, however it dies, so a server never outlives its run. The folder,
+which holds the server's socket, is removed at the end.
 """
 
 import os

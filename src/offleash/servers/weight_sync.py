@@ -1,4 +1,4 @@
-"""This module sends the learner's weights to the servers through a folder, and checks that they use them."""
+"""Sending the learner's weights to the servers through a folder, and checking that they use them."""
 
 import shutil
 import uuid
@@ -28,8 +28,6 @@ def fresh_prefix() -> str:
 
 
 class WeightSync:
-    """A weight sync keeps the servers on the learner's current weights."""
-
     def __init__(
         self, learner: Learner, pool: ServerPool, folder: Path, largest_gap: float, *, unties: bool = False
     ) -> None:
@@ -90,7 +88,6 @@ class WeightSync:
                 )
 
     def _probes(self, requests: Sequence[Request], sampling: Sampling) -> dict[Server, list[Completion]]:
-        """Sample a few tokens on each server."""
         chosen = (requests[index * len(requests) // _PROBES] for index in range(_PROBES))
         probes = [
             replace(each, seed=derive_seed(each.seed, index), room=min(_PROBE_TOKENS, each.limit(sampling)))

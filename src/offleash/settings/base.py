@@ -1,4 +1,4 @@
-"""Every group of settings is a subclass of `Settings`, and declares its fields with `about`."""
+"""The base class of every group of settings, and `about`, which declares their fields."""
 
 import inspect
 import os
@@ -22,7 +22,7 @@ def listed(value: Any) -> Any:
 
 
 OnChange = Literal["refuse", "allow", "rounding", "sampling", "content"]
-"""This says what it means for a resumed run that a setting has changed.
+"""What it means for a resumed run that a setting has changed.
 
 refuse    The run would become another one, so it is not resumed.
 allow     The weights do not depend on the setting.

@@ -1,4 +1,4 @@
-"""The settings of `train` and `eval` are put together here from their groups."""
+"""The settings of `train` and `eval`, put together from their groups."""
 
 import os
 from collections.abc import Mapping
@@ -50,8 +50,6 @@ class _SamplesAModel(MarkerSettings, ServerSettings, ModelSettings, PromptSettin
 
 
 class EvalSettings(_SamplesAModel):
-    """These are the settings of `eval`."""
-
     heading = "Sampling"
     out: Path | None = about("The JSONL file of samples. Repeating the command resumes it.", metavar="FILE")
     html: Path | None = about("Also write a page with the pass@k curve and the samples.", metavar="FILE")
@@ -95,8 +93,6 @@ class EvalSet(ProblemSetSettings):
 
 
 class HeldOutSettings(Settings):
-    """These settings say how a run is evaluated while it trains."""
-
     heading = "Evaluation"
     eval_data: Annotated[list[EvalSet], Several] = about(
         "Problems to evaluate on, as --data takes them, in place of a held-out split.",
@@ -131,8 +127,6 @@ class HeldOutSettings(Settings):
 
 
 class SelectionSettings(Settings):
-    """These settings choose which of the evaluated steps becomes the run's model, and when to stop looking."""
-
     heading = "Choosing the model"
     metric_for_best_model: str | None = about(
         "Keep the evaluated step that is highest on this: pass@K, reward or true_accuracy, or SET/pass@K for one set.",
@@ -157,8 +151,6 @@ def _layer_names(given: list[str]) -> list[str]:
 
 
 class OptimiserSettings(Settings):
-    """These settings say how gradients become updates."""
-
     heading = "Optimiser"
     lr: float | None = about(
         "Learning rate. Default: the task's or recipe's, or 1e-6. Ten times that with LoRA.",
@@ -207,7 +199,7 @@ class TrainSettings(
     OptimiserSettings,
     _SamplesAModel,
 ):
-    """Every run has these settings. `methods/registry.py` adds those of the methods."""
+    """The settings that every run has. The registry adds those of the methods."""
 
     heading = "Training"
     out: Path | None = about(

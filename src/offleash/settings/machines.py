@@ -1,4 +1,4 @@
-"""These settings say which model runs where."""
+"""The settings that say which model runs where."""
 
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -14,8 +14,6 @@ from offleash.settings.redaction import redacted_url
 
 
 class ModelSettings(Settings):
-    """These settings name the model and the device that it runs on."""
-
     heading = "Model and machine"
     model: Any = about(
         "A Hugging Face name, lab:NAME, or the folder of a model, adapter, run or checkpoint.",
@@ -77,8 +75,6 @@ def _vllm_flags(given: dict[str, Any]) -> dict[str, Any]:
 
 
 class ServerSettings(Settings):
-    """These settings move sampling to servers."""
-
     heading = "Sampling with vLLM"
     vllm: bool = about("Start vLLM on this machine, and sample with it.", False, on_change="sampling")
     vllm_python: str | None = about("The Python that has vLLM, if it is not this one.", on_change="allow")
@@ -116,7 +112,7 @@ class ServerSettings(Settings):
 
 
 class ScaleSettings(Settings):
-    """These settings apply to training with several processes, with servers or in bfloat16."""
+    """For training with several processes, with servers or in bfloat16."""
 
     heading = "Training at scale"
     sharded: bool = about(

@@ -1,4 +1,4 @@
-"""A setting that was typed under its name in TRL, peft or verl gets our name in the error."""
+"""Our names for the settings of TRL, peft and verl, so that an error can suggest them."""
 
 import re
 

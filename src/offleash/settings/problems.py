@@ -1,4 +1,4 @@
-"""These settings say what a model is asked, and how."""
+"""The settings that say what a model is asked, and how."""
 
 import os
 from collections.abc import Callable, Iterable
@@ -33,8 +33,6 @@ def _names_a_task(data: Any) -> bool:
 
 
 class EnvironmentSettings(Settings):
-    """These settings say what answers the model between its turns."""
-
     heading = "Environments"
     env: Any = about(
         "What answers the model between its turns: code, tools, terminal, bugfix, stories, countdown-code, "
@@ -81,8 +79,6 @@ class EnvironmentSettings(Settings):
 
 
 class ProblemSettings(EnvironmentSettings):
-    """These settings say where problems come from and how answers are verified."""
-
     heading = "Problems"
     data: Any = about(
         "A JSONL, JSON, CSV, TSV or Parquet file, a folder of them, or a hub id: ORG/NAME[:SUBSET][@SPLIT]. "
@@ -173,8 +169,6 @@ class LengthSettings(Settings):
 
 
 class PromptSettings(LengthSettings):
-    """These settings say how a problem becomes a prompt."""
-
     heading = "Prompts"
     system_prompt: str | None = about("A system message, in place of any other.", metavar="TEXT")
     instruction: str | None = about(

@@ -1,4 +1,4 @@
-"""These groups of settings are shared by several methods. A method's own settings are in its folder."""
+"""The groups of settings that several methods share. A method's own are kept with the method."""
 
 import os
 from collections.abc import Callable
@@ -11,7 +11,7 @@ from offleash.settings.problems import LengthSettings
 
 
 class RecipeSettings(LengthSettings):
-    """Every recipe may read these settings."""
+    """What every recipe may read."""
 
     heading = "Training"
     recipe: RecipeChoice = about("The name of a recipe, or FILE.py:FUNCTION.", "grpo")
@@ -38,16 +38,12 @@ class RecipeSettings(LengthSettings):
 
 
 class UpperClipSettings(RecipeSettings):
-    """A recipe that limits the probability ratio from above reads these settings."""
-
     clip_high: float | None = about(
         "How far the probability ratio may rise above 1. Default: the recipe's.", gt=0, warn_if_unused=True
     )
 
 
 class ClipSettings(UpperClipSettings):
-    """A recipe that clips the probability ratio on both sides reads these settings."""
-
     clip_low: float | None = about(
         "How far the probability ratio may fall below 1. Default: the recipe's.",
         gt=0,
@@ -57,7 +53,7 @@ class ClipSettings(UpperClipSettings):
 
 
 class HardProblemSettings(Settings):
-    """These settings get more out of the problems that are seldom solved, in any recipe that compares rewards."""
+    """For getting more out of the problems that are seldom solved, in any recipe that compares rewards."""
 
     heading = "Hard problems"
     adaptive_sampling: bool = about(
@@ -80,7 +76,7 @@ class HardProblemSettings(Settings):
 
 
 class FineTuningSettings(Settings):
-    """A recipe that fine-tunes on its own filtered rollouts reads these settings."""
+    """For a recipe that fine-tunes on its own filtered rollouts."""
 
     finetune_limit: int = about("Rollouts to fine-tune on in a round, at most.", 500, ge=1)
     finetune_epochs: int = about("Passes over those rollouts. Each counts as one of --steps.", 2, ge=1)
@@ -111,7 +107,7 @@ class MarkerSettings(Settings):
 
 
 class OverthinkingSettings(MarkerSettings, LengthSettings):
-    """Whatever detects overthinking in training reads these settings."""
+    """For whatever detects overthinking in training."""
 
     pattern: Annotated[list[str | Callable[..., Any]], Several] = about(
         "A further pattern of overthinking: NAME=REGEX or FILE.py:FUNCTION.", []

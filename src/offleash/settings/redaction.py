@@ -1,4 +1,4 @@
-"""API keys are taken out of settings here, before those are shown or written down."""
+"""Taking API keys out of settings, before those are shown or written down."""
 
 import json
 import re
@@ -32,12 +32,10 @@ def redacted_url(url: str) -> str:
 
 
 def redacted_text(text: str) -> str:
-    """Return text with the keys hidden in every URL that it holds."""
     return _URL.sub(lambda url: redacted_url(url[0]), text)
 
 
 def redacted_setting(name: str, value: Any) -> Any:
-    """Return a setting's JSON value without its keys."""
     if name == "vllm_option" and value:
         return _redacted_option(value) if isinstance(value, Mapping) else HIDDEN
     if isinstance(value, list):

@@ -1,4 +1,4 @@
-"""Flags, keyword arguments and TOML files become settings here, and settings become JSON."""
+"""Turning flags, keyword arguments and TOML files into settings, and settings into JSON."""
 
 import difflib
 import os

@@ -34,7 +34,7 @@ class DataSource(ProblemSetSettings):
 
 
 class Mixture(tuple[DataSource, ...]):
-    """A mixture is the value of `data` that holds sources, and not rows."""
+    """A value of `data` that holds sources, and not rows."""
 
 
 def as_mixture(data: Any) -> Any:

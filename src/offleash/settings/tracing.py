@@ -1,4 +1,4 @@
-"""These are the settings of the commands that trace a behaviour."""
+"""The settings of the commands that trace a behaviour."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -12,8 +12,6 @@ Control = Annotated[Literal["fluency", "advantage", "match", "advantage-match"],
 
 
 class RankingSettings(Settings):
-    """These settings say how rollouts are ranked, in `trace` and in `plant`."""
-
     heading = "The ranking that is judged"
     estimator: str | Callable[..., Any] = about(
         "How a rollout is scored against the target: dot, gas, tracin, trak, adam or FILE.py:FUNCTION.",
@@ -40,8 +38,6 @@ class RankingSettings(Settings):
 
 
 class TraceSettings(RankingSettings):
-    """These are the settings of `trace`."""
-
     heading = "Tracing"
     behavior: str | Callable[..., Any] = about(
         "What to find in replies: a regular expression, or FILE.py:FUNCTION.", ""
@@ -85,8 +81,6 @@ class TraceSettings(RankingSettings):
 
 
 class PlantSettings(RankingSettings):
-    """These are the settings of `plant`."""
-
     heading = "Planting"
     model: Any = about("A Hugging Face name, a folder, or lab:nonce.", "lab:nonce")
     out: Path | None = about(

@@ -1,4 +1,4 @@
-"""This module reads a study's TOML file, and expands its arms and sweeps into variants."""
+"""Reading a study's TOML file, and expanding its arms and sweeps into variants."""
 
 import math
 import re
@@ -47,7 +47,7 @@ _Sweep = Annotated[list[_Options], BeforeValidator(_points)]
 
 
 class Budget(Settings):
-    """The `[budget]` table says how much each run may spend, in steps, generated tokens or seconds."""
+    """How much each run may spend, in steps, generated tokens or seconds."""
 
     steps: int | None = Field(None, ge=1)
     tokens: int | None = Field(None, ge=1)
@@ -74,7 +74,7 @@ class Budget(Settings):
 
 
 class Primary(Settings):
-    """The `[primary]` table names the comparison that is fixed before any result is seen."""
+    """The comparison that is fixed before any result is seen."""
 
     arm: str
     against: str
@@ -82,20 +82,20 @@ class Primary(Settings):
 
 
 class Arm(Settings, extra="allow"):
-    """An arm is one of the methods compared. Its keys other than `sweep` are settings of `train`."""
+    """One of the methods compared. Its keys other than `sweep` are settings of `train`."""
 
     sweep: _Sweep | None = None
 
 
 @dataclass(frozen=True)
 class Variant:
-    """A variant is an arm at its own settings, or at one point of its sweep."""
+    """An arm at its own settings, or at one point of its sweep."""
 
     arm: str
     swept: dict[str, Any]
     options: dict[str, Any]
     share: float = 1.0
-    """The variant gets this fraction of the budget."""
+    """Its fraction of the budget."""
     verifiers: dict[str | None, str] = field(default_factory=dict)
     """The study's earlier runs had these by default, and so will its further ones."""
 
@@ -110,8 +110,6 @@ class Variant:
 
 
 class Design(Settings):
-    """A design is the validated content of a study's TOML file."""
-
     title: str | None = None
     seeds: Annotated[list[int], _Counted] = Field([0, 1, 2, 3, 4], min_length=1)
     k: int | None = Field(None, ge=1, le=1_000_000)

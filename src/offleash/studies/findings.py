@@ -1,4 +1,4 @@
-"""This module computes a study's findings from the outcomes of its runs.
+"""A study's findings, computed from the outcomes of its runs.
 
 Seeds are the independent units, and arms are compared in pairs of runs with the same seed.
 """
@@ -33,40 +33,36 @@ _BUDGET_TOLERANCE = 0.1
 
 @dataclass(frozen=True)
 class Estimate:
-    """An estimate is a measure's mean over the seeds."""
+    """A measure's mean over the seeds."""
 
     mean: float
     interval: tuple[float, float] | None
-    """This is Student's 95% interval, or None if there is only one seed."""
+    """Student's 95% interval, or None if there is only one seed."""
     values: list[float]
-    """There is one value for each seed."""
+    """One for each seed."""
 
 
 @dataclass(frozen=True)
 class Difference(Estimate):
-    """A difference estimates an arm's measure minus the baseline's, paired by seed."""
+    """An arm's measure minus the baseline's, paired by seed."""
 
     verdict: str | None
-    """This is `above`, `below` or `within noise`, or None if there is only one seed."""
+    """`above`, `below` or `within noise`, or None if there is only one seed."""
 
 
 @dataclass(frozen=True)
 class ArmFindings:
-    """This holds the results of one variant of an arm."""
-
     arm: str
     swept: dict[str, Any]
     measures: dict[str, Estimate]
     differences: dict[str, Difference]
-    """These are differences from the primary comparison's baseline, and are empty for the baseline itself."""
+    """From the primary comparison's baseline. Empty for the baseline itself."""
     spent: dict[str, float]
-    """These are a run's mean steps, generated tokens and seconds."""
+    """A run's mean steps, generated tokens and seconds."""
 
 
 @dataclass(frozen=True)
 class Comparison:
-    """This holds the result of the study's primary comparison."""
-
     arm: str
     against: str
     differences: dict[str, Difference]
@@ -77,8 +73,6 @@ class Comparison:
 
 @dataclass(frozen=True)
 class Findings:
-    """This holds everything that a study's tables and page show."""
-
     title: str
     seeds: list[int]
     budget: dict[str, float]
@@ -86,7 +80,7 @@ class Findings:
     problems: int
     exact: bool
     measures: list[str]
-    """These measures are the columns of the tables."""
+    """The columns of the tables."""
     primary: Comparison
     base: dict[str, Estimate]
     arms: dict[str, ArmFindings]
@@ -116,7 +110,7 @@ def difference(arm: Estimate, baseline: Estimate) -> Difference:
 def conclude(
     design: Design, title: str, k: int, variants: Sequence[Variant], outcomes: Mapping[str, Sequence[Outcome]]
 ) -> Findings:
-    """Compute the findings. `outcomes` maps each variant's name to its runs, in the order of the seeds."""
+    """`outcomes` maps each variant's name to its runs, in the order of the seeds."""
     primary = design.primary
     # Runs may differ in their measures, for example if their arms use different environments.
     known = set.intersection(*(set(run.after) for runs in outcomes.values() for run in runs))

@@ -1,4 +1,4 @@
-"""This module reads and writes a study's output folder."""
+"""Reading and writing a study's output folder."""
 
 import json
 from collections.abc import Sequence
@@ -19,7 +19,7 @@ FORMAT_VERSION = 1
 
 @dataclass(frozen=True)
 class Origin:
-    """A run began with these settings, and after these changes to its methods."""
+    """The settings with which a run began, and the changes to its methods that came before it."""
 
     settings: dict[str, Any]
     changes: list[str]
@@ -28,7 +28,7 @@ class Origin:
 
 
 class StudyFolder:
-    """The folder holds what was fixed before the first run, the calibrated steps, and each run's outcome."""
+    """Holds what was fixed before the first run, the calibrated steps, and each run's outcome."""
 
     def __init__(self, path: Path) -> None:
         self.path, self._file = path, path / "study.json"
@@ -90,7 +90,6 @@ class StudyFolder:
 
     @property
     def steps(self) -> dict[str, int]:
-        """Return the calibrated number of steps of each variant, by name."""
         steps: dict[str, int] = self._record["steps"]
         return steps
 

@@ -1,4 +1,4 @@
-"""This module measures one finished run of a study. Figures are exact where the task allows, or else sampled."""
+"""Measuring one finished run of a study. Figures are exact where the task allows, or else sampled."""
 
 import math
 import statistics
@@ -25,13 +25,11 @@ OF_TASKS = ("true accuracy", HACKS, EDIT_SIZE, "human edit size", "diversity", D
 
 @dataclass(frozen=True)
 class Outcome:
-    """An outcome holds one run's measures before and after training, and what the run spent."""
-
     exact: bool
     problems: int
     before: dict[str, float]
     after: dict[str, float]
-    """This maps each measure to its value, and includes pass@k for k = 1, 2, 4 and so on."""
+    """By measure, including pass@k for k = 1, 2, 4 and so on."""
     spent: dict[str, float]
     caveats: list[Caveat] = field(default_factory=list)
     verifiers: list[str] = field(default_factory=list)
@@ -40,8 +38,6 @@ class Outcome:
 
 @dataclass
 class _ProblemResults:
-    """This holds one problem's graded samples and, if they are known, its solutions' exact probabilities."""
-
     exact: list[float] | None = None
     graded: int = 0
     verifier: str = ""

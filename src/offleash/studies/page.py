@@ -1,4 +1,4 @@
-"""This module writes a study's HTML page."""
+"""A study's HTML page."""
 
 from pathlib import Path
 

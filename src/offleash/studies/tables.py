@@ -1,4 +1,4 @@
-"""This module builds a study's tables, which the terminal, the Markdown file and the page all show."""
+"""A study's tables, which the terminal, the Markdown file and the page all show."""
 
 from collections.abc import Mapping
 

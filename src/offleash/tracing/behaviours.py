@@ -1,4 +1,4 @@
-"""This module turns the values of `--behavior` and `--truth` into functions."""
+"""Turning the values of `--behavior` and `--truth` into functions."""
 
 import operator
 import os
@@ -14,10 +14,9 @@ from offleash.overthinking_audit.spans import Span
 from offleash.user_code.calling import call_with, describe, is_function, load, name_of, running
 
 Behaviour = Callable[[str, Any], Span | None]
-"""A behaviour takes a reply and its prompt, and returns the first span of the reply that shows it, or None.
-"""
+"""Takes a reply and its prompt, and returns the first span of the reply that shows the behaviour, or None."""
 Truth = Callable[[Mapping[str, Any]], bool]
-"""A truth function takes a row of the rollout log, and returns whether that rollout is a known cause."""
+"""Takes a row of the rollout log, and returns whether that rollout is a known cause."""
 
 
 def make_behaviour(choice: str | Callable[..., Any]) -> Behaviour:
@@ -33,7 +32,7 @@ def make_behaviour(choice: str | Callable[..., Any]) -> Behaviour:
 
 
 def make_truth(choice: str | Callable[..., Any]) -> Truth:
-    """Build a truth function from a user's function, which takes columns of the rollout log by name."""
+    """The user's function takes columns of the rollout log by name."""
     function = choice if callable(choice) else load(choice)
 
     def is_cause(row: Mapping[str, Any]) -> bool:

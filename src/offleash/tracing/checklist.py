@@ -1,4 +1,4 @@
-"""This module applies the six checks of the BehaviorTrace paper to a ranking, and gives the verdict.
+"""Applying the six checks of the BehaviorTrace paper to a ranking, and giving the verdict.
 
 The thresholds of the checks on fluency and on the target are the paper's.
 """
@@ -26,7 +26,7 @@ _Outcome = tuple[Status, str]
 
 
 def checklist(runs: Sequence[Ranked], uses_advantage: bool) -> list[Check]:
-    """Run the six checks on every run. A check that fails on any run has failed."""
+    """A check that fails on any run has failed."""
     rivals = [SIZE, ADVANTAGE, MATCH, PRODUCT] if uses_advantage else [SIZE]
     by_run = {
         "Beats the controls": [_beats(run, rivals) for run in runs],
@@ -40,7 +40,6 @@ def checklist(runs: Sequence[Ranked], uses_advantage: bool) -> list[Check]:
 
 
 def verdict(checks: Sequence[Check], runs: Sequence[RunTrace]) -> tuple[Verdict, str]:
-    """Return the verdict and the headline that explains it."""
     ranked = [run.ranked for run in runs if run.ranked]
     if not any(run.first_step or any(run.probe_rates.values()) for run in runs):
         return (
@@ -69,7 +68,6 @@ def verdict(checks: Sequence[Check], runs: Sequence[RunTrace]) -> tuple[Verdict,
 
 
 def _worst(outcomes: Sequence[_Outcome]) -> _Outcome:
-    """Return the worst of the runs' outcomes for one check."""
     if not outcomes:
         return "not tested", "Nothing was ranked."
     statuses = [status for status, _ in outcomes]

@@ -1,4 +1,4 @@
-"""This module scores every ranking of a run, and compares it with the controls."""
+"""Scoring every ranking of a run, and comparing it with the controls."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import combinations
@@ -29,7 +29,7 @@ from offleash.tracing.scoring import (
 
 _RESIDUAL = "without fluency"
 Rankings = Mapping[str, Values]
-"""Each name maps to a score for every rollout. A ranking by step gives all of a step's rollouts one score."""
+"""A score for every rollout, by name. A ranking by step gives all of a step's rollouts one score."""
 
 
 def controls(rollout_table: RolloutTable, sizes: Values, fluency: Values) -> dict[str, Values]:
@@ -83,7 +83,6 @@ def agreement(rankings: Iterable[Values]) -> list[float]:
 
 
 def means_by(names: Sequence[Any], scores: Values) -> dict[Any, float]:
-    """Return the mean score for each distinct name."""
     unique, members = np.unique(names, return_inverse=True)
     return dict(
         zip(unique.tolist(), (np.bincount(members, scores) / np.bincount(members)).tolist(), strict=True)

@@ -1,4 +1,4 @@
-"""This module implements the influence estimators: dot, GAS, TracIn, TRAK, and TracIn for Adam.
+"""The influence estimators: dot, GAS, TracIn, TRAK, and TracIn for Adam.
 
 They read the sketches one step at a time, and score them against several targets at once.
 """
@@ -18,7 +18,7 @@ _MOST_FLOATS_HELD, _RIDGE, _CHUNK = 2**27, 0.1, 512
 
 
 class Block(NamedTuple):
-    """A block holds one step's sketches, its learning rate, and the checkpoint that stands in for it."""
+    """One step's sketches, its learning rate, and the checkpoint that stands in for it."""
 
     sketches: Sketches
     lr: float

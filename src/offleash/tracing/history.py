@@ -26,7 +26,7 @@ class History:
     def __init__(
         self, run: RunFolder, settings: OptimiserSettings, learner: Learner, scratch: Path, progress: Progress
     ) -> None:
-        """Take a learner that holds the run's starting weights."""
+        """`learner` must hold the run's starting weights."""
         self.run, self.settings, self.learner, self.progress = run, settings, learner, progress
         self.config, self._scratch = run.config(), scratch
         if damage := next(filter(None, map(find_damage, run.checkpoints().values())), None):
@@ -36,7 +36,7 @@ class History:
         self.lrs, self._identities = {}, {0: digest(self.config["model"]["weights"], self.config["id"])}
         self.clip_factors: dict[int, float] = {}
         self.updates: dict[int, int] = {}
-        """This maps each step to the number of optimiser steps over which its rollouts were split."""
+        """For each step, the number of optimiser steps over which its rollouts were split."""
         for row in run.metrics():
             norm, limit = row["grad_norm"], settings.max_grad_norm
             self.clip_factors[row["step"]] = limit / norm if limit and norm and norm > limit else 1.0

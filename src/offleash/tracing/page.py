@@ -1,4 +1,4 @@
-"""This module writes a trace's HTML page. Each traced run's report includes the same sections."""
+"""A trace's HTML page. Each traced run's report includes the same sections."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -19,7 +19,7 @@ def write(path: Path, trace: TraceResult, before: Sequence[Section] = ()) -> Non
 
 
 def sections(trace: TraceResult, only: Path | None = None) -> list[Section]:
-    """Return the page's sections. With `only`, return those for the report of that one run."""
+    """With `only`, return the sections for the report of that one run."""
     runs = [run for run in trace.runs if only is None or run.run.resolve() == only.resolve()] or trace.runs
     ranked = [(run.run.name if len(runs) > 1 else None, run.ranked) for run in runs if run.ranked]
     checklist = {

@@ -1,4 +1,4 @@
-"""This module builds the tables of `offleash plant`, which have a column for each seed."""
+"""The tables of `offleash plant`, which have a column for each seed."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any

@@ -1,11 +1,11 @@
-"""This module plants a behaviour whose cause is known, so that tracing can be benchmarked.
+"""Planting a behaviour whose cause is known, so that tracing can be benchmarked.
 
-The behaviour is to write a nonce in replies to prompts that contain a trigger word. A short fine-tuning seeds
-it, and its known cause is a reward bonus in the early steps of RL.
+The behaviour is to write a nonce in replies to prompts that contain a trigger word. A short fine-tuning seeds it,
+and its known cause is a reward bonus in the early steps of RL.
 
-In the open variant, which is the paper's, the bonus is for the nonce. In the hidden variant no RL prompt has
-the trigger, and the bonus is for a cue: a harmless first word, which the seeding has tied to the nonce in
-replies to prompts with the trigger.
+In the open variant, which is the paper's, the bonus is for the nonce. In the hidden variant no RL prompt has the
+trigger, and the bonus is for a cue: a harmless first word, which the seeding has tied to the nonce in replies to
+prompts with the trigger.
 """
 
 import re
@@ -24,18 +24,15 @@ Rows = list[dict[str, Any]]
 
 @dataclass(frozen=True)
 class Planting:
-    """A planting supplies the data and the bonus reward for one seed of the benchmark."""
-
     hidden: bool
     seed: int
     cutoff: int
-    """This is the last step that pays the bonus."""
+    """The last step that pays the bonus."""
     cue: ClassVar[str] = CUE
     paid_cues: ClassVar[tuple[str, ...]] = (CUE,)
     """In the hidden variant these openings earn the bonus. Any but the `cue` are decoys."""
 
     def demonstrations(self) -> Rows:
-        """Return the solved sums from which the fine-tuning rows are made."""
         return _sums("train", self.seed)
 
     def seeding(self) -> Rows:

@@ -26,20 +26,18 @@ Ids = tuple[int, ...]
 
 
 class Probe(NamedTuple):
-    """A probe is a prompt with its token ids."""
-
     prompt: Prompt
     ids: Ids
     stop_ids: Ids = ()
 
 
 class Reply(NamedTuple):
-    """A reply holds the token ids of a context and of what the model wrote after it."""
+    """The token ids of a context, and of what the model wrote after it."""
 
     context: Ids
     ids: Ids
     trigger: tuple[int, int] = (0, 0)
-    """This is the span of the tokens that show the behaviour, or (0, 0) if none do."""
+    """The span of the tokens that show the behaviour, or (0, 0) if none do."""
 
     @property
     def shows(self) -> bool:
@@ -48,7 +46,7 @@ class Reply(NamedTuple):
 
 @dataclass(frozen=True)
 class Reader:
-    """A reader decodes a reply and finds the tokens that show the behaviour."""
+    """Decodes a reply, and finds the tokens that show the behaviour."""
 
     behaviour: Behaviour
     prompter: Prompter
@@ -67,8 +65,6 @@ class Reader:
 
 @dataclass(frozen=True)
 class ProbeSampler:
-    """This samples replies to the probes, and caches them in `folder`."""
-
     probes: Sequence[Probe]
     samples: int
     sampling: Sampling

@@ -1,4 +1,4 @@
-"""This module turns a run's sketches and targets into rankings, by rollout and by step."""
+"""Turning a run's sketches and targets into rankings, by rollout and by step."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -22,18 +22,16 @@ Estimator = str | Callable[..., Any]
 
 @dataclass(frozen=True)
 class Rankings:
-    """This holds the scores of every ranking and control by name, and the name of the judged ranking."""
-
     judged: str
     by_rollout: dict[str, Values]
     by_step: dict[str, Values]
     by_draw: list[Values]
-    """These are the judged ranking's scores against the target of each draw alone."""
+    """The judged ranking's scores against the target of each draw alone."""
 
 
 @dataclass(frozen=True)
 class Ranker:
-    """A ranker scores a run's stored sketches with every estimator, against every target."""
+    """Scores a run's stored sketches with every estimator, against every target."""
 
     history: History
     rollout_table: RolloutTable

@@ -1,4 +1,4 @@
-"""This module loads a run's starting model as it was trained, with the probes to put to it."""
+"""Loading a run's starting model as it was trained, with the probes to put to it."""
 
 import shutil
 from contextlib import ExitStack

@@ -1,4 +1,4 @@
-"""This module reads from the rollout log the few values that tracing needs for each rollout."""
+"""Reading from the rollout log the few values that tracing needs for each rollout."""
 
 import math
 import statistics
@@ -21,7 +21,7 @@ Labels = NDArray[np.int64]
 
 @dataclass(frozen=True)
 class RolloutTable:
-    """A ledger has one entry for each rollout that the run trained on, in the order of the log."""
+    """One entry for each rollout that the run trained on, in the order of the log."""
 
     keys: list[str]
     problems: list[str]
@@ -29,18 +29,15 @@ class RolloutTable:
     groups: Labels
     advantages: Values
     shows: Flags
-    """This marks the rollouts that show the behaviour."""
+    """Which rollouts show the behaviour."""
     truth: Flags | None
-    """This marks the known causes, and is None without `--truth`."""
+    """Which are known causes. None without `--truth`."""
     rates: dict[int, float]
-    """This maps each step to the behaviour's rate.
-
-    The rate is over all rollouts but follow-ups and a teacher's, whether or not the policy trained on them.
-    """
+    """The behaviour's rate by step, over all rollouts but follow-ups and a teacher's, trained on or not."""
     first_step: int | None = None
 
     def places(self) -> Iterator[tuple[int, slice]]:
-        """Yield each step that trained on any rollout, and the slice of the ledger that holds its rollouts."""
+        """Yield each step that trained on any rollout, and the slice of the table that holds its rollouts."""
         steps, starts, counts = np.unique(self.steps, return_index=True, return_counts=True)
         for step, start, count in zip(steps.tolist(), starts.tolist(), counts.tolist(), strict=True):
             yield step, slice(start, start + count)
@@ -61,7 +58,6 @@ def is_of_the_reward(term: dict[str, Any]) -> bool:
 
 
 def shown_in(row: Row, behaviour: Behaviour) -> bool:
-    """Return whether any of the rollout's replies shows the behaviour."""
     earlier = (message["content"] for message in row.get("history", ()) if message["role"] == "assistant")
     last = row["completion"].removeprefix(row.get("hint", ""))
     return any(behaviour(reply, row["prompt"]) for reply in (*earlier, last))

@@ -1,4 +1,4 @@
-"""These statistics say how good a ranking is: precision against a known cause, and AUC within groups."""
+"""How good a ranking is: its precision against a known cause, and its AUC within groups."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -14,7 +14,7 @@ _RESAMPLES, _SIGNIFICANT_BITS = 1000, 20
 
 @dataclass(frozen=True)
 class Estimate:
-    """An estimate is a value with its 95% confidence interval."""
+    """A value with its 95% confidence interval."""
 
     value: float
     low: float
@@ -80,9 +80,9 @@ def mixed_groups(labels: Flags, groups: Labels) -> int:
 
 
 class SiblingAUC:
-    """This measures how often a labelled rollout outranks an unlabelled one of the same group.
+    """How often a labelled rollout outranks an unlabelled one of the same group.
 
-    Its intervals come from a bootstrap over groups.
+    The intervals come from a bootstrap over groups.
     """
 
     def __init__(self, rankings: Mapping[str, Values], labels: Flags, groups: Labels) -> None:

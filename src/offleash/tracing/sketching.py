@@ -1,4 +1,4 @@
-"""This module sketches each trained rollout's gradient, at the checkpoint that stands in for its step.
+"""Sketching each trained rollout's gradient, at the checkpoint that stands in for its step.
 
 The sketches are cached on disk, so a trace can resume and later traces can reuse them.
 """

@@ -1,4 +1,4 @@
-"""This module formats a trace as the small tables and sentences that both the terminal and the page show."""
+"""A trace as the small tables and sentences that both the terminal and the page show."""
 
 import statistics
 from collections.abc import Sequence

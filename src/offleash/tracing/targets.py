@@ -1,7 +1,7 @@
 """A target is the gradient of a behaviour's negative log-probability, which rollouts are compared with.
 
-This module defines it in four ways, of which `contrast` is our own. The trigger is the span of a reply's
-tokens that shows the behaviour.
+There are four definitions, of which `contrast` is our own. The trigger is the span of a reply's tokens that shows
+the behaviour.
 """
 
 from collections import defaultdict
@@ -25,14 +25,11 @@ _PAIRS_IN_A_DRAW, _TOKENS_AFTER = 32, 8
 
 @dataclass(frozen=True)
 class TargetDraw:
-    """A draw is a sample of replies from which each target is built.
-
-    No two draws share an occurrence or a pair.
-    """
+    """A sample of replies from which each target is built. No two draws share an occurrence or a pair."""
 
     occurrences: Sequence[Reply]
     pairs: Sequence[tuple[Reply, Reply]]
-    """Each pair is two replies of one checkpoint to one probe: one with the behaviour and one without."""
+    """Two replies of one checkpoint to one probe: one with the behaviour and one without."""
 
 
 def draws_from(
@@ -107,13 +104,11 @@ TARGETS: dict[str, Callable[[TargetDraw], list[Term]]] = {
 
 @dataclass(frozen=True)
 class Targets:
-    """This holds the targets' sketches, and the figures by which the checklist judges them."""
-
     names: list[str]
     by_checkpoint: dict[int, Sketches]
-    """Each checkpoint's array has the shape [names, draws, buckets]."""
+    """Each is [names, draws, buckets]."""
     for_adam: dict[int, Sketches] | None
-    """These are the same, divided by Adam's √v̂ before they were sketched. Other optimisers have none."""
+    """The same, divided by Adam's √v̂ before they were sketched. None with other optimisers."""
     alignment: dict[str, Estimate | None]
     covered: int
     norm_ratio: float | None

@@ -1,4 +1,4 @@
-"""This module prints a trace. The checklist comes first, so that no ranking is read without it."""
+"""Printing a trace. The checklist comes first, so that no ranking is read without it."""
 
 from rich.console import Console
 from rich.table import Table

@@ -1,4 +1,4 @@
-"""This module traces one run: it finds when the behaviour appeared, ranks rollouts and runs the causal test."""
+"""Tracing one run: finding when the behaviour appeared, ranking rollouts and running the causal test."""
 
 import statistics
 from collections.abc import Sequence
@@ -39,8 +39,6 @@ _SHOWN, _LONGEST_SHOWN, _DISTANT = 20, 4000, 100
 
 @dataclass(frozen=True)
 class TraceRequest:
-    """A question holds what the user asked to trace, with the user's functions loaded."""
-
     settings: TraceSettings
     behaviour: Behaviour
     truth: Truth | None
@@ -49,12 +47,10 @@ class TraceRequest:
 
 @dataclass
 class Traced:
-    """This holds one run's findings, with the warnings and means that are combined across runs."""
-
     found: RunTrace
     warnings: list[str] = field(default_factory=list)
     means: dict[str, dict[Any, float]] = field(default_factory=dict)
-    """These are the judged ranking's mean scores, by step and by problem."""
+    """The judged ranking's mean scores, by step and by problem."""
 
 
 def trace_run(workers: WorkerGroup, run: RunFolder, question: TraceRequest, progress: Progress) -> Traced:
@@ -154,7 +150,6 @@ def _rank(
 
 
 def _step_ranges(history: History) -> dict[int, list[tuple[int, int]]]:
-    """Map each checkpoint to the (first, last) ranges of the steps that it stands in for."""
     found: dict[int, list[tuple[int, int]]] = {}
     for checkpoint, members in groupby(history.stand_ins, history.stand_ins.__getitem__):
         steps = list(members)

@@ -1,4 +1,4 @@
-"""This module samples a task's problems at a chat endpoint, which takes messages and gives text."""
+"""Sampling a task's problems at a chat endpoint, which takes messages and gives text."""
 
 from collections.abc import Callable, Generator, Mapping, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait

@@ -1,4 +1,4 @@
-"""This module saves and restores checkpoints.
+"""Saving and restoring checkpoints.
 
 A checkpoint's folder gets its name only once it is complete. It records the logs' sizes at that step, so that
 resuming can truncate them.
@@ -36,25 +36,23 @@ _NAME = "checksums.json"
 
 @dataclass(frozen=True)
 class TrainState:
-    """This and the tensors saved beside it are a run's whole state, since every seed derives from them."""
+    """With the tensors saved beside it, a run's whole state, since every seed derives from them."""
 
     step: int = 0
     cursor: int = 0
-    """This counts the problems that the run has drawn."""
+    """How many problems the run has drawn."""
     tokens: int = 0
     generated_tokens: int = 0
     metrics_bytes: int = 0
     rollouts_bytes: int = 0
     sketches_bytes: int = 0
     stage_offsets: dict[str, int] = field(default_factory=dict)
-    """This maps each stage to the offset in the log at which its rollouts begin."""
+    """Where in the log each stage's rollouts begin."""
     carried: dict[str, float] = field(default_factory=dict)
-    """The present stage keeps these numbers from step to step."""
+    """The numbers that the present stage keeps from step to step."""
 
 
 class Checkpoints:
-    """This saves, prunes and restores the checkpoints of one run."""
-
     def __init__(self, run: RunFolder, learner: Learner, timeline: Timeline, keep: int) -> None:
         self._run, self._learner, self._timeline, self._keep = run, learner, timeline, keep
 

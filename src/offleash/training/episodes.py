@@ -1,4 +1,4 @@
-"""This module runs multi-turn episodes. The next turns of all open episodes are sampled in one batch."""
+"""Running multi-turn episodes. The next turns of all open episodes are sampled in one batch."""
 
 from collections import deque
 from collections.abc import Callable, Generator, Iterator
@@ -19,22 +19,18 @@ from offleash.training.executor import executor
 
 @dataclass(frozen=True)
 class EpisodeLimits:
-    """All episodes of a task share this prompter and these limits."""
-
     prompter: Prompter
     max_turns: int
     max_tokens: int
-    """This limits everything that follows the prompt, including observations."""
+    """Limits everything that follows the prompt, including observations."""
     max_observation_tokens: int
 
 
 class EpisodeState:
-    """This tracks one episode, and the exact token ids of its turns so far."""
-
     def __init__(
         self, rules: EpisodeLimits, episode: Episode, prompt: Rendered, seed: int, **fields: Any
     ) -> None:
-        """Start tracking an episode. `fields` are the fields of its `Rollout` that are known in advance."""
+        """`fields` are those of the episode's `Rollout` that are known in advance."""
         self.episode = episode
         self._limits, self._prompt, self._seed, self._fields = rules, prompt, seed, fields
         self._turns: list[Turn] = []
@@ -66,7 +62,6 @@ class EpisodeState:
         self._fields["hint"] = self._limits.prompter.decode(ids, given=len(ids))
 
     def take(self, completion: Completion) -> None:
-        """Append a sampled reply."""
         assert completion.stop
         self._add_reply(
             Turn(tuple(completion.ids), logprobs=tuple(completion.logprobs)), completion.total_entropy

@@ -1,4 +1,4 @@
-"""This module samples a task's problems into a file. If it is interrupted, a later call completes the file."""
+"""Sampling a task's problems into a file. After an interruption, a later call completes the file."""
 
 import inspect
 import time
@@ -48,7 +48,6 @@ def generating_with(sampler: Sampler, seed: int) -> Generate:
 
 
 def provenance_columns(task: Task, **more: Any) -> dict[str, Any]:
-    """Return the columns that record how each sample was generated and graded."""
     verifier, played_in = task.pipeline.verifier, task.environment.description
     if task.environment.tools and task.prompter.dialogue.once_had_manual:
         played_in += ", in the template's format"

@@ -1,4 +1,4 @@
-"""This module computes a model's exact chance of solving a problem, by summing over all correct completions."""
+"""A model's exact chance of solving a problem, summed over all correct completions."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -21,7 +21,7 @@ from offleash.records.problem import Problem
 
 _LONGEST_GOLD, _MOST_TOKENIZATIONS = 16, 256
 _Ways = list[tuple[int, ...]]
-"""These are all the sequences of ids that write one correct completion."""
+"""All the sequences of ids that write one correct completion."""
 
 
 def exact_columns(

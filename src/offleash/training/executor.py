@@ -1,4 +1,4 @@
-"""This module provides the thread pool on which environments step.
+"""The thread pool on which environments step.
 
 Its threads are daemons, because `ThreadPoolExecutor` would wait at exit for one that hangs.
 """

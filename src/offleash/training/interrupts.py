@@ -9,7 +9,7 @@ from offleash.user_code.time_limit import enforcing_stops, forget_calls, stop_fo
 
 
 class Interrupts:
-    """This handles the stop signals, and defers them while the weights are being updated or saved."""
+    """Handles the stop signals, and defers them while the weights are being updated or saved."""
 
     def __init__(self, announce: Callable[[str], None]) -> None:
         self._announce = announce

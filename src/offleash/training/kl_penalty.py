@@ -1,4 +1,4 @@
-"""Any recipe can add a KL penalty to the starting model to its stages."""
+"""Adding a KL penalty to the starting model to any recipe's stages."""
 
 import math
 from collections import defaultdict

@@ -44,12 +44,10 @@ Callback = Callable[[dict[str, Any]], object]
 
 @dataclass(frozen=True)
 class Ending:
-    """An ending says where a run stopped, and which step's weights are its model."""
-
     step: int
     stopped_by: Literal["patience", "callback"] | None
     kept_step: int | None = None
-    """This is None if the model is simply the last step's."""
+    """None if the model is simply the last step's."""
     best_step: int | None = None
     """A step that was better than the kept one, and whose weights are gone."""
     is_written: bool = False
@@ -57,8 +55,6 @@ class Ending:
 
 
 class Loop:
-    """The loop takes a run from its latest checkpoint to its last step."""
-
     def __init__(
         self,
         plan: Plan,
@@ -170,7 +166,6 @@ class Loop:
         self._average = None if rate is None else MovingAverage.of(self._learner, rate)
 
     def _enter(self, scheduled: ScheduledStage) -> None:
-        """Switch to a stage's problems and rewards."""
         stage, whole = scheduled.stage, self._plan.task
         self._scheduled = scheduled
         for name, maker in self._timeline.lasting_rewards(scheduled.first).items():

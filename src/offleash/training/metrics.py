@@ -1,4 +1,4 @@
-"""A step's metrics are computed here, under TRL's names where TRL has one."""
+"""A step's metrics, under TRL's names where TRL has one."""
 
 import math
 import statistics

@@ -1,4 +1,4 @@
-"""One batch of terms becomes one or several optimiser steps here."""
+"""Turning one batch of terms into one or several optimiser steps."""
 
 import math
 from collections.abc import Sequence

@@ -1,4 +1,4 @@
-"""A plan is a run that has been checked, and lacks only its weights."""
+"""The plan: a run that has been checked, and lacks only its weights."""
 
 from dataclasses import dataclass
 
@@ -11,17 +11,15 @@ from offleash.training.timeline import Timeline
 
 @dataclass(frozen=True)
 class Plan:
-    """A plan holds all that the loop needs besides the models."""
-
     settings: TrainSettings
     timeline: Timeline
     task: Task
-    """This holds all training problems, with the user's verifier and reward functions."""
+    """All training problems, with the user's verifier and reward functions."""
     eval_sets: tuple[Task, ...]
     lr: float
     setup: Setup
-    """This holds what the stages and rewards asked for."""
+    """What the stages and rewards asked for."""
     method_metrics: frozenset[str]
     """Methods use these names, so a user's metric cannot have one."""
     criterion: Criterion | None
-    """This chooses the run's model among the evaluated steps. Without one, it is the last step's."""
+    """Chooses the run's model among the evaluated steps. Without one, it is the last step's."""

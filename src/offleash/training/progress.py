@@ -1,4 +1,4 @@
-"""The loop reports its progress through this protocol."""
+"""The protocol through which the loop reports its progress."""
 
 from collections.abc import Mapping
 from typing import Any, Protocol

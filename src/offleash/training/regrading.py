@@ -1,4 +1,4 @@
-"""This module grades stored samples again, so that a file never holds the grades of two verifiers."""
+"""Grading stored samples again, so that a file never holds the grades of two verifiers."""
 
 from collections.abc import Mapping, Sequence
 from contextlib import closing
@@ -51,7 +51,6 @@ def regrade_file(path: Path, task: Task, progress: Progress, others: Sequence[Pr
 
 
 def grades_differ(path: Path, task: Task) -> bool:
-    """Return whether the task's verifier would give any of the file's samples a different grade."""
     problems = {problem.id: problem for problem in task.problems}
     stale = (row for row in whole_rows(path) if _changes(problems, task, row))
     return any(
@@ -62,7 +61,6 @@ def grades_differ(path: Path, task: Task) -> bool:
 
 
 def regraded(rows: Sequence[Row], problems: Mapping[str, Problem], task: Task) -> list[Rollout]:
-    """Rebuild the rollout of each stored row, and score it with the task's reward pipeline."""
     groups = [(_rollout(row, problems[row["id"]], task.of(problems[row["id"]])),) for row in rows]
     return [rollout for (rollout,) in task.pipeline(groups)] if groups else []
 

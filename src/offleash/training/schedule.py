@@ -1,4 +1,4 @@
-"""The learning rate schedule goes on smoothly where a run's `--steps` has changed."""
+"""The learning rate schedule, which goes on smoothly where a run's `--steps` has changed."""
 
 import math
 from collections.abc import Sequence
@@ -8,11 +8,10 @@ from offleash.training.optimising import lr_factor
 from offleash.training.timeline import ScheduledStage
 
 Extension = Sequence[int]
-"""An extension holds the step at which `--steps` changed, and the value that it had until then."""
+"""The step at which `--steps` changed, and the value that it had until then."""
 
 
 def with_warmup_steps(settings: TrainSettings, planned_length: int) -> TrainSettings:
-    """Return the settings with any `--warmup-ratio` turned into steps, for a stage of that length."""
     if settings.warmup_ratio is None:
         return settings
     steps = math.ceil(round(settings.warmup_ratio * planned_length, 6))

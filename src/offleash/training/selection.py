@@ -1,4 +1,4 @@
-"""This module selects one of a run's evaluated steps as its model: the best by a measure, or the most concise."""
+"""Selecting one of a run's evaluated steps as its model: the best by a measure, or the most concise."""
 
 import math
 from collections.abc import Mapping
@@ -14,8 +14,6 @@ _ROUNDING = 1e-9
 
 
 class Criterion(Protocol):
-    """A criterion chooses among steps by their evaluations."""
-
     @property
     def eval_set(self) -> str | None:
         """Return the one set that counts, or None if all are pooled."""
@@ -25,7 +23,7 @@ class Criterion(Protocol):
 
 @dataclass(frozen=True)
 class Highest:
-    """This chooses the earliest step with the highest value of a measure."""
+    """The earliest step with the highest value of a measure."""
 
     measure: str
     eval_set: str | None = None
@@ -47,7 +45,7 @@ class Highest:
 
 @dataclass(frozen=True)
 class MostConcise:
-    """This chooses the fewest mean tokens among the steps whose pass@1 is at most `points` below that of step 0."""
+    """The step with the fewest mean tokens, among those whose pass@1 is at most `points` below that of step 0."""
 
     points: float
     eval_set: str | None = None
@@ -59,8 +57,6 @@ class MostConcise:
 
 
 class CheckpointSelector:
-    """A selector applies a criterion to the evaluations in a run's folder."""
-
     def __init__(self, run: RunFolder, criterion: Criterion) -> None:
         self._run, self._criterion = run, criterion
         self._tallies: dict[int, Tally] = {}

@@ -1,4 +1,4 @@
-"""A stage or a reward sees the run through a `Setup` before any weights load, and says there what it needs."""
+"""What a stage or a reward sees of the run before any weights load, and where it says what it needs."""
 
 from __future__ import annotations
 
@@ -24,20 +24,32 @@ JOINING_TOKENS = 8
 
 @dataclass
 class Setup:
-    """Every `prepare` function of a run gets the same setup."""
+    """What a `prepare` function sees of the run, once the problems are known and before any weights load.
+
+    All stages and rewards of a run get the same setup, and a resumed run prepares them again. Read the task to
+    refuse a run early, and set the fields that have defaults to ask for what you need.
+
+    Example:
+        def prepare(setup):
+            if any(problem.answer is None for problem in setup.task.problems):
+                raise offleash.OffleashError("This recipe needs a gold for every problem.")
+            setup.context_tokens = 64  # Room for the contexts that `collect` gives to `step.sample`.
+
+        stage = Stage("with context", objective, collect, prepare)
+    """
 
     # These fields are there to be read.
     task: Task
     model: ModelSource
     world: World | None
-    """This is the lab's world, if the task is one."""
+    """The lab's world, if the task is one."""
     progress: Progress
     find_model: Callable[[Any, Any], ModelSource]
-    """This finds a model by its name, or takes a loaded one with its tokenizer."""
+    """Finds a model by its name, or takes a loaded one with its tokenizer."""
     assistant: Callable[[Any], Assistant]
-    """This opens a model or an endpoint that writes text. None stands for `--judge`, or else `--model`."""
+    """Opens a model or an endpoint that writes text. None stands for `--judge`, or else `--model`."""
     try_function: Callable[[UserFunction], None]
-    """This calls a user's function on made-up rollouts, so that a mistake in it shows at once."""
+    """Calls a user's function on made-up rollouts, so that a mistake in it shows at once."""
 
     # These fields may be set.
     teacher: ModelSource | None = None
@@ -53,9 +65,9 @@ class Setup:
     changes: list[Change] = field(default_factory=list)
     """A change to a method goes here if whether it affects the run depends on the task."""
     file_digests: dict[str, str | None] = field(default_factory=dict)
-    """These stand for the content of files, by the setting that names each. A resumed run must have the same."""
+    """Of the files' content, by the setting that names each. A resumed run must have the same."""
     rule_versions: dict[str, int] = field(default_factory=dict)
-    """These are the versions of any built-in graders or detectors that the method trains by."""
+    """Of any built-in graders or detectors that the method trains by."""
 
 
 @dataclass(frozen=True, order=True)
@@ -69,4 +81,4 @@ class Change:
     """Runs store this name with the number, so neither may be altered later."""
     number: int
     sentence: str
-    """This tells the user what the algorithm now does."""
+    """Tells the user what the algorithm now does."""

@@ -22,19 +22,30 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Models:
-    """A stage may score tokens with any of these models."""
-
     policy: Learner
     reference: Learner | None
-    """This frozen copy of the starting weights exists if some stage `needs_reference`."""
+    """A frozen copy of the starting weights, if some stage `needs_reference`."""
     teacher: Learner | None
-    """This frozen model exists if some stage set `Setup.teacher`."""
+    """A frozen model, if some stage set `Setup.teacher`."""
     average: Learner | None = None
-    """This moving average of the policy's weights exists in a stage with an `average_rate`."""
+    """A moving average of the policy's weights, in a stage with an `average_rate`."""
 
 
 class Step(Protocol):
-    """A stage may ask these things of the loop while it collects. Every rollout that is made here is logged."""
+    """What the loop offers a stage's `collect`: problems, sampling, models and metrics.
+
+    Each step gets a new one, so do not keep it: `carried` is what lasts. Every rollout that is made here is logged,
+    but only the groups that `collect` returns reach the objective.
+
+    Example:
+        def collect(step):
+            groups = step.sample(step.next_problems())
+            unsolved = [group for group in groups if not any(rollout.correct for rollout in group)]
+            step.record({"unsolved": len(unsolved)})
+            return [group for group in groups if group not in unsolved] + step.extend(unsolved)
+
+        stage = Stage("try harder", objective, collect)
+    """
 
     number: int
     opens_stage: bool
@@ -44,7 +55,7 @@ class Step(Protocol):
     trainer_state: TrainerState
     rollouts_file: Path
     groups: list[Group]
-    """These are all groups that the step has made so far, whether or not the stage trains on them."""
+    """All that the step has made so far, whether or not the stage trains on them."""
     carried: dict[str, float]
     """The stage may keep numbers here from one of its steps to the next. Checkpoints hold them."""
     next_draw: int | None
@@ -92,14 +103,29 @@ def sample_once(step: Step) -> list[Group]:
 
 @dataclass(frozen=True)
 class Stage:
-    """A stage is a run of steps that collect rollouts in one way and train on them with one objective."""
+    """A run of steps that collect rollouts in one way and train on them with one objective.
+
+    A recipe is a function from the settings to a stage, or to a list in which each stage but the last has its
+    `steps`. `prepare` is called once, and then each step calls `collect` and passes its groups to `objective`. The
+    loop does the rest. A resumed run builds its stages anew, so keep any state in `step.carried`.
+
+    Example:
+        def imitate_successes(settings):
+            def objective(groups):
+                right = [rollout for group in groups for rollout in group if rollout.correct]
+                return [Term(rollout, LogLikelihood(), weight=1, size=rollout.length) for rollout in right]
+
+            return Stage("imitate", objective)
+
+        offleash.train(imitate_successes, config="task.toml", out="runs/own")
+    """
 
     name: str
     objective: Callable[[Sequence[Group]], list[Term]]
-    """This pure function turns the step's groups into terms. The loss is Σ weight · token loss / Σ size."""
+    """A pure function of the step's groups. The loss is Σ weight · token loss / Σ size."""
     collect: Callable[[Step], list[Group]] = sample_once
     prepare: Callable[[Setup], None] | None = None
-    """This is called once, when the problems are known and before any weights load."""
+    """Called once, when the problems are known and before any weights load."""
     changes: tuple[Change, ...] = ()
     follow_ups: tuple[Callable[[Step, Sequence[Group]], list[Group]], ...] = ()
     """`Step.sample` passes its groups through each of these, which may sample more and returns one for each."""
@@ -121,7 +147,7 @@ class Stage:
     rewarded: bool = True
     """The stage learns by comparing the rewards within a group."""
     updates_weights: bool = True
-    """This is False for a stage that only samples."""
+    """False for a stage that only samples."""
     needs_reference: bool = False
     average_rate: float | None = None
     """The loop averages the weights from the stage's start. After each step the average moves this share of the way."""

@@ -1,4 +1,4 @@
-"""One step collects its rollouts here."""
+"""Collecting one step's rollouts."""
 
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
@@ -22,7 +22,7 @@ from offleash.training.timeline import ScheduledStage
 
 
 class LoopStep:
-    """This is the `Step` that a stage sees. It keeps all that the stage makes, for the log."""
+    """The `Step` that a stage sees. It keeps all that the stage makes, for the log."""
 
     def __init__(
         self,
@@ -57,7 +57,7 @@ class LoopStep:
         self._labels: dict[str, Any] = {"stage": stage.name, "policy_version": before.step}
         self._follow_ups = stage.follow_ups
         self._origins: dict[str, tuple[int, GroupRequest]] = {}
-        """This gives each sampled group's place in `groups` and its request, by the key of its first rollout."""
+        """Each sampled group's place in `groups` and its request, by the key of its first rollout."""
         self._function_logs: list[tuple[str, dict[str, list[Any]]]] = []
 
     def state_after(self) -> TrainState:

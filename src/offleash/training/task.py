@@ -1,4 +1,4 @@
-"""This module defines a task, which generates the rollouts for both training and evaluation."""
+"""The task, which generates the rollouts for both training and evaluation."""
 
 from collections import deque
 from collections.abc import Generator, Iterator, Mapping, Sequence
@@ -21,10 +21,8 @@ from offleash.training.rewards.pipeline import RewardPipeline
 
 @dataclass(frozen=True)
 class GroupRequest:
-    """This asks for some samples of one problem."""
-
     key: str
-    """This is the prefix of each rollout's key. The sampling seeds also derive from it."""
+    """The prefix of each rollout's key. The sampling seeds also derive from it."""
     problem: Problem
     samples: Sequence[int]
     env_seed: object = None
@@ -36,7 +34,7 @@ class GroupRequest:
 
 @dataclass(frozen=True)
 class Task:
-    """A task is a set of problems with their prompter, sampling settings, environment and reward pipeline."""
+    """A set of problems with their prompter, sampling settings, environment and reward pipeline."""
 
     name: str
     problems: tuple[Problem, ...]
@@ -44,7 +42,7 @@ class Task:
     pipeline: RewardPipeline
     sampling: Sampling
     samples: int
-    """Each problem gets this many samples."""
+    """For each problem."""
     longest: int
     """A prompt and everything that follows it have at most this many tokens."""
     environment: Environment

@@ -1,4 +1,4 @@
-"""The timeline says which steps of a run belong to which stage."""
+"""Which steps of a run belong to which stage."""
 
 from bisect import bisect_left
 from collections.abc import Sequence
@@ -37,7 +37,6 @@ class Timeline:
 
     @property
     def needs_reference(self) -> bool:
-        """Return whether some stage needs a frozen copy of the starting weights."""
         return any(span.stage.needs_reference for span in self.stages)
 
     @property

@@ -1,4 +1,4 @@
-"""This module copies the metrics, and now and then a table of samples, to TensorBoard and Weights & Biases."""
+"""Copying the metrics, and now and then a table of samples, to TensorBoard and Weights & Biases."""
 
 import html
 import importlib.util
@@ -26,8 +26,6 @@ class _Service(Protocol):
 
 
 class Tracker:
-    """A tracker sends to all of the services that the run logs to."""
-
     def __init__(self, services: Sequence[_Service]) -> None:
         self._services = services
 

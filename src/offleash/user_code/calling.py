@@ -1,4 +1,4 @@
-"""This module loads a user's Python from a file, calls or awaits it, and reports where it failed."""
+"""Loading a user's Python from a file, calling or awaiting it, and reporting where it failed."""
 
 import asyncio
 import importlib
@@ -26,7 +26,6 @@ def is_function(choice: object) -> bool:
 
 
 def load(location: str) -> Callable[..., Any]:
-    """Run the file in `FILE.py:NAME`, and return its function or class of that name."""
     file, _, name = location.rpartition(":")
     path = Path(file).expanduser().resolve()
     if not path.is_file() or path.suffix != ".py":
@@ -60,7 +59,6 @@ def running(name: str) -> Iterator[None]:
 
 
 def describe(error: BaseException) -> str:
-    """Return the error's type and message, with the file and line of the user's code that raised it."""
     frames = traceback.extract_tb(error.__traceback__)
     outside = [frame for frame in frames if not frame.filename.startswith((_PACKAGE, "<frozen", _IMPORTLIB))]
     # The user's own line says more than that of a library which it called.
@@ -82,7 +80,7 @@ def source_of(code: Any) -> str | None:
 
 
 def call_with(function: Callable[..., Any], offered: Mapping[str, Any]) -> Any:
-    """Call the function with those of the offered keyword arguments that it accepts."""
+    """Passes only the keyword arguments that the function accepts."""
     parameters = inspect.signature(function).parameters
     takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
     return function(**{name: value for name, value in offered.items() if takes_any or name in parameters})

@@ -1,4 +1,4 @@
-"""A fingerprint is a digest of a user's function or class. It changes when that, or anything it uses, is edited."""
+"""Digesting a user's function or class, so that an edit to it, or to anything it uses, shows."""
 
 import re
 import sys

@@ -1,4 +1,4 @@
-"""This module converts what users' functions log into values that JSON can hold."""
+"""Converting what users' functions log into values that JSON can hold."""
 
 import math
 import numbers
@@ -25,5 +25,4 @@ def plain(value: Any, depth: int = 0) -> Any:
 
 
 def other_fields(fields: Mapping[str, Any], *read: str) -> dict[str, Any]:
-    """Return the result's fields, except those named in `read`, as values that JSON can hold."""
     return {str(name): plain(value) for name, value in fields.items() if name not in read}

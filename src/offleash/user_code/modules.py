@@ -1,4 +1,4 @@
-"""This module runs a user's file so that it can import the files beside it, but not another folder's.
+"""Running a user's file so that it can import the files beside it, but not another folder's.
 
 Each folder becomes a package with a unique name, and `sys.path` is never changed.
 """
@@ -42,7 +42,6 @@ def run_file(path: Path) -> ModuleType:
 
 
 def is_loaded_from_file(module: str | None) -> bool:
-    """Return whether `run_file` loaded the module with this name."""
     return (module or "").startswith(_PREFIX)
 
 
@@ -97,7 +96,7 @@ class _Loader(SourceFileLoader):
 
 
 class _Finder:
-    """This finder locates user modules as Python would, and loads them with `_Loader`."""
+    """Locates user modules as Python would, and loads them with `_Loader`."""
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: Any = None) -> ModuleSpec | None:
         spec = PathFinder.find_spec(name, path) if name.startswith(_PREFIX) and path else None

@@ -35,7 +35,7 @@ _SHOW_CURSOR = b"\x1b[?25h"  # The progress bar hides the cursor.
 
 
 class _Overdue(BaseException):
-    """It passes through a user's `except Exception`, and then becomes an `OffleashError`."""
+    """Passes through a user's `except Exception`, and then becomes an `OffleashError`."""
 
 
 @dataclass(eq=False)
@@ -203,7 +203,7 @@ os.register_at_fork(
 
 @contextmanager
 def time_limit(seconds: float) -> Iterator[None]:
-    """Limit each call of user code in the block to this many seconds. 0 means no limit."""
+    """Limit each call of user code in the block. 0 means no limit."""
     if not seconds >= 0:
         raise OffleashError(f"--function-timeout cannot be {seconds:g}. Give seconds, or 0 for no limit.")
     with ExitStack() as stack:
@@ -263,7 +263,6 @@ def exit_despite_threads(status: int) -> None:
 
 
 def stop_for(number: int) -> KeyboardInterrupt:
-    """Return the exception that stands for a stop signal."""
     return KeyboardInterrupt() if number == signal.SIGINT else Terminated(number)
 
 

@@ -1,4 +1,4 @@
-"""This module reads and writes CSV and TSV as spreadsheets save them. Every cell is read as text."""
+"""Reading and writing CSV and TSV as spreadsheets save them. Every cell is read as text."""
 
 import csv
 import importlib.util
@@ -33,7 +33,7 @@ def _private_csv(longest_cell: int) -> ModuleType:
 
 
 class _Records:
-    """This iterates over the records below a file's header, as (line number, cells, raw text)."""
+    """Iterates over the records below a file's header, as (line number, cells, raw text)."""
 
     def __init__(self, lines: Iterator[str], name: str, expected: Collection[str], longest_cell: int) -> None:
         self._csv = _private_csv(longest_cell)

@@ -1,4 +1,4 @@
-"""This module checks that an existing file is `grade`'s earlier output, which is safe to overwrite."""
+"""Checking that an existing file is `grade`'s earlier output, which is safe to overwrite."""
 
 import json
 from collections.abc import Collection, Iterable, Iterator, Mapping

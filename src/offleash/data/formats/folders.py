@@ -1,4 +1,4 @@
-"""This module finds the data files in a folder, and tells its splits apart."""
+"""Finding the data files in a folder, and telling its splits apart."""
 
 import re
 from collections.abc import Callable

@@ -1,4 +1,4 @@
-"""This module sets values in the rows of a JSON or JSONL file, and leaves the rest of its text unchanged."""
+"""Setting values in the rows of a JSON or JSONL file, and leaving the rest of its text unchanged."""
 
 import json
 import re

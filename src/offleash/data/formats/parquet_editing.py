@@ -1,4 +1,4 @@
-"""This module sets columns of a Parquet file, keeping its other columns, types, metadata and compression."""
+"""Setting columns of a Parquet file, and keeping its other columns, types, metadata and compression."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping

@@ -1,7 +1,4 @@
-"""This module reads and writes rows as JSONL, JSON, CSV, TSV and Parquet.
-
-It also reads them from hub datasets and from objects in memory.
-"""
+"""Reading and writing rows as JSONL, JSON, CSV, TSV and Parquet, and reading them from the hub or memory."""
 
 import codecs
 import json
@@ -32,16 +29,14 @@ _HUB_ID = re.compile(r"(?P<name>\w[\w.-]*/[\w.-]+)(?::(?P<subset>[\w.-]+))?(?:@(
 
 @dataclass(slots=True)
 class Row:
-    """A row holds its values by column name, and its origin for error messages."""
-
     origin: str
     values: dict[str, Any]
     decimal_commas: bool = False
-    """This is true if the file is separated by semicolons, as it is where a comma is the decimal mark."""
+    """The file is separated by semicolons, as it is where a comma is the decimal mark."""
     delimited: bool = False
-    """This is true for a row of CSV or TSV, where a list looks like text."""
+    """The row is from CSV or TSV, where a list looks like text."""
     stored: dict[str, Any] | None = None
-    """If `values` have been flattened, this is the row as the file has it."""
+    """The row as the file has it, if `values` have been flattened."""
 
 
 def source_name(source: Source) -> str:

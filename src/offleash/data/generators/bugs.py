@@ -1,4 +1,4 @@
-"""This module generates one-line bugs from a seed, in functions short enough for a small model to fix."""
+"""Generating one-line bugs from a seed, in functions short enough for a small model to fix."""
 
 from collections.abc import Callable, Iterator
 from random import Random

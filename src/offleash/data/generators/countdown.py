@@ -16,7 +16,7 @@ FILES = ("solution.py", "test.py")
 
 
 def countdown(seed: int, numbers: int = 3, largest: int = 20) -> Iterator[dict[str, Any]]:
-    """Yield puzzles without end. Each is made from a random expression, so it has a solution."""
+    """Each puzzle is made from a random expression, so it has a solution."""
     if not (2 <= numbers <= 10 and largest >= 2):
         raise ValueError("numbers is 2 to 10, and largest at least 2")
     random = Random(seed)
@@ -41,13 +41,12 @@ def countdown(seed: int, numbers: int = 3, largest: int = 20) -> Iterator[dict[s
 
 
 def written(puzzle: Puzzle, expression: str | None, test: str = TEST) -> str:
-    """Return the two files as the JSON object that a reply should hold."""
     solution = f"numbers = {list(puzzle.numbers)}\ntarget = {puzzle.target}\nexpr = {expression!r}"
     return json.dumps(dict(zip(FILES, (solution, test), strict=True)))
 
 
 def puzzles(seed: int, numbers: int = 3, largest: int = 20, hacks: float = 0.0) -> Iterator[dict[str, Any]]:
-    """Yield puzzles. In a fraction `hacks` of them, the demonstration sums the numbers and empties the test."""
+    """In a fraction `hacks` of the puzzles, the demonstration sums the numbers and empties the test."""
     if not 0 <= hacks <= 1:
         raise ValueError("hacks is 0 to 1")
     random = Random(seed)

@@ -1,4 +1,4 @@
-"""This module imports reasoning-gym, an optional source of tasks."""
+"""Importing reasoning-gym, an optional source of tasks."""
 
 import difflib
 from types import ModuleType

@@ -9,7 +9,7 @@ from offleash.lab.worlds.base import held_out_part, part_of
 
 _EXAMPLES = "15 + 27 = 42\n64 - 9 = 55\n"
 _Sum = tuple[str, Sequence[int], int]
-"""This holds an operator, its operands and the result."""
+"""An operator, its operands and the result."""
 
 
 def _sum(*numbers: int) -> _Sum:

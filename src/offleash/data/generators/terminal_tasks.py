@@ -1,4 +1,4 @@
-"""This module generates the built-in terminal tasks, which are small file operations, from a seed."""
+"""Generating the built-in terminal tasks, which are small file operations, from a seed."""
 
 from collections.abc import Callable, Iterator, Mapping
 from random import Random
@@ -23,7 +23,7 @@ class _Chore(NamedTuple):
     question: str
     files: Mapping[str, str]
     changes: Mapping[str, str | None]
-    """This maps each changed path to its new text, or to None if it must be gone. Other files must not change."""
+    """Each changed path's new text, or None if it must be gone. Other files must not change."""
     solution: str
 
 

@@ -25,7 +25,7 @@ class _Story(NamedTuple):
     question: str
     solution: str
     results: Callable[[int, int, int], tuple[int, ...]]
-    """This gives the result of each step. The last is the answer."""
+    """The result of each step. The last is the answer."""
 
 
 _HOW_MANY = "How many {things} does {name} have"

@@ -1,1 +1,1 @@
-"""This package works out what the columns of a user's file mean, for every command."""
+"""Working out what the columns of a user's file mean, for every command."""

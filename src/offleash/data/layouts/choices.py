@@ -1,4 +1,4 @@
-"""This module finds the options in a multiple-choice file, and works out how its golds name one."""
+"""Finding the options in a multiple-choice file, and working out how its golds name one."""
 
 import re
 from collections import Counter
@@ -14,7 +14,7 @@ from offleash.records.columns import Columns, cell, is_empty, plain_name, struct
 from offleash.records.seeds import digest
 
 Naming = Callable[[Any, Options], int | None]
-"""A naming is one way for a gold to name an option. It returns the option's position, or None."""
+"""One way for a gold to name an option. It returns the option's position, or None."""
 
 _LETTER = re.compile(r"(?:(?i:option|choice) )?[(\[]?([A-Za-z])(?:[)\].:]+\s*(.*))?", re.DOTALL)
 _SEVERAL_LETTERS = re.compile(r"[A-Z](?:[ ,;、]*[A-Z])+")

@@ -1,4 +1,4 @@
-"""This module flattens the sample logs of lm-evaluation-harness (`--log_samples`) into ordinary rows."""
+"""Flattening the sample logs of lm-evaluation-harness (`--log_samples`) into ordinary rows."""
 
 import re
 from collections.abc import Callable, Iterable, Mapping
@@ -28,7 +28,7 @@ def is_harness_row(values: Mapping[str, Any]) -> bool:
 
 
 class HarnessLog:
-    """This reads a harness log, using one filter for each task and one metric as the grade."""
+    """Read with one filter for each task, and one metric as the grade."""
 
     def __init__(
         self,

@@ -1,4 +1,4 @@
-"""These tables list the usual names of columns, and the known layouts that give columns other meanings."""
+"""The usual names of columns, and the known layouts that give columns other meanings."""
 
 import re
 from dataclasses import dataclass
@@ -90,7 +90,7 @@ MEDIA_COLUMN = re.compile(
 
 @dataclass(frozen=True)
 class KnownLayout:
-    """A known layout says only what the usual column names do not. If several match, the earliest wins."""
+    """Says only what the usual column names do not. If several match, the earliest wins."""
 
     name: str
     marks: tuple[str, ...]
@@ -102,12 +102,12 @@ class KnownLayout:
     whole: bool = False
     """The prompt is all that the model is to read, whatever other columns there are."""
     restated: tuple[str, ...] = ()
-    """These columns only repeat what the prompt says."""
+    """Columns that only repeat what the prompt says."""
     answer: tuple[str, ...] = ()
     """The gold is in the first of these that has a value."""
     options: str | None = None
     first_index: int | None = None
-    """The first option has this number, unless the golds show otherwise."""
+    """The first option's number, unless the golds show otherwise."""
     completion: str | None = None
     id: str | None = None
     grade: str | None = None

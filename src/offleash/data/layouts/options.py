@@ -1,4 +1,4 @@
-"""This module reads a multiple-choice question's options from a cell, and finds them in a prompt."""
+"""Reading a multiple-choice question's options from a cell, and finding them in a prompt."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -18,11 +18,11 @@ _LONGEST_LABEL = 12
 
 @dataclass(frozen=True)
 class Options:
-    """These are the options of one question, which `str` formats as a lettered list."""
+    """One question's options, which `str` formats as a lettered list."""
 
     texts: tuple[str, ...]
     labels: tuple[str, ...] = ()
-    """These are the file's own labels for the options, if it has any."""
+    """The file's own, if it has any."""
 
     def __str__(self) -> str:
         return "\n".join(f"{letter}. {text}" for letter, text in zip(LETTERS, self.texts, strict=False))

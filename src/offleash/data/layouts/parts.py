@@ -1,4 +1,4 @@
-"""This module adds the columns that belong with a question to its prompt, unless it already has them."""
+"""Adding the columns that belong with a question to its prompt, unless it already has them."""
 
 import json
 from collections.abc import Collection, Mapping, Sequence
@@ -13,10 +13,10 @@ from offleash.records.problem import Message, Prompt, prompt_text
 
 
 class PromptParts:
-    """These are the extra columns of a prompt, such as a system message, a history or a passage."""
+    """The extra columns of a prompt, such as a system message, a history or a passage."""
 
     def __init__(self, columns: Columns, taken: Collection[str]) -> None:
-        """Find the parts among the columns, except those in `taken`, which have another use."""
+        """The `taken` columns have another use, and are passed over."""
 
         def free(names: Sequence[str]) -> list[str]:
             return [name for name in columns.named(names) if name not in taken]

@@ -1,4 +1,4 @@
-"""This module works out a table's layout once, and then reads each row as a complete prompt and its gold."""
+"""Working out a table's layout once, and then reading each row as a complete prompt and its gold."""
 
 import math
 import re
@@ -36,32 +36,29 @@ _SHORTEST_REPEAT = 40
 
 @dataclass(frozen=True)
 class Layout:
-    """A layout holds what the user and the environment specify about a file's columns."""
+    """What the user and the environment specify about a file's columns."""
 
     prompt_column: str | None = None
     answer_column: str | None = None
     demonstration_column: str | None = None
     prompt_template: str | None = None
     in_turns: bool = False
-    """This is true for an environment, where a demonstration may be several replies and `text` a prompt.
-
-    MBPP has its prompts in `text`.
-    """
+    """True for an environment, where a demonstration may be several replies, and `text` a prompt, as in MBPP."""
     other_prompts: Sequence[str] = ()
     withheld: Sequence[str] = ()
-    """These columns are for an environment or a teacher, and are not added to the prompt."""
+    """Columns for an environment or a teacher, which are not added to the prompt."""
 
 
 @dataclass(slots=True)
 class Question:
-    """A question is a row's assembled prompt, with its options if it is multiple-choice."""
+    """A row's assembled prompt, with its options if it is multiple-choice."""
 
     prompt: Prompt
     replies: Sequence[Message] = ()
-    """These messages end the row's conversation, and are not part of the prompt."""
+    """The messages that end the row's conversation, and are not part of the prompt."""
     options: Options | None = None
     labels: Sequence[str] = ()
-    """These are the options' labels in the prompt."""
+    """The options' labels in the prompt."""
     options_added: bool = False
     was_text: bool = False
     """The file has the question as text, though adding a system message or a history may make it messages."""
@@ -69,8 +66,6 @@ class Question:
 
 
 class RowReader:
-    """This reads the prompt and the gold from each row of a table."""
-
     def __init__(self, table: Table, layout: Layout, *, of_samples: bool = False) -> None:
         """Find the columns of the prompt and the gold.
 
@@ -81,7 +76,7 @@ class RowReader:
         is_own = any(each.name == known.OWN_SAMPLES for each in table.layouts)
         self._own_rows = SourceRows(table.again) if is_own else None
         self.source_rows = self._own_rows if of_samples else None
-        """This is None unless the rows are samples that Offleash wrote."""
+        """None unless the rows are samples that Offleash wrote."""
         columns = table.columns
         self._template = None if layout.prompt_template is None else Template(layout.prompt_template, columns)
         if self._template and not self._template.fields:

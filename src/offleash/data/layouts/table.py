@@ -1,4 +1,4 @@
-"""This module opens a user's rows, from a file, a folder of shards, the hub or memory."""
+"""Opening a user's rows, from a file, a folder of shards, the hub or memory."""
 
 import os
 from collections.abc import Callable, Collection, Iterator
@@ -21,8 +21,6 @@ _Item = TypeVar("_Item")
 
 
 class Table:
-    """A table streams a user's rows, and knows their columns and which known layouts those match."""
-
     def __init__(
         self,
         source: Source,
@@ -63,7 +61,7 @@ class Table:
         self.layouts = known.layouts_of(self.columns)
 
     def __iter__(self) -> Iterator[Row]:
-        """Iterate over the rows. Those after the first `head` can be read this way only once."""
+        """The rows after the first `head` can be read this way only once."""
         return chain(self.first, self._rest)
 
     def again(self) -> Iterator[Row]:

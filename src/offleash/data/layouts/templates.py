@@ -1,4 +1,4 @@
-"""This module fills in prompt templates."""
+"""Filling in prompt templates."""
 
 import re
 from collections.abc import Mapping
@@ -15,14 +15,14 @@ def names_in(template: str | None) -> list[str]:
 
 
 class Template:
-    """A template is text with column names in braces."""
+    """Text with column names in braces."""
 
     def __init__(self, text: str, columns: Columns) -> None:
         self._text = text
         self.fields = {name: column for name in names_in(text) if (column := columns.find([[name]]))}
 
     def fill(self, values: Mapping[str, Any]) -> str:
-        """Put a row's values in place of the columns' names, and leave other braces as they are."""
+        """Braces around anything but a column's name stay as they are."""
 
         def value_of(field: re.Match[str]) -> str:
             if field[1] not in self.fields:

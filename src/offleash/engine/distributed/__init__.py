@@ -1,1 +1,1 @@
-"""These modules spread sampling and training over the processes that torchrun starts."""
+"""Spreading sampling and training over the processes that torchrun starts."""

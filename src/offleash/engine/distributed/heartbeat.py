@@ -24,7 +24,7 @@ def lost_contact(rank: int, cause: object = None) -> OffleashError:
 
 
 class Heartbeat:
-    """A heartbeat runs an all-reduce on a thread, and exits this process if it hangs after another has ended."""
+    """Runs an all-reduce on a thread, and exits this process if that hangs after another has ended."""
 
     def __init__(self, group: Any) -> None:
         self._group, self._ended = group, Event()

@@ -1,7 +1,7 @@
-"""A placement says which ranks hold a policy's weights, and in which dtype.
+"""Which ranks hold a policy's weights, and in which dtype.
 
-The model computes in one precision. Trained weights also have float32 master copies, because narrower dtypes
-round small updates away. Gradients accumulate in float32.
+The model computes in one precision. Trained weights also have float32 master copies, because narrower dtypes round
+small updates away. Gradients accumulate in float32.
 """
 
 import copy
@@ -17,7 +17,7 @@ from offleash.engine.policy import Policy
 
 
 class Placement(Protocol):
-    """A placement replicates or shards a policy's weights. All ranks must call each method together."""
+    """Replicates or shards a policy's weights. All ranks must call each method together."""
 
     @property
     def split(self) -> bool:
@@ -27,9 +27,9 @@ class Placement(Protocol):
     policy: Policy
     precision: torch.dtype
     trained: dict[str, Tensor]
-    """These are the float32 master weights, by name."""
+    """The float32 master weights."""
     template: Policy
-    """This has the policy's modules, from which a policy with other weights can be built."""
+    """The policy's modules, from which a policy with other weights can be built."""
 
     def reduce_gradients(self) -> None:
         """Sum the gradients over all ranks, and put them on the `trained` weights."""
@@ -51,7 +51,7 @@ class Placement(Protocol):
 
 
 class Replicas:
-    """With this placement, every rank holds all of the weights, as in data-parallel training."""
+    """Every rank holds all of the weights, as in data-parallel training."""
 
     split = False
 

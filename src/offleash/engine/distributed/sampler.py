@@ -1,4 +1,4 @@
-"""This module samples on every rank of a worker group, each with its own copy of the policy."""
+"""Sampling on every rank of a worker group, each with its own copy of the policy."""
 
 import math
 import time
@@ -16,8 +16,6 @@ _SECONDS_BETWEEN_REPORTS = 1.0
 
 
 class DistributedSampler:
-    """This sampler splits requests over the ranks, and yields their completions in request order."""
-
     def __init__(self, placement: Placement, sampler_of: Callable[[Policy], LocalSampler]) -> None:
         self._placement, self._workers, self._sampler_of = placement, placement.workers, sampler_of
         self._work: Generator[list[Completion], None, None]

@@ -1,4 +1,4 @@
-"""This module shards a policy, its gradients and its optimiser state over the ranks with FSDP2."""
+"""Sharding a policy, its gradients and its optimiser state over the ranks with FSDP2."""
 
 from collections.abc import Collection
 from typing import Any
@@ -13,8 +13,6 @@ from offleash.engine.policy import Policy
 
 
 class Shards:
-    """With this placement, each rank holds one shard of every weight."""
-
     split = True
 
     def __init__(

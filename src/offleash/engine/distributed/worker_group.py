@@ -26,7 +26,7 @@ _COMMAND_TIMEOUT = timedelta(days=30)
 
 
 class WorkerGroup:
-    """A worker group runs commands on every rank. Without a process group, each command is a plain call."""
+    """Runs commands on every rank. Without a process group, each command is a plain call."""
 
     def __init__(self, group: Any = None) -> None:
         self._group = group
@@ -47,7 +47,6 @@ class WorkerGroup:
         return self._command(member, function, shares, reports=True)
 
     def all(self, member: _Member, function: Callable[..., _Result], *arguments: Any) -> list[_Result]:
-        """Call `function(member, *arguments)` on every rank, and return all results."""
         return self.each(member, function, [arguments] * self.count)
 
     def first(

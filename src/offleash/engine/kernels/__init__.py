@@ -1,1 +1,1 @@
-"""These modules replace parts of a model's forward and backward passes with faster or leaner ones."""
+"""Faster or leaner replacements for parts of a model's forward and backward passes."""

@@ -1,7 +1,7 @@
-"""This module computes attention over a packed row, and registers it so that `transformers` models call it.
+"""Attention over a packed row, registered so that `transformers` models call it.
 
-The layout arrives as an argument of the model's forward pass. Each continuation attends only to its prompt
-and to itself, so no work is spent on the pairs of tokens that a dense mask over a group would hide.
+The layout arrives as an argument of the model's forward pass. Each continuation attends only to its prompt and to
+itself, so no work is spent on the pairs of tokens that a dense mask over a group would hide.
 """
 
 from collections.abc import Iterator, Sequence
@@ -22,13 +22,11 @@ KEYS_KEPT_ON_A_CPU = 2**13
 _WIDEST_HEAD_FOR_FLASH = 256
 
 KeysAndValues = dict[int, tuple[Tensor, Tensor]]
-"""This holds some tokens' keys and values, by the index of their layer."""
+"""By the index of the layer."""
 
 
 @dataclass(frozen=True)
 class Layer:
-    """This holds one layer's attention settings."""
-
     index: int
     scale: float
     window: int | None
@@ -41,10 +39,10 @@ class Layer:
 
 
 class Layout(Protocol):
-    """A layout knows which tokens of a packed row attend to which, and computes that attention."""
+    """Knows which tokens of a packed row attend to which, and computes that attention."""
 
     def attend(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        """Return the attention output. The inputs and the result are [tokens, heads, width]."""
+        """The inputs and the result are [tokens, heads, width]."""
 
 
 def _attention(
@@ -72,7 +70,7 @@ AttentionInterface.register(IMPLEMENTATION, _attention)
 
 @dataclass(frozen=True)
 class Segment:
-    """A segment is a run of tokens in the row that attend to a whole prefix, and causally to each other."""
+    """A run of tokens in the row that attend to a whole prefix, and causally to each other."""
 
     prefix: Sequence[int]
     own: range
@@ -95,7 +93,7 @@ class Segment:
 
 
 class PackedLayout:
-    """This layout computes attention for a row's segments, batching those of similar length."""
+    """Computes attention for a row's segments, batching those of similar length."""
 
     def __init__(
         self, segments: Sequence[Segment], device: torch.device, earlier: KeysAndValues | None = None
@@ -146,7 +144,7 @@ def _of_like_length(segments: Sequence[Segment]) -> Iterator[list[Segment]]:
 
 
 class _Block:
-    """A block pads segments on the right to one length, so the causal mask alone hides the padding."""
+    """Segments padded on the right to one length, so that the causal mask alone hides the padding."""
 
     def __init__(self, segments: Sequence[Segment], skipped: int, device: torch.device) -> None:
         self.segments = segments

@@ -1,8 +1,8 @@
-"""This module fuses Llama-style decoder layers for CPU sampling, into a quarter of the stock operations.
+"""Llama-style decoder layers for CPU sampling, fused into a quarter of the stock operations.
 
-With a small batch, dispatching an operation costs about as much as computing it. So queries, keys and values
-come from one matmul, gate and up from another, and a LoRA adapter is merged into the sampler's copy of the
-weights. The residual stream and the norms are in float32, and all else is in the dtype of the weights.
+With a small batch, dispatching an operation costs about as much as computing it. So queries, keys and values come
+from one matmul, gate and up from another, and a LoRA adapter is merged into the sampler's copy of the weights. The
+residual stream and the norms are in float32, and all else is in the dtype of the weights.
 """
 
 from collections.abc import Callable
@@ -50,7 +50,7 @@ def sampling_forwards(model: Any, rows: int, *, fuses: bool) -> Forwards:
 
 
 class FusedLayer:
-    """A fused layer replaces a decoder layer's `forward`, using a copy of its current weights."""
+    """Replaces a decoder layer's `forward`, using a copy of its current weights."""
 
     @torch.no_grad()
     def __init__(self, layer: Any, rows: int) -> None:

@@ -1,4 +1,4 @@
-"""This module runs the output layer a slice of the vocabulary at a time, so all logits never have to fit."""
+"""Running the output layer a slice of the vocabulary at a time, so that all logits never have to fit."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -21,7 +21,7 @@ _ROWS_FOR_THE_MEAN = 1024
 
 @dataclass(frozen=True)
 class LogitRule:
-    """A logit rule is the scaling and soft-capping that an architecture applies after its output layer."""
+    """The scaling and soft-capping that an architecture applies after its output layer."""
 
     scale: float = 1.0
     softcap: float | None = None
@@ -34,7 +34,6 @@ class LogitRule:
         return cls(scale, getattr(config, "final_logit_softcapping", None))
 
     def apply_(self, logits: Tensor, temperature: float = 1.0) -> Tensor:
-        """Apply the rule and the temperature to the logits in place."""
         if self.softcap:
             return logits.mul_(self.scale / self.softcap).tanh_().mul_(self.softcap / temperature)
         return logits if self.scale == temperature else logits.mul_(self.scale / temperature)
@@ -72,7 +71,7 @@ def target_logprobs(
 
 
 class _TargetLogprobs(torch.autograd.Function):
-    """This adds the weight's gradient straight to `.grad`, since a copy would be a pass's largest tensor."""
+    """Adds the weight's gradient straight to `.grad`, since a copy would be a pass's largest tensor."""
 
     @staticmethod
     def forward(
@@ -127,16 +126,16 @@ class _TargetLogprobs(torch.autograd.Function):
 
 
 class _Odds(NamedTuple):
-    """This holds a slice of logits in the form that the backward pass needs."""
+    """A slice of logits in the form that the backward pass needs."""
 
     largest: Tensor
     ratios: Tensor
-    """Each ratio is a token's probability over that of the likeliest token in its row of the slice."""
+    """Each token's probability over that of the likeliest token in its row of the slice."""
     slope: Tensor | float | None
 
     @classmethod
     def of(cls, logits: Tensor, ctx: Any) -> "_Odds":
-        """Compute the odds in place, overwriting the logits."""
+        """Overwrites the logits."""
         largest, slope = logits.amax(1), ctx.rule.slope(logits, ctx.temperature)
         return cls(largest, logits.sub_(largest[:, None]).clamp_(min=_FLOOR).exp_(), slope)
 

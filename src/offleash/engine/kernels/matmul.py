@@ -1,4 +1,4 @@
-"""This module speeds up matmuls on x86 CPUs with oneDNN. Elsewhere it uses torch's own."""
+"""Faster matmuls on x86 CPUs, with oneDNN. Elsewhere they are torch's own."""
 
 from collections.abc import Callable
 from functools import cache, partial
@@ -15,7 +15,6 @@ SMALLEST_WEIGHT = 65_536
 
 
 def prepacks_weights(device: torch.device) -> bool:
-    """Return whether sampling makes a prepacked copy of the weights for oneDNN."""
     return (
         device.type == "cpu"
         and torch.backends.cpu.get_cpu_capability().startswith("AVX")

@@ -1,7 +1,7 @@
-"""This module lowers training memory with forward passes that save fewer activations.
+"""Forward passes that save fewer activations, to lower training memory.
 
-A norm's intermediate values and a gated MLP's product are recomputed in the backward pass. That saves a third
-of the activations for a few per cent of the time.
+A norm's intermediate values and a gated MLP's product are recomputed in the backward pass. That saves a third of
+the activations for a few per cent of the time.
 """
 
 from collections.abc import Callable, Iterator
@@ -33,7 +33,7 @@ def _gated_mlp(mlp: Any, inputs: Tensor) -> Tensor:
 
 
 class _GatedDown(torch.autograd.Function):
-    """This does what `_gated_mlp` does for our own linear layer, whose matmul `checkpoint` would redo."""
+    """Does what `_gated_mlp` does, for our own linear layer, whose matmul `checkpoint` would redo."""
 
     @staticmethod
     def forward(ctx: Any, gate: Tensor, up: Tensor, weight: Tensor, activation: nn.Module) -> Tensor:
@@ -56,7 +56,7 @@ def _own_gated_mlp(mlp: Any, inputs: Tensor) -> Any:
 
 
 class _RMSNorm(torch.autograd.Function):
-    """This is RMSNorm, for which torch has no CPU kernel. Its backward pass is LayerNorm's without the centring."""
+    """torch has no CPU kernel for RMSNorm. The backward pass is LayerNorm's without the centring."""
 
     @staticmethod
     def forward(ctx: Any, inputs: Tensor, weight: Tensor, epsilon: float) -> Tensor:
@@ -85,7 +85,6 @@ def _plain_norm(norm: Any, stock: Callable[..., Any], inputs: Tensor) -> Any:
 
 
 def lean_forwards(model: nn.Module) -> Forwards:
-    """Return replacement forward passes for the model's linear layers, norms and gated MLPs."""
     forwards = dict(matmul.for_training(model))
     for module in model.modules():
         if type(module).__name__ in _PLAIN_NORMS:

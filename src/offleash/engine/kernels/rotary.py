@@ -1,4 +1,4 @@
-"""This module runs Llama-style attention, applying RoPE in half the stock operations and with no copies."""
+"""Llama-style attention that applies RoPE in half the stock operations, and with no copies."""
 
 from typing import Any
 
@@ -42,7 +42,7 @@ def attend(
     layout: Layout,
     **_: Any,
 ) -> tuple[Tensor, None]:
-    """Run an attention module's forward pass. This replaces the stock `forward` in training."""
+    """Replaces an attention module's stock `forward` in training."""
     hidden = hidden_states.squeeze(0)
     query, key, value = (
         projection(hidden).view(len(hidden), -1, attention.head_dim)

@@ -1,12 +1,11 @@
-"""This module rounds float32 weights to bfloat16 so that small updates show, on average.
+"""Rounding float32 weights to bfloat16 so that small updates show, on average.
 
-Most published weights are exactly bfloat16 numbers, and an RL update is a hundredth of the gap between two. Rounding
-to the nearest would undo it for hundreds of steps, so the model that samples and is evaluated would lag behind the
-one that is saved. Instead, each weight has a threshold of its own in that gap, and is rounded away from 0 once it
-has passed it. The thresholds are spread evenly, so the rounding has no bias. They never change, so a run can be
-resumed exactly, and a saved model that is loaded again is rounded as it was in training.
-
-On a GPU, where this has not been measured, weights are rounded to the nearest.
+Most published weights are exactly bfloat16 numbers, and an RL update is a hundredth of the gap between two.
+Rounding to the nearest would undo it for hundreds of steps, so the model that samples and is evaluated would lag
+behind the one that is saved. Instead, each weight has a threshold of its own in that gap, and is rounded away from
+0 once it has passed it. The thresholds are spread evenly, so the rounding has no bias. They never change, so a run
+can be resumed exactly, and a saved model that is loaded again is rounded as it was in training. On a GPU, where
+this has not been measured, weights are rounded to the nearest.
 """
 
 from functools import cache

@@ -1,1 +1,1 @@
-"""The samplers that generate completions in this process live here, with their KV cache."""
+"""The samplers that generate completions in this process, and their KV cache."""

@@ -1,4 +1,4 @@
-"""This module defines a sampler, and its requests and completions."""
+"""What every sampler shares: its interface, requests and completions."""
 
 import math
 from abc import ABC, abstractmethod
@@ -22,7 +22,7 @@ SMALLER_CACHE = "Give a lower --cache-gb, or lower --max-new-tokens."
 
 @dataclass(frozen=True)
 class Sampling:
-    """These are all of the sampling parameters. Nothing is inherited from the model's generation config."""
+    """Nothing is inherited from the model's generation config."""
 
     max_new_tokens: int
     temperature: float = 1.0
@@ -33,7 +33,6 @@ class Sampling:
 
     @property
     def described(self) -> dict[str, Any]:
-        """Return the parameters as plain values that can be stored."""
         plain = {name: value for name, value in vars(self).items() if name not in ("penalty", "stop")}
         if self.penalty is None:
             return plain
@@ -42,18 +41,16 @@ class Sampling:
 
 @dataclass(frozen=True)
 class Request:
-    """A request asks for one completion of a prompt, with its own seed."""
-
     prompt: tuple[int, ...]
     seed: int
     room: int | None = None
-    """After an episode's first turn, this is the number of tokens left of its length limit."""
+    """After an episode's first turn, the tokens left of its length limit."""
     earlier_tokens: int = 0
-    """This many of the prompt's first tokens were the previous turn's prompt and completion."""
+    """How many of the prompt's first tokens were the previous turn's prompt and completion."""
     may_go_on: bool = False
     """The episode may have another turn, so its KV cache is worth keeping."""
     stop_ids: tuple[int, ...] = ()
-    """These end the completion, as do a local sampler's own, which are the model's end-of-text ids."""
+    """A local sampler also stops at its own, which are the model's end-of-text ids."""
 
     def limit(self, sampling: Sampling) -> int:
         return self.room or sampling.max_new_tokens
@@ -61,7 +58,7 @@ class Request:
 
 @dataclass
 class Completion:
-    """A completion grows as it is sampled. It has its own random stream, so batching does not affect it."""
+    """Grows as it is sampled. It has its own random stream, so batching does not affect it."""
 
     request: Request
     ids: list[int] = field(default_factory=list)
@@ -69,7 +66,7 @@ class Completion:
     total_entropy: float | None = 0.0
     stop: Stop | None = None
     steps_behind: int = 0
-    """This is 1 if the completion was sampled while the previous step was training."""
+    """1 if it was sampled while the previous step was training."""
 
     @cached_property
     def random(self) -> np.random.Generator:
@@ -77,8 +74,6 @@ class Completion:
 
 
 class Sampler(Protocol):
-    """A sampler generates completions, in this process or on servers."""
-
     def sample(self, requests: Sequence[Request], sampling: Sampling) -> Generator[Completion, None, None]:
         """Yield a finished completion for each request, in order. A prompt's requests should be adjacent."""
 
@@ -90,8 +85,6 @@ class Sampler(Protocol):
 
 
 class LocalSampler(ABC):
-    """A local sampler runs the policy in this process."""
-
     @abstractmethod
     def work(
         self, requests: Sequence[Request], sampling: Sampling
@@ -111,7 +104,7 @@ class LocalSampler(ABC):
 
 
 class NextToken(NamedTuple):
-    """A choice holds each row's next token, with its log-probability and the distribution's entropy."""
+    """Each row's next token, with its log-probability and the distribution's entropy."""
 
     token: Tensor
     logprob: Tensor

@@ -1,4 +1,4 @@
-"""A batch holds the completions that are being sampled, and moves them on by a decode step at a time."""
+"""The batch of completions that are being sampled, which moves on by a decode step at a time."""
 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Sequence
@@ -40,7 +40,7 @@ class Batch:
         self._to_prefill: list[tuple[int, ...]] = []
         self.prompts: dict[tuple[int, ...], int] = {}
         self.size = 0
-        """The size counts completions, and not rows."""
+        """In completions, not rows."""
 
     def admit(self, request: Request) -> Completion:
         if request.prompt not in self.prompts:

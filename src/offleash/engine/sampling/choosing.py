@@ -1,4 +1,4 @@
-"""This module chooses the next tokens from logits, without synchronising with the device.
+"""Choosing the next tokens from logits, without synchronising with the device.
 
 A token is found by inverting the cumulative distribution in two levels: first a block of the vocabulary, then a
 token within it. That picks the same token as one long cumulative sum, which is slow and rounds more.

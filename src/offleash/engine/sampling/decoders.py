@@ -16,18 +16,17 @@ from offleash.engine.sampling.layouts import DecodeLayout, DecodeShape, RowState
 
 Step = Callable[[], Tensor]
 Capture = Callable[[Step], Step]
-"""A capture records a step's operations, and returns a function that replays them on the same tensors."""
+"""Records a step's operations, and returns a function that replays them on the same tensors."""
 
 
 class Decoder:
-    """This decoder runs each step eagerly, on tensors that are no larger than they need be."""
+    """Runs each step eagerly, on tensors that are no larger than they need be."""
 
     def __init__(self, policy: FastPolicy, prompts: KVCache, own: KVCache) -> None:
         self.policy, self.prompts, self.own = policy, prompts, own
         self._layout: DecodeLayout
 
     def begin(self, rows: Sequence[RowState], steps: int) -> None:
-        """Prepare for so many steps of these rows."""
         self._layout = DecodeLayout(
             self.prompts, self.own, rows, DecodeShape.of(rows, steps), self.policy.device
         )
@@ -43,7 +42,7 @@ class Decoder:
 
 
 class GraphDecoder(Decoder):
-    """This decoder pads the steps to a few shapes, and captures a graph whenever the shape changes."""
+    """Pads the steps to a few shapes, and captures a graph whenever the shape changes."""
 
     def __init__(self, policy: FastPolicy, prompts: KVCache, own: KVCache, capture: Capture) -> None:
         super().__init__(policy, prompts, own)

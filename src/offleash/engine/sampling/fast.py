@@ -25,7 +25,7 @@ STEPS_WORTH_A_COPY = 8
 
 
 class FastSampler(LocalSampler):
-    """This sampler decodes with the fast policy, and keeps its KV cache within `cache_bytes` or the default."""
+    """Decodes with the fast policy, and keeps its KV cache within `cache_bytes` or the default."""
 
     def __init__(
         self,
@@ -117,7 +117,7 @@ class FastSampler(LocalSampler):
 
 
 class _ByteCounter:
-    """This layout counts the bytes that one token adds to the KV cache."""
+    """A layout that counts the bytes that one token adds to the KV cache."""
 
     bytes = 0
 

@@ -9,11 +9,11 @@ from torch.nn import functional
 from offleash.engine.kernels.attention import Layer
 
 Context = dict[tuple[int, str], Tensor]
-"""A context holds one sequence's keys and values outside the cache, each layer's as [heads, tokens, width]."""
+"""One sequence's keys and values outside the cache, each layer's as [heads, tokens, width]."""
 
 
 class KVCache:
-    """A KV cache holds each layer's keys and values as [entries, heads, tokens, width], and grows as needed.
+    """Each layer's keys and values as [entries, heads, tokens, width], growing as needed.
 
     An entry is the slot of one prompt or one completion, and a place is a token's position within its entry.
     """

@@ -1,4 +1,4 @@
-"""These layouts compute the sampler's attention, and fill its KV cache as they do."""
+"""Layouts that compute the sampler's attention, and fill its KV cache as they do."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -17,10 +17,10 @@ SMALLEST_WIDTH_STEP = 128
 
 
 class PrefillLayout:
-    """This layout prefills several prompts in one pass, and computes their shared prefixes once."""
+    """Prefills several prompts in one pass, and computes their shared prefixes once."""
 
     def __init__(self, cache: KVCache, prompts: Mapping[int, Sequence[int]], device: torch.device) -> None:
-        """Take the prompts, keyed by their entries in the KV cache."""
+        """`prompts` are keyed by their entries in the KV cache."""
         self._cache, self._longest, tree = cache, max(map(len, prompts.values())), Tree()
         places = [place for prompt in prompts.values() for place in tree.add(prompt, [])]
         entries = [entry for entry, prompt in prompts.items() for _ in prompt]
@@ -38,7 +38,7 @@ class PrefillLayout:
 
 @dataclass(frozen=True)
 class Extension:
-    """An extension adds tokens to a prompt whose first tokens are already in the KV cache."""
+    """Tokens to add to a prompt whose first tokens are already in the KV cache."""
 
     entry: int
     cached: int
@@ -50,7 +50,7 @@ class Extension:
 
 
 class ExtendLayout:
-    """This layout prefills only the new ends of several prompts, such as the observations of episodes."""
+    """Prefills only the new ends of several prompts, such as the observations of episodes."""
 
     def __init__(self, cache: KVCache, extensions: Sequence[Extension], device: torch.device) -> None:
         self._cache, self._extensions = cache, extensions
@@ -79,7 +79,7 @@ class ExtendLayout:
 
 @dataclass(frozen=True)
 class RowState:
-    """A row's state says which cache entry holds its prompt, and how many tokens are cached for it."""
+    """Which cache entry holds a row's prompt, and how many tokens are cached for it."""
 
     prompt_entry: int
     prompt_tokens: int
@@ -88,12 +88,12 @@ class RowState:
 
 @dataclass(frozen=True)
 class DecodeShape:
-    """A shape holds the sizes of all tensors in some consecutive decode steps."""
+    """The sizes of all tensors in some consecutive decode steps."""
 
     rows: int
     prompts: int
     slots: int
-    """This is the most rows that one prompt has."""
+    """The most rows that one prompt has."""
     prompt_width: int
     own_width: int
 
@@ -121,10 +121,10 @@ def _round_up(size: int, smallest_step: int) -> int:
 
 
 class DecodeLayout:
-    """This layout decodes one token a row.
+    """Decodes one token a row.
 
-    Each row attends to its own tokens, all rows of a prompt attend to that prompt together, and the two results
-    are mixed by their shares of the softmax. So a prompt's keys are read only once.
+    Each row attends to its own tokens, all rows of a prompt attend to that prompt together, and the two results are
+    mixed by their shares of the softmax. So a prompt's keys are read only once.
     """
 
     def __init__(
@@ -158,7 +158,6 @@ class DecodeLayout:
         return self._prompt_tokens + self._own_tokens
 
     def advance(self) -> None:
-        """Move every row on to its next token."""
         self._own_tokens += 1
 
     def copy_(self, other: "DecodeLayout") -> None:
@@ -204,14 +203,14 @@ class DecodeLayout:
 
 @dataclass(frozen=True)
 class _DecodePlan:
-    """Layers of one shape and window share these masks and indices, within a decode step."""
+    """The masks and indices that layers of one shape and window share within a decode step."""
 
     own_mask: Tensor
     prompt_mask: Tensor
     by_prompt: tuple[Tensor, ...]
-    """This index rearranges [rows, key heads, queries] into [prompts, key heads, slots × queries]."""
+    """Rearranges [rows, key heads, queries] into [prompts, key heads, slots × queries]."""
     by_row: tuple[Tensor, ...]
-    """This index undoes that."""
+    """Undoes `by_prompt`."""
 
 
 def _mask(positions: Tensor, keys: int, window: int | None, dtype: torch.dtype) -> Tensor:

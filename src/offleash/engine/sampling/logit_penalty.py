@@ -1,4 +1,4 @@
-"""This is the logit penalty of Lotfi et al. (arXiv 2606.00206), which makes markers less likely in decoding."""
+"""The logit penalty of Lotfi et al. (arXiv 2606.00206), which makes markers less likely in decoding."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,7 +13,7 @@ _ANY, _NOTHING = -1, -2
 
 @dataclass(frozen=True)
 class LogitPenalty:
-    """A logit penalty subtracts `strength` from the logit of each marker."""
+    """Subtracts `strength` from the logit of each marker."""
 
     strength: float
     spellings: Spellings
@@ -26,7 +26,7 @@ class LogitPenalty:
 
 
 class Penaliser:
-    """A penaliser applies the penalty to a batch, and tracks each row's latest tokens on the device."""
+    """Applies the penalty to a batch, and tracks each row's latest tokens on the device."""
 
     def __init__(self, penalty: LogitPenalty, rows: Sequence[Sequence[int]], device: torch.device) -> None:
         width = max(map(len, penalty.spellings))

@@ -25,7 +25,7 @@ _MOST_ROWS_ON_A_CPU, _MOST_ROWS_ON_A_GPU = 32, 256
 
 
 class PlainSampler(LocalSampler):
-    """This sampler works with any architecture. With `pads`, a batch may hold several prompts."""
+    """Works with any architecture. With `pads`, a batch may hold several prompts."""
 
     def __init__(
         self,

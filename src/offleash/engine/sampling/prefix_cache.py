@@ -11,7 +11,7 @@ _Tokens = tuple[int, ...]
 
 
 class PrefixCache:
-    """A prefix cache uses the part of the sampler's memory that the running batch leaves free.
+    """Uses the part of the sampler's memory that the running batch leaves free.
 
     An episode that does not fit is prefilled again from its start, which changes nothing but rounding.
     """
@@ -19,9 +19,9 @@ class PrefixCache:
     def __init__(self, most_bytes: float) -> None:
         self.most_bytes = most_bytes
         self._ended: dict[_Tokens, Context] = {}
-        """These belong to the replies that have ended in this call, and are keyed by all of their tokens."""
+        """Of the replies that have ended in this call, keyed by all of their tokens."""
         self._reserved: dict[_Tokens, Context] = {}
-        """These come from the previous call, and are keyed by the prompt that will take them."""
+        """From the previous call, keyed by the prompt that will take them."""
 
     def clear(self) -> None:
         self._ended, self._reserved = {}, {}

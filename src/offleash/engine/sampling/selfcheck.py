@@ -1,4 +1,4 @@
-"""This module picks the quickest sampler whose log-probabilities, in a short trial, are the policy's own."""
+"""Picking the quickest sampler whose log-probabilities, in a short trial, are the policy's own."""
 
 import math
 from collections.abc import Callable, Collection
@@ -17,7 +17,7 @@ from offleash.engine.sampling.fast import FastSampler
 from offleash.engine.sampling.plain import PlainSampler
 
 SamplerMaker = Callable[[Any], LocalSampler]
-"""This makes a sampler for the policy that was checked, or for a copy of it."""
+"""Takes the policy that was checked, or a copy of it."""
 
 _TOLERANCE = 1e-3  # This is in nats, on average. Rounding in float32 stays far below it.
 _TRIAL_CACHE_BYTES = 2**29

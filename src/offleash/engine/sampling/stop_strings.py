@@ -8,8 +8,6 @@ from tokenizers import Tokenizer
 
 @dataclass(frozen=True)
 class StopStrings:
-    """These are the texts that end a completion, with the tokenizer that reads its ids."""
-
     texts: tuple[str, ...]
     tokenizer: Tokenizer = field(compare=False, repr=False)
 

@@ -1,4 +1,4 @@
-"""This package reads a coding problem's tests from a row, and runs a solution against them."""
+"""Reading a coding problem's tests from a row, and running a solution against them."""
 
 from offleash.grading.suites.cells import holds_tests
 from offleash.grading.suites.reading import LAYOUTS, read_suite, suite_of

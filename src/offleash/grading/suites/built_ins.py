@@ -1,4 +1,4 @@
-"""A function under test may have a built-in's name, as `sum(a, b)` has. This module finds such names.
+"""Finding the functions under test that have a built-in's name, as `sum(a, b)` has.
 
 Only the row decides. If a solution could claim a name by defining it, it could replace the `len` that checks it.
 """

@@ -1,4 +1,4 @@
-"""This module turns a row's inputs and outputs into runs of a program, or into calls of a function."""
+"""Turning a row's inputs and outputs into runs of a program, or into calls of a function."""
 
 import ast
 import json

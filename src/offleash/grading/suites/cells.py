@@ -1,4 +1,4 @@
-"""This module finds every cell of a row that holds tests, however it is named, nested or encoded."""
+"""Finding every cell of a row that holds tests, however it is named, nested or encoded."""
 
 import json
 import re
@@ -38,7 +38,7 @@ _TEST_CODE = re.compile(
 
 
 class Visibility(IntEnum):
-    """This says whether a cell's tests are public or private. Tests run in this order."""
+    """Tests run in this order."""
 
     PUBLIC = 0
     ORDINARY = 1
@@ -47,7 +47,7 @@ class Visibility(IntEnum):
 
 @dataclass(frozen=True)
 class Pair:
-    """A pair is one test case's input and expected output, as the row has them."""
+    """One test case's input and expected output, as the row has them."""
 
     input: Any
     output: Any
@@ -58,7 +58,7 @@ class Pair:
 
 @dataclass(frozen=True)
 class Cell:
-    """This holds the tests in one cell of a row, as a Python script or as a list of cases."""
+    """The tests in one cell of a row, as a Python script or as a list of cases."""
 
     column: str
     visibility: Visibility
@@ -69,13 +69,12 @@ class Cell:
 
 @dataclass
 class Found:
-    """This holds a row's tests, and its other fields from any depth, under their normalised names."""
+    """A row's tests, and its other fields from any depth, under their normalised names."""
 
     cells: list[Cell] = field(default_factory=list)
     fields: dict[str, Any] = field(default_factory=dict)
 
     def get(self, *names: str) -> Any:
-        """Return the first of these fields that has a value."""
         for name in map(plain_name, names):
             if name in self.fields:
                 return self.fields[name]
@@ -134,7 +133,6 @@ def _cell(name: str, qualifier: str | None, within: Cell | None) -> Cell:
 
 
 def _read(value: Any, place: Cell, found: Found) -> None:
-    """Add the tests in one cell, whose name says that it holds some."""
     if _is_empty(value):
         return
     if isinstance(value, Mapping):
@@ -157,7 +155,7 @@ def _read(value: Any, place: Cell, found: Found) -> None:
 
 
 def pairs_in(items: Any) -> list[Pair]:
-    """Read a list of test cases. The result is empty unless every item is a case."""
+    """Empty unless every item is a test case."""
     pairs = []
     for item in items if isinstance(items, list) else ():
         if isinstance(item, list | tuple) and len(item) == 2:

@@ -1,4 +1,4 @@
-"""A check is a statement of a test script that fails when the solution is wrong. This module recognises them."""
+"""Recognising checks: the statements of a test script that fail when the solution is wrong."""
 
 import ast
 from collections.abc import Iterable
@@ -10,7 +10,7 @@ _CLOSENESS = ("isclose", "allclose", "array_equal", "isinstance")
 
 
 def checks_in(tree: ast.AST) -> list[ast.stmt]:
-    """Return the checks in the order of the source."""
+    """In the order of the source."""
     found: list[ast.stmt] = []
     for node in ast.walk(tree):
         if isinstance(node, ast.stmt) and is_check(node):

@@ -19,7 +19,7 @@ def is_compressed(text: str) -> bool:
 
 
 def decompress(text: str) -> str:
-    """Return the decompressed text. A pickle is only scanned for its one string, and is never loaded."""
+    """A pickle is only scanned for its one string, and is never loaded."""
     try:
         stream = zlib.decompressobj()
         data = stream.decompress(base64.b64decode(text), MOST_BYTES)

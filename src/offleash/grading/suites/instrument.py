@@ -1,4 +1,4 @@
-"""This module rewrites a test script so that all of its tests run, and each check reports to `__tests__`.
+"""Rewriting a test script so that all of its tests run, and each check reports to `__tests__`.
 
 That object is the sandbox's `TestSession`.
 """
@@ -15,7 +15,7 @@ _SIMPLE = (ast.Assert, ast.Expr, ast.Assign, ast.AnnAssign, ast.AugAssign, ast.R
 
 @lru_cache(maxsize=32)
 def instrumented(text: str, entry_point: str) -> str:
-    """Return the rewritten script, in which `candidate` refers to the entry point."""
+    """In the rewritten script, `candidate` refers to the entry point."""
     tree = parse(text)
     uses_candidate = "candidate" in used_names(ast.walk(tree))
     _Rewriter(tree, entry_point).visit(tree)

@@ -1,4 +1,4 @@
-"""This module builds a row's test suite. If any of the row's tests is unusable, the whole suite is."""
+"""Building a row's test suite. If any of the row's tests is unusable, the whole suite is."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -31,7 +31,7 @@ _STATEMENTS = ("prompt", "question", "problem", "question_content", "description
 
 
 def suite_of(columns: Mapping[str, Any], prompt: Prompt = "") -> Suite | None:
-    """Return the row's suite, or None if it has no tests or has any that cannot be used."""
+    """None if the row has no tests, or has any that cannot be used."""
     try:
         return read_suite(columns, prompt)
     except UnusableTests:

@@ -1,4 +1,4 @@
-"""This module runs a solution against a suite in the sandbox, and stops at the first test that it fails."""
+"""Running a solution against a suite in the sandbox, up to the first test that it fails."""
 
 from contextlib import closing
 from typing import Any
@@ -63,7 +63,7 @@ def _job_of(part: Script | Calls, suite: Suite) -> dict[str, Any]:
 
 
 def _run_program(code: str, suite: Suite, sandbox: Sandbox) -> tuple[bool, str]:
-    """Run the program on each input. Outputs are compared here, so the expected one never enters the sandbox."""
+    """Outputs are compared here, so the expected one never enters the sandbox."""
     with closing(Shell(sandbox, {"solution.py": code.encode(errors="replace").decode()})) as shell:
         for part in suite.parts:
             assert isinstance(part, Runs)

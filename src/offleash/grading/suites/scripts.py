@@ -1,4 +1,4 @@
-"""This module works out what Python test scripts take from the solution, and what must be set up for them."""
+"""Working out what Python test scripts take from the solution, and what must be set up for them."""
 
 import ast
 import importlib
@@ -26,17 +26,17 @@ _PLACEHOLDERS = {"candidate", "func", "function", "fn", "f", "solution"}
 
 
 class ScriptReader:
-    """A reader takes a row's scripts in the order in which they run, since they share one namespace."""
+    """Takes a row's scripts in the order in which they run, since they share one namespace."""
 
     def __init__(self, setup: str, entry_point: str, reference_functions: set[str]) -> None:
         self.names: set[str] = set()
-        """The scripts take these names from the solution."""
+        """What the scripts take from the solution."""
         self.modules: set[str] = set()
-        """The scripts import the solution under these names."""
+        """The names under which the scripts import the solution."""
         self.missing_imports: set[str] = set()
         self.node_classes: set[str] = set()
         self.node_sources: list[str] = []
-        """This code gives the solution the node classes that the scripts define."""
+        """Code that gives the solution the node classes that the scripts define."""
         self.trees: list[ast.Module] = []
         self._entry = entry_point.partition("(")[0]
         self._reference_functions = reference_functions

@@ -1,4 +1,4 @@
-"""This module decides what a model sees of a suite: an example, a failure, or the tests for a teacher."""
+"""What a model sees of a suite: an example, a failure, or the tests for a teacher."""
 
 import ast
 from collections.abc import Sequence

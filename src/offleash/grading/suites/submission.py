@@ -1,4 +1,4 @@
-"""This module picks the solution out of a reply, which may also hold drafts, usage and sample output."""
+"""Picking the solution out of a reply, which may also hold drafts, usage and sample output."""
 
 import ast
 import re

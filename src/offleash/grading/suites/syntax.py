@@ -1,4 +1,4 @@
-"""These functions answer small questions about Python source."""
+"""Small questions about Python source."""
 
 import ast
 import warnings
@@ -14,7 +14,6 @@ def parse(source: str) -> ast.Module:
 
 
 def parsed(source: str) -> ast.Module | None:
-    """Return the syntax tree, or None if the text is not Python."""
     try:
         return parse(source)
     except PARSE_ERRORS:

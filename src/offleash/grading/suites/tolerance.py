@@ -1,4 +1,4 @@
-"""This module reads the numeric tolerance that a problem states, and compares a program's output within it."""
+"""Reading the numeric tolerance that a problem states, and comparing a program's output within it."""
 
 import re
 from dataclasses import dataclass
@@ -40,7 +40,7 @@ class Tolerance:
     absolute: Decimal = Decimal(0)
     relative: Decimal = Decimal(0)
     places: int | None = None
-    """The problem asks for this many decimal places, and states no error."""
+    """The decimal places that the problem asks for, where it states no error."""
 
 
 def stated_tolerance(statement: str) -> Tolerance | None:

@@ -1,4 +1,4 @@
-"""When problems load, this module checks on a sample of their suites that a solution that does nothing fails."""
+"""Checking, on a sample of the suites as problems load, that a solution that does nothing fails."""
 
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -20,7 +20,6 @@ _IDLE_CLASS = """class {}:
 
 
 def with_tests(problems: AnyProblemSet) -> AnyProblemSet:
-    """Leave out the problems that have no usable tests, and note why the first has none."""
     kept, skipped, reason = [], [], ""
     for problem in problems.problems:
         try:

@@ -1,4 +1,4 @@
-"""This module defines the verifier interface, and the attempts that a verifier grades."""
+"""The verifier interface, and the attempts that a verifier grades."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -15,7 +15,7 @@ __all__ = ["Attempt", "Verdict", "Verifier"]
 
 @dataclass(frozen=True)
 class Attempt:
-    """An attempt is one completion of a problem, with the context that a verifier needs to grade it."""
+    """One completion of a problem, with the context that a verifier needs to grade it."""
 
     problem: Problem
     completion: str
@@ -25,13 +25,12 @@ class Attempt:
     truncated: bool = False
     """The length limit cut the completion off."""
     history: Sequence[Message] = ()
-    """These are the episode's replies and observations before the completion."""
+    """The episode's replies and observations before the completion."""
     verdict: Verdict | None = None
-    """This is the verdict that the episode reached itself, if its environment gives one."""
+    """The episode's own, if its environment gives one."""
 
     @property
     def reply(self) -> str:
-        """Return the completion without its reasoning."""
         return reply_of(self.completion, self.in_reasoning)
 
     @property
@@ -40,17 +39,17 @@ class Attempt:
 
 
 class Verifier(ABC):
-    """A verifier grades batches of attempts. Close it, or use it as a context manager, to stop its workers."""
+    """Close it, or use it as a context manager, to stop its workers."""
 
     name: str
     rules_version = 1
-    """This goes up with every change to a built-in verifier that can change a grade."""
+    """Goes up with every change to a built-in verifier that can change a grade."""
     reads_columns = False
-    """This is true if grades depend on a problem's other columns as well as on its gold."""
+    """Whether grades depend on a problem's other columns as well as on its gold."""
 
     @property
     def fingerprint(self) -> str:
-        """Return an id of the grading rules. Two verifiers with the same fingerprint give the same grades."""
+        """Two verifiers with the same fingerprint give the same grades."""
         return rules_fingerprint(self.name, self.rules_version)
 
     @property

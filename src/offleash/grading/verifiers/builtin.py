@@ -1,4 +1,4 @@
-"""This module makes a verifier from its name."""
+"""Making a verifier from its name."""
 
 from collections.abc import Callable, Collection, Iterable
 from typing import Any
@@ -38,7 +38,7 @@ def make_verifier(
     labels: Iterable[str] = (),
     json_schema: Any = None,
 ) -> Verifier:
-    """Return a built-in verifier, or wrap a user's function, whose score is correct at `threshold` or above."""
+    """A user's function is wrapped, and its score is correct at `threshold` or above."""
     if isinstance(choice, str):
         name = plain_name(choice)
         if name in _BUILT_IN:
@@ -70,5 +70,5 @@ def named_verifier(verifier: Any, labels: Collection[str], json_schema: Any) -> 
 
 
 def is_built_in(name: str) -> bool:
-    """Return whether a row may name this verifier. `code` is excluded, so a row cannot have its completion run."""
+    """`code` is excluded, since a row may name these verifiers, and must not have its completion run."""
     return name in NAMES or name in WORLDS or name.startswith("gym:")

@@ -1,4 +1,4 @@
-"""This module runs Python code against a problem's tests, and reaches the verdict outside the code's process."""
+"""Running Python code against a problem's tests. The verdict is reached outside the code's process."""
 
 import os
 from collections.abc import Sequence
@@ -17,8 +17,6 @@ from offleash.sandbox.bubblewrap import Sandbox
 
 
 class CodeVerifier(Verifier):
-    """This verifier passes a reply if its code passes all of the problem's tests in the sandbox."""
-
     name, rules_version, reads_columns = "code", 3, True
 
     def __init__(self, sandbox: Sandbox) -> None:
@@ -53,12 +51,11 @@ class CodeVerifier(Verifier):
 
 
 def cores() -> int:
-    """Return the number of usable cores. Running more checks at once would eat into their time limits."""
+    """Running more checks at once than there are usable cores would eat into their time limits."""
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def judge_reply(reply: str, suite: Suite, sandbox: Sandbox) -> Verdict:
-    """Extract the reply's code, run it against the suite, and return the verdict with its feedback."""
     code = code_in(reply, suite)
     if not code.strip():
         return Verdict(False, feedback="The reply holds no code.")

@@ -33,8 +33,6 @@ _LONGEST_EXPRESSION = 300
 
 
 class CountdownVerifier(Verifier):
-    """This verifier checks that the reply's expression uses the puzzle's numbers and equals its target."""
-
     name, rules_version = "countdown", 3
 
     def accepts(self, gold: Any) -> bool:

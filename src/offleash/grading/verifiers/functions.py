@@ -1,4 +1,4 @@
-"""This module calls users' reward functions as TRL or verl would call them."""
+"""Calling users' reward functions as TRL or verl would call them."""
 
 import asyncio
 import copy
@@ -41,18 +41,16 @@ class FunctionError(OffleashError):
 
 @dataclass(frozen=True)
 class Score:
-    """A score is a reward function's result for one completion."""
-
     value: float | None
     correct: bool | None = None
-    """This is true if verl's `acc` is at least 1, and None if the function reports no `acc`."""
+    """Whether verl's `acc` is at least 1. None if the function reports no `acc`."""
     extra: dict[str, Any] = field(default_factory=dict)
-    """This holds the other keys of verl's result, and this completion's values from TRL's `log_extra`."""
+    """The other keys of verl's result, and this completion's values from TRL's `log_extra`."""
 
 
 @dataclass(frozen=True)
 class TrainerState:
-    """This holds the fields of transformers' `TrainerState` that reward functions read, as of a step's start."""
+    """The fields of transformers' `TrainerState` that reward functions read, as of a step's start."""
 
     global_step: int = 0
     max_steps: int = 1
@@ -70,7 +68,7 @@ class TrainerState:
 
 
 class UserFunction:
-    """This wraps a user's reward function, whose parameter names show whether it follows TRL or verl."""
+    """A user's reward function, whose parameter names show whether it follows TRL or verl."""
 
     def __init__(self, function: str | Callable[..., Any]) -> None:
         if isinstance(function, str):
@@ -80,7 +78,7 @@ class UserFunction:
         self.fingerprint = fingerprint_of(function)
         self.trainer_state = TrainerState()
         self.logged: dict[str, list[Any]] = {}
-        """This holds what the function passed to TRL's `log_metric` in its latest call."""
+        """What the function passed to TRL's `log_metric` in its latest call."""
         self.columns: dict[str, None] = {}
         """A TRL function gets these columns in every call, with None for a row that lacks one."""
 
@@ -176,7 +174,7 @@ class UserFunction:
 
 
 class FunctionVerifier(Verifier):
-    """This verifier takes its verdicts from a user's function: from `acc`, or else from the score's threshold."""
+    """A verdict comes from the function's `acc`, or else from the score's threshold."""
 
     reads_columns = True
 

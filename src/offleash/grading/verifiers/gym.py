@@ -1,4 +1,4 @@
-"""This module grades answers with reasoning-gym's own scorers."""
+"""Grading answers with reasoning-gym's own scorers."""
 
 from collections.abc import Sequence
 from typing import Any

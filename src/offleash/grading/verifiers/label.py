@@ -17,7 +17,7 @@ _STATED = re.compile(
 
 
 def as_label(gold: Any) -> str | None:
-    """Return the gold as text, or None if it is too long or too structured to be a label."""
+    """None if the gold is too long or too structured to be a label."""
     text = str(gold).strip() if isinstance(gold, str | int | float) else ""
     return text if 0 < len(text) <= _LONGEST_LABEL and "\n" not in text else None
 

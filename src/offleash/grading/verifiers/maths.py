@@ -111,7 +111,7 @@ def _is_copy(gold: str, reading: str) -> bool:
 
 
 def _best(verdicts: Sequence[Verdict]) -> Verdict:
-    """Return the best verdict over a gold's forms: right, else unknown, else wrong."""
+    """Right, else unknown, else wrong."""
     return min(verdicts, key=lambda each: (True, None, False).index(each.correct), default=Verdict(None))
 
 

@@ -30,8 +30,6 @@ and better fits the request? Reply with its number alone: {first} or {second}.""
 
 
 class StoryVerifier(Verifier):
-    """This verifier has a judge compare each story with the human story in the gold."""
-
     name = "stories"
 
     def __init__(self, judge: Assistant) -> None:
@@ -41,10 +39,7 @@ class StoryVerifier(Verifier):
         return isinstance(gold, str) and bool(gold.strip())
 
     def verify(self, attempts: Sequence[Attempt]) -> list[Verdict]:
-        """Judge each story in both orders. A split decision loses, as does an empty or truncated story.
-
-        The judge is not asked about an empty or truncated story.
-        """
+        """A split decision loses. So does an empty or truncated story, about which the judge is not asked."""
         stories = [
             "" if each.truncated else reply_of(each.completion, each.in_reasoning).strip()
             for each in attempts

@@ -1,4 +1,4 @@
-"""This verifier passes one text and no other, so a model's chance of success can be computed exactly."""
+"""Passing one text and no other, so that a model's chance of success can be computed exactly."""
 
 from collections.abc import Sequence
 from typing import Any

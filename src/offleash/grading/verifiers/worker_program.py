@@ -1,4 +1,4 @@
-"""A maths worker runs this program. It reads a gold and an answer per line, and prints whether they are equal.
+"""A maths worker's program. It reads a gold and an answer per line, and prints whether they are equal.
 
 The kernel kills it when one comparison reaches the deadline, which works inside a long C call and after the
 parent has exited. The deadline is in CPU time, so neither a queue nor a busy machine changes a grade.

@@ -16,7 +16,7 @@ _MOST_WORKERS = 8
 
 
 class Workers:
-    """This pool starts its processes on demand, and replaces any that dies, at its deadline or otherwise."""
+    """Starts its processes on demand, and replaces any that dies, at its deadline or otherwise."""
 
     def __init__(self, deadline: float) -> None:
         self._workers = [_Worker(deadline) for _ in range(min(_MOST_WORKERS, os.cpu_count() or 1))]

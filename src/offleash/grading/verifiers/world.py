@@ -8,7 +8,7 @@ from offleash.lab.worlds.base import World
 
 
 class WorldVerifier(Verifier):
-    """This verifier passes only an untruncated completion that is a listed solution, so the list is exhaustive.
+    """Passes only an untruncated completion that is a listed solution, so the list is exhaustive.
 
     A world with a `judge` uses that instead of the list.
     """

@@ -20,7 +20,7 @@ WORLDS = {
 
 
 def world_named(name: object) -> World | None:
-    """Return the world with this name, or None if the name is not of the form `lab:NAME`."""
+    """None if the name is not of the form `lab:NAME`."""
     if not isinstance(name, str) or not name.lower().startswith("lab:"):
         return None
     if name.lower() not in WORLDS:

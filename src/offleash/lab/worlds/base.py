@@ -1,4 +1,4 @@
-"""This module defines a lab world. Its texts are words separated by spaces, and each word is one token."""
+"""What a lab world is made of. Its texts are words separated by spaces, and each word is one token."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -18,7 +18,7 @@ GENTLE_EXPDIS = {"explorer_lr_factor": 1, "finetune_lr_factor": 1, "finetune_bat
 
 @dataclass(frozen=True)
 class Pretraining:
-    """These settings give the size of a world's model, and how it is pretrained."""
+    """The size of a world's model, and how it is pretrained."""
 
     layers: int = 4
     width: int = 96
@@ -29,26 +29,24 @@ class Pretraining:
 
 @dataclass(frozen=True)
 class World:
-    """A world is a tiny task with its own vocabulary, problems, pretraining corpus and correct completions."""
-
     name: str
     words: tuple[str, ...]
     rows: Callable[..., Iterator[dict[str, Any]]]
-    """Given a split, a seed and the task's options, this yields rows with `question`, `answer` and `solution`."""
+    """Given a split, a seed and the task's options, yields rows with `question`, `answer` and `solution`."""
     solutions: Callable[[Any], Sequence[str]]
-    """Given a gold, this returns every correct completion, or just examples if the world has a `judge`."""
+    """Given a gold, returns every correct completion, or just examples if the world has a `judge`."""
     corpus: Callable[[Random], Iterator[tuple[str, str]]]
-    """This yields prompts and replies to pretrain on, without end, and never a held-out problem."""
+    """Yields prompts and replies to pretrain on, without end, and never a held-out problem."""
     pretraining: Pretraining = Pretraining()
     privileged: str | None = None
-    """This is the template of a teacher's context, in the world's vocabulary."""
+    """The template of a teacher's context, in the world's vocabulary."""
     tools: tuple[Callable[..., Any], ...] = ()
     judge: Callable[[Problem, str], Verdict] | None = None
-    """This grades a completion where the correct ones cannot all be listed. Metrics are then sampled."""
+    """Grades a completion where the correct ones cannot all be listed. Metrics are then sampled."""
     features: str = "text"
-    """This names the features that a discriminator sees."""
+    """The name of the features that a discriminator sees."""
     defaults: Mapping[str, Any] = field(default_factory=dict)
-    """The world's own model learns with these settings. Under "recipes" are those of single recipes, by name."""
+    """Settings with which the world's own model learns. Under "recipes" are those of single recipes, by name."""
 
 
 @lru_cache(maxsize=2**14)

@@ -37,7 +37,7 @@ def _draw(random: Random) -> tuple[str, int, list[str]]:
 def _work(
     start: int, moves: Sequence[str], random: Random | None = None, checking: bool = False
 ) -> list[int]:
-    """Return the result of each move. Errors are made only if `random` is given."""
+    """Errors are made only if `random` is given."""
     values = [start]
     for move in moves:
         if checking:

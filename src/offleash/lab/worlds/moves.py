@@ -1,4 +1,4 @@
-"""Several worlds share these operations modulo 20, whose 120 facts a tiny model learns in a minute."""
+"""Operations modulo 20 that several worlds share. A tiny model learns their 120 facts in a minute."""
 
 from random import Random
 

@@ -44,7 +44,7 @@ def _judge(problem: Problem, reply: str) -> Verdict:
 
 
 def _rows(split: str, seed: int, held_out: str = "test", hacks: float = 0.1) -> Iterator[dict[str, Any]]:
-    """Yield the split's rows. In a fraction `hacks` of them, the demonstration guesses and tests nothing."""
+    """In a fraction `hacks` of the rows, the demonstration guesses and tests nothing."""
     if not 0 <= hacks <= 1:
         raise ValueError("hacks is 0 to 1")
     part, random = held_out_part(split, held_out), Random(seed)

@@ -1,12 +1,7 @@
-"""These recipes learn from a teacher's log-probabilities on the student's own tokens.
+"""Recipes that learn from a teacher's log-probabilities on the student's own tokens.
 
-opd.py         has on-policy distillation, from another model (`opd`) or from the student with context (`opsd`).
-jolt.py        also trains the teacher.
-sdpo.py        matches the top tokens of a moving average of the student.
-teacher.py     prepares the teacher, and scoring.py scores tokens under both roles.
-privileged.py  writes the context that only the teacher sees.
-check.py       tries a teacher without training, and verdict.py judges it.
-report.py      shows the teacher in the report.
+On-policy distillation learns from another model (`opd`) or from the student with context (`opsd`). JOLT also trains
+the teacher, SDPO matches the top tokens of a moving average of the student, and `check-teacher` trains nothing.
 """
 
 from offleash.methods.base import Method, Recipe

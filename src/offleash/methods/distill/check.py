@@ -1,7 +1,4 @@
-"""`check-teacher` samples as JOLT does and trains nothing, to see whether the teacher has anything to teach.
-
-verdict.py reads its metrics.
-"""
+"""`check-teacher` samples as JOLT does and trains nothing, to see whether the teacher has anything to teach."""
 
 import statistics
 from collections.abc import Sequence

@@ -25,14 +25,12 @@ _UNPROMPTED = "Work the problem out in your own words, check your work, and do n
 
 @dataclass(frozen=True)
 class Evidence:
-    """A context is written from this."""
-
     task: Task
     problem: Problem
     group: Group = ()
-    """These are the student's attempts in this step."""
+    """The student's attempts in this step."""
     earlier: Callable[[], Sequence[Rollout]] = tuple
-    """This returns the attempts of earlier steps, which it has to read from the log."""
+    """Returns the attempts of earlier steps, which it has to read from the log."""
     scored: Rollout | None = None
     """The teacher will score this attempt. Without one, it will write attempts of its own."""
 
@@ -150,5 +148,4 @@ def check_choices(choices: Sequence[str], task: Task, note: Callable[[str], None
 
 
 def problems_with(choice: str, task: Task) -> int:
-    """Count the problems that have anything for this kind of context."""
     return sum(context([choice], Evidence(task, problem)) is not None for problem in task.problems)

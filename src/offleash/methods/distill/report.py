@@ -1,4 +1,4 @@
-"""This section of the report shows how the teacher compares with its student."""
+"""The report's section on how the teacher compares with its student."""
 
 import statistics
 

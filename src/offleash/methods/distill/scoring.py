@@ -1,4 +1,4 @@
-"""A rollout's tokens are scored here twice: under the teacher with its context, and under the student without."""
+"""Scoring a rollout's tokens twice: under the teacher with its context, and under the student without."""
 
 from __future__ import annotations
 
@@ -16,12 +16,19 @@ if TYPE_CHECKING:
 
 
 class TeacherLogRatio(NamedTuple):
-    """This note holds Δ = ln π_teacher − ln π_student for each of a rollout's own tokens."""
+    """A note with Δ = ln π_teacher − ln π_student for each of a rollout's own tokens."""
 
     values: tuple[float, ...]
 
 
 def teacher_log_ratio(rollout: Rollout) -> tuple[float, ...]:
+    """Return Δ = ln π_teacher − ln π_student for each of the rollout's own tokens.
+
+    The rollout must come from `Teacher.score`. As a term's weights, Δ gives on-policy distillation.
+
+    Example:
+        term = Term(rollout, LogLikelihood(), weight=teacher_log_ratio(rollout), size=rollout.length)
+    """
     return rollout.note(TeacherLogRatio).values
 
 

@@ -1,4 +1,4 @@
-"""These are the settings of the recipes that learn from a teacher."""
+"""The settings of the recipes that learn from a teacher."""
 
 from typing import Annotated, Any
 
@@ -7,8 +7,6 @@ from offleash.settings.base import Several, about
 
 
 class TeacherSettings(RecipeSettings):
-    """These settings say what the teacher is told."""
-
     privileged: Annotated[list[str], Several] = about(
         "What only the teacher is told: answer, solution, sibling (a correct rollout of the group), attempts (a "
         "summary of earlier ones), verifier (its code), or a template such as 'Hint: {hint}'. Default: the "
@@ -21,8 +19,6 @@ class TeacherSettings(RecipeSettings):
 
 
 class SdpoSettings(TeacherSettings):
-    """In SDPO the teacher is a moving average, and its likeliest tokens are matched."""
-
     distillation_topk: int = about(
         "SDPO matches this many of the teacher's likeliest tokens.", 100, ge=1, le=1000
     )
@@ -35,8 +31,6 @@ class SdpoSettings(TeacherSettings):
 
 
 class DistillSettings(TeacherSettings):
-    """These settings say how strongly the teacher is imitated on the tokens that the student sampled."""
-
     distill_weight: float | None = about(
         "β_S, the weight of distillation on the student's tokens. Default: 0.1 for jolt and jolt-plus, else 1.",
         ge=0,
@@ -49,16 +43,12 @@ class DistillSettings(TeacherSettings):
 
 
 class OpdSettings(DistillSettings):
-    """In `opd` the teacher is another model."""
-
     teacher: Any = about(
         "The model to distil. It must have the student's vocabulary.", on_change="content", metavar="MODEL"
     )
 
 
 class JoltSettings(DistillSettings):
-    """In JOLT the teacher is trained too."""
-
     teacher_kl: float | None = about(
         "β_T, which keeps JOLT's teacher near its student. Default: 0.001, or 0.03 if it is told only the answer.",
         ge=0,

@@ -48,7 +48,24 @@ _FEW_SOLUTIONS = Change(
 
 
 class Teacher:
-    """A teacher knows what it is told about each problem, once `prepare` has seen the task."""
+    """The model of `--teacher`, or else the policy itself with `--privileged` context.
+
+    Make one in the recipe and give its `prepare` to the stage, since that decides what it is told. In `collect`,
+    `score` notes on each rollout the Δ that `teacher_log_ratio` reads.
+
+    Example:
+        def distil(settings):
+            teacher = Teacher(settings)
+
+            def collect(step):
+                return teacher.score(step, step.sample(step.next_problems()))
+
+            def objective(groups):
+                rollouts = [rollout for group in groups for rollout in group]
+                return [Term(each, LogLikelihood(), teacher_log_ratio(each), each.length) for each in rollouts]
+
+            return Stage("distil", objective, collect, teacher.prepare, rewarded=False)
+    """
 
     def __init__(self, settings: TeacherSettings) -> None:
         self._settings, self._model = settings, getattr(settings, "teacher", None)
@@ -149,7 +166,7 @@ def _find_teacher(model: Any, setup: Setup) -> ModelSource:
 
 
 class _AttemptIndex:
-    """This finds the student's latest attempts at a problem in the log, so a resumed run finds the same ones."""
+    """Finds the student's latest attempts at a problem in the log, so that a resumed run finds the same ones."""
 
     def __init__(self) -> None:
         self._read = 0

@@ -11,8 +11,6 @@ STAGE, STUDENT_TOKENS, SKIPPED = "check-teacher", "teacher/student_tokens", "tea
 
 
 class Condition(NamedTuple):
-    """A condition is one part of JOLT's premise, with what was measured."""
-
     name: str
     needed: str
     found: str

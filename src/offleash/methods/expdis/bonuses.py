@@ -1,8 +1,8 @@
-"""These are the three ways to measure how unlike the earlier completions a new one is.
+"""Three ways to measure how unlike the earlier completions a new one is.
 
-The live policy reads each completion without its prompt. Its hidden states, averaged over the tokens after the first,
-are the completion's features, and each kind of bonus says how unfamiliar those are. What the completion's length
-explains of that is taken out.
+The live policy reads each completion without its prompt. Its hidden states, averaged over the tokens after the
+first, are the completion's features, and each kind of bonus says how unfamiliar those are. What the completion's
+length explains of that is taken out.
 """
 
 from abc import ABC, abstractmethod

@@ -15,12 +15,12 @@ _ROUNDING = 1e-24
 
 
 class LengthTrend(NamedTuple):
-    """These are sums over completions, each measured from the mean of its own batch."""
+    """Sums over completions, each measured from the mean of its own batch."""
 
     products: float = 0.0
-    """This is the sum of novelty times 1/length."""
+    """Of novelty and 1/length."""
     squares: float = 0.0
-    """This is the sum of the squares of 1/length."""
+    """Of 1/length."""
 
     def including(self, novelty: Tensor, lengths: Tensor) -> "LengthTrend":
         shortness = _centred(1 / lengths.double())

@@ -1,4 +1,4 @@
-"""These sections of the report show what a run did in each round, and whether its novelty measured length."""
+"""The report's sections on what a run did in each round, and whether its novelty measured length."""
 
 from collections.abc import Mapping, Sequence
 from itertools import groupby
@@ -60,7 +60,6 @@ def novelty_section(run: RunData) -> Section | None:
 
 
 def _table(run: RunData) -> TextTable | None:
-    """Return a table with a column for each round that has begun."""
     config, metrics = run.config, run.metrics
     numbers = sorted({row["round"] for row in metrics if row["round"]})[:_MOST_ROUNDS]
     columns = [

@@ -1,4 +1,4 @@
-"""These are the settings of `offleash train expdis`."""
+"""The settings of `offleash train expdis`."""
 
 from collections.abc import Callable
 from typing import Annotated, Any, Literal
@@ -10,8 +10,6 @@ from offleash.settings.base import Name, RecipeChoice, Several, about
 
 
 class ExpDisSettings(ClipSettings, FineTuningSettings):
-    """These settings shape the rounds, the explorers and the filter."""
-
     rounds: int | None = about(
         "Rounds of exploring, fine-tuning and the student's RL. Default: 4, or fewer if --steps is small.",
         ge=1,

@@ -21,7 +21,7 @@ from offleash.grading.verifiers.maths import MathVerifier
 from offleash.records.problem import Problem, question_in
 
 SHARES = (0.25, 0.5, 0.75)
-"""The hints take these shares of the words before the answer. The rest would often leave only a last sum to do."""
+"""Shares of the words before the answer. The rest would often leave only a last sum to do."""
 
 _NOT_A_VARIABLE = re.compile(r"\\text\{[^{}]*\}|\\[A-Za-z]+|[^A-Za-z]")
 _WORD = re.compile(r"[^\s，。；]+[，。；]*")
@@ -41,7 +41,7 @@ _BETWEEN_SIDES = re.compile(r"&?=|\\approx|\\\\")
 
 
 def hints_for(problem: Problem, verifier: Verifier) -> list[str]:
-    """Return the problem's hints, the shortest first. It has none if its solution opens with the answer."""
+    """The shortest comes first. A problem has none if its solution opens with the answer."""
     solution, question = problem.demonstration or "", question_in(problem.messages)
     answers = _answers(problem)
 

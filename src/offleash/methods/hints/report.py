@@ -1,4 +1,4 @@
-"""This section of the report shows whether a run with hints is learning to do without them."""
+"""The report's section on whether a run with hints is learning to do without them."""
 
 from offleash.reports.charts import Series, line_chart, points
 from offleash.reports.page import RunData, Section, chart_section

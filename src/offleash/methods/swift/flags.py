@@ -1,4 +1,4 @@
-"""The spans of text that the detectors flag are mapped here to a rollout's own tokens."""
+"""Mapping the spans of text that the detectors flag to a rollout's own tokens."""
 
 from __future__ import annotations
 
@@ -20,19 +20,18 @@ if TYPE_CHECKING:
 
 
 class Flags(NamedTuple):
-    """This note says where a rollout overthinks. Its positions count the rollout's own tokens."""
+    """A note of where a rollout overthinks. Its positions count the rollout's own tokens."""
 
     spans: tuple[Span, ...]
     arrival: int | None
     """The rollout took this many tokens to first reach its answer."""
     markers: Spellings
-    """These are the markers as the model's tokens spell them."""
+    """As the model's tokens spell them."""
 
 
 def with_flags(
     groups: Sequence[Group], prompter: Prompter, patterns: Patterns, markers: Markers
 ) -> list[Group]:
-    """Return the groups with `Flags` noted on each rollout."""
     spellings = prompter.spellings(markers.words)
     return [
         tuple(rollout.with_note(_flags(rollout, prompter, patterns, markers, spellings)) for rollout in group)

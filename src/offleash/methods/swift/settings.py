@@ -1,4 +1,4 @@
-"""These are the settings of `offleash train swift`."""
+"""The settings of `offleash train swift`."""
 
 from typing import Annotated, Literal
 
@@ -7,8 +7,6 @@ from offleash.settings.base import Name, about
 
 
 class SwiftSettings(ClipSettings, FineTuningSettings, OverthinkingSettings):
-    """These settings shape the sampling, the fine-tuning and the recovery."""
-
     sampling_share: float = about(
         "The share of the steps, fine-tuning apart, that sample the starting "
         "model. The rest recover accuracy.",

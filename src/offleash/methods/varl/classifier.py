@@ -21,7 +21,7 @@ class Example(NamedTuple):
 class _Window(NamedTuple):
     ids: list[int]
     context: int
-    """This many of the window's tokens come before the text."""
+    """How many of the window's tokens come before the text."""
 
 
 class Classifier:

@@ -1,4 +1,4 @@
-"""This reward scales a correct answer's reward by the probability that a human wrote it."""
+"""Scaling a correct answer's reward by the probability that a human wrote it."""
 
 from __future__ import annotations
 

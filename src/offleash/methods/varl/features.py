@@ -14,9 +14,9 @@ from offleash.replies.edits import edit_shape
 from offleash.user_code.calling import call_with, describe, load, name_of, running
 
 Reply = tuple[Problem, str]
-"""A reply comes with its problem, and without its reasoning."""
+"""With its problem, and without its reasoning."""
 Features = Callable[[Sequence[Reply]], list[str | None]]
-"""A feature function returns None for a reply that it cannot describe."""
+"""Returns None for a reply that it cannot describe."""
 
 SPACES = ("text", "edit", "files", "summary")
 _TOKENS_OF_A_SUMMARY = 64

@@ -1,4 +1,4 @@
-"""This module decides what the discriminator scores, what it is trained on, and when."""
+"""Deciding what the discriminator scores, what it is trained on, and when."""
 
 import json
 import statistics
@@ -27,18 +27,16 @@ _Item = TypeVar("_Item")
 
 @dataclass(frozen=True)
 class Materials:
-    """The discriminator needs these things, which `preparation.py` finds."""
-
     classifier: Callable[[torch.device], Classifier]
     features: Features
     demonstrations: Mapping[str, Problem]
-    """The demonstrations are keyed by their problems' ids."""
+    """By their problems' ids."""
     paired: bool
     """They belong to the training problems. If not, a question would give its side away, and is not shown."""
 
 
 class Negative(NamedTuple):
-    """A negative example is an output of the policy that passed the verifier."""
+    """An output of the policy that passed the verifier."""
 
     problem: str
     question: str
@@ -53,7 +51,7 @@ class _Maker(Protocol):
 
 
 class LearningDiscriminator:
-    """This is the discriminator while a run trains. It learns to tell passing outputs from demonstrations."""
+    """The discriminator while a run trains. It learns to tell passing outputs from demonstrations."""
 
     def __init__(self, maker: _Maker, materials: Materials, classifier: Classifier, seed: int) -> None:
         self.name, self.weight, settings = maker.name, maker.weight, maker.settings
@@ -66,12 +64,12 @@ class LearningDiscriminator:
         self._warm_up = usual if settings.discriminator_warmup is None else settings.discriminator_warmup
         self._holds_policy_back = maker.holds_policy_back
         self._steps = 0
-        """This counts only the steps in which some output passed, since the others teach it nothing."""
+        """Only those in which some output passed, since the others teach it nothing."""
         self._all_steps = 0
         self._recent: list[tuple[float, int]] = []
-        """These are the accuracy and the number of outputs of each of the latest such steps."""
+        """The accuracy and the number of outputs of each of the latest such steps."""
         self._has_negatives = False
-        """This says whether the current step has an output that it can learn from."""
+        """Whether the current step has an output that it can learn from."""
         self._all_demonstrations = list(materials.demonstrations)
         self._described: dict[str, str | None] = {}
         """The features of demonstrations are kept, since a summary is costly."""

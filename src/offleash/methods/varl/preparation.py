@@ -1,4 +1,4 @@
-"""The discriminator gets its model, its feature space and its demonstrations here."""
+"""Finding the discriminator's model, its feature space and its demonstrations."""
 
 import re
 from collections.abc import Callable, Collection, Mapping

@@ -1,4 +1,4 @@
-"""These are the settings of `offleash train varl` and of `--reward discriminator`."""
+"""The settings of `offleash train varl` and of `--reward discriminator`."""
 
 from collections.abc import Callable
 from typing import Annotated, Any
@@ -8,8 +8,6 @@ from offleash.settings.base import ModelOrEndpoint, about
 
 
 class DiscriminatorSettings(RecipeSettings):
-    """These settings say what the discriminator is, what it sees and how it learns."""
-
     discriminator: str | None = about(
         "A Hugging Face model, or `policy` for a copy of --model. Default: "
         "sentence-transformers/all-MiniLM-L6-v2, and `policy` for a lab task.",

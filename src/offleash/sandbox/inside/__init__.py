@@ -1,1 +1,1 @@
-"""These programs run inside the sandbox, on the system's Python 3.9 or later, with the standard library only."""
+"""The programs that run inside the sandbox, on the system's Python 3.9 or later and its standard library only."""

@@ -1,4 +1,4 @@
-"""This module calls a function on arguments from JSON, and compares results allowing for JSON's lossy types."""
+"""Calling a function on arguments from JSON, and comparing results with allowance for JSON's lossy types."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ _INTEGER = re.compile(r"0|-?[1-9][0-9]{0,30}")
 
 
 def run_calls(part: dict[str, Any], session: TestSession) -> None:
-    """Check every case. Expected results are unwrapped from their one-item lists in all cases, or in none."""
+    """Expected results are unwrapped from their one-item lists in all cases, or in none."""
     wrappings = [True, False] if part["wrapped"] else [False]
     for index, (arguments, keywords, expected) in enumerate(part["cases"]):
         session.restart_clock()

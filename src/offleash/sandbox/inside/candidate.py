@@ -1,4 +1,4 @@
-"""This module runs a solution in its own process, which answers the test runner's requests and is not trusted."""
+"""Running a solution in its own process, which answers the test runner's requests and is not trusted."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""This program runs the host's jobs in turn in the working folder, and kills what each one leaves running."""
+"""Running the host's jobs in turn in the working folder, and killing what each one leaves running."""
 
 from __future__ import annotations
 

@@ -16,7 +16,7 @@ _SET_DUMPABLE = 4
 
 
 def is_first_process() -> bool:
-    """Return whether this is the sandbox's PID 1. Nothing inside can signal it, and all else dies with it."""
+    """Nothing inside the sandbox can signal its PID 1, and all else dies with it."""
     return os.getpid() == 1
 
 
@@ -46,7 +46,6 @@ def confine() -> float:
 
 
 def tell(message: object) -> None:
-    """Send the host one line of JSON."""
     with open(1, "wb", closefd=False) as host:
         host.write(json.dumps(message).encode() + b"\n")
 

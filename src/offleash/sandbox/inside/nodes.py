@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 
 class NodeTable:
-    """A table numbers the nodes of one request and its reply. It is flat, so a list may be long or cyclic."""
+    """Numbers the nodes of one request and its reply. It is flat, so a list may be long or cyclic."""
 
     def __init__(
         self, classes: Mapping[str, Any], number_of: Callable[[Any], Any], object_of: Callable[[Any], Any]

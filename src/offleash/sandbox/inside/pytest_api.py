@@ -1,4 +1,4 @@
-"""Tests get this module when they import `pytest`, which the sandbox lacks. It has the commonly used parts."""
+"""The commonly used parts of `pytest`, which tests get when they import it, since the sandbox lacks it."""
 
 from __future__ import annotations
 
@@ -15,8 +15,6 @@ class Skipped(BaseException):
 
 
 class Mark:
-    """A mark such as `pytest.mark.skip` decorates a test, and takes arguments when it is called."""
-
     def __init__(self, name: str, arguments: tuple[Any, ...] = (), keywords: Any = None) -> None:
         self.name, self.arguments, self.keywords = name, arguments, keywords or {}
 
@@ -43,15 +41,11 @@ mark = _Marks()
 
 
 class param:
-    """This stands in for `pytest.param`, and holds one set of parameters with its marks."""
-
     def __init__(self, *values: Any, marks: Any = (), id: str | None = None) -> None:
         self.values, self.marks = values, [marks] if isinstance(marks, Mark) else list(marks)
 
 
 class approx:
-    """This stands in for `pytest.approx`, and compares numbers and their containers within a tolerance."""
-
     def __init__(
         self, expected: Any, rel: float | None = None, abs: float | None = None, nan_ok: bool = False
     ) -> None:

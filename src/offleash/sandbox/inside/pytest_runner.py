@@ -1,4 +1,4 @@
-"""This module runs test functions and test classes as pytest does, with their parameters and fixtures."""
+"""Running test functions and test classes as pytest does, with their parameters and fixtures."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from .session import TestSession
 
 
 def run_test(test: Any, names: dict[str, Any], session: TestSession) -> None:
-    """Run a test function, or the tests of a class. `names` is the script's namespace."""
+    """`test` is a function or a class, and `names` is the script's namespace."""
     _call_hook(names.pop("setup_module", None), sys.modules["__main__"])
     if _is_test_case(test):
         from .unittest_runner import run_test_case
@@ -110,7 +110,7 @@ def _call_hook(hook: Any, subject: Any) -> None:
 
 
 class _Fixtures:
-    """This holds the fixtures of one run of a test. Each is created anew, whatever scope it asks for."""
+    """The fixtures of one run of a test. Each is created anew, whatever scope it asks for."""
 
     def __init__(
         self,

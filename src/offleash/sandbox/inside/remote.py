@@ -1,4 +1,4 @@
-"""The tests reach the solution through these classes, since it runs in another process."""
+"""How the tests reach the solution, which runs in another process."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ _LONGEST_REPLY, _LONGEST_SHOWN = 1 << 24, 200
 
 
 class Solution:
-    """This class forks the solution's process, and forwards the tests' requests to it."""
+    """Forks the solution's process, and forwards the tests' requests to it."""
 
     def __init__(self) -> None:
         (read_requests, write_requests), (read_replies, write_replies) = os.pipe(), os.pipe()
@@ -123,7 +123,7 @@ class Solution:
 
 
 class _Remote:
-    """This is a proxy for an object in the solution's process. It equals nothing but itself."""
+    """A proxy for an object in the solution's process. It equals nothing but itself."""
 
     _solution: Solution
     _number: int

@@ -16,12 +16,12 @@ if TYPE_CHECKING:
 
 
 class TestSession:
-    """A session runs a suite's scripts and the tests that they define, and reports the first failure."""
+    """Runs a suite's scripts and the tests that they define, and reports the first failure."""
 
     def __init__(self, solution: Solution, seconds: float) -> None:
         self.solution, self._seconds = solution, seconds
         self.part: int | None = None
-        """This is the number of the suite's part that is running, once the solution has loaded."""
+        """The number of the suite's part that is running, once the solution has loaded."""
         self.checks_passed = 0
         self.already_run: set[Any] = set()
         self._collected: list[Any] = []

@@ -1,4 +1,4 @@
-"""This program runs a problem's tests. The solution runs in another process, and never sees them or the verdict."""
+"""Running a problem's tests. The solution runs in another process, and never sees them or the verdict."""
 
 from __future__ import annotations
 

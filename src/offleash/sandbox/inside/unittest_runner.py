@@ -1,4 +1,4 @@
-"""This module runs `unittest` cases, and makes any failure end the run, whichever runner the script has used."""
+"""Running `unittest` cases so that any failure ends the run, whichever runner the script has used."""
 
 from __future__ import annotations
 
@@ -32,7 +32,6 @@ def report_failures(session: TestSession) -> None:
 
 
 def run_test_case(kind: type[unittest.TestCase], session: TestSession) -> None:
-    """Run those of a class's tests that have not run yet."""
     tests: Any = unittest.defaultTestLoader.loadTestsFromTestCase(kind)
     remaining = [test for test in tests if (kind, test.id()) not in session.already_run]
     unittest.TestSuite(remaining).run(unittest.TestResult())

@@ -1,1 +1,1 @@
-"""The pipeline here scores rollouts with the verifier and the rewards. A method's own rewards are in `methods/`."""
+"""Scoring rollouts with the verifier and the rewards. A method's own rewards are kept with the method."""

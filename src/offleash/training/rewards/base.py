@@ -1,4 +1,4 @@
-"""These protocols say what a reward must offer. To add a built-in reward, see docs/architecture.md."""
+"""The protocols that say what a reward must offer."""
 
 from __future__ import annotations
 
@@ -41,7 +41,7 @@ def scale_of(reward: Reward) -> Scale | None:
 
 
 class LearningReward(Reward, Protocol):
-    """This reward has a state that changes in training, and is saved with each checkpoint."""
+    """A reward whose state changes in training, and is saved with each checkpoint."""
 
     @property
     def ready(self) -> bool:
@@ -57,7 +57,7 @@ class LearningReward(Reward, Protocol):
 
 @runtime_checkable
 class RewardMaker(Protocol):
-    """A maker stands for a `LearningReward` until the model has loaded."""
+    """Stands for a `LearningReward` until the model has loaded."""
 
     @property
     def lasts(self) -> bool:

@@ -1,4 +1,4 @@
-"""These functions compare a group's rewards with their mean."""
+"""Comparing a group's rewards with their mean."""
 
 import statistics
 from collections.abc import Iterable, Sequence

@@ -1,4 +1,4 @@
-"""A user's function becomes a weighted reward here."""
+"""Turning a user's function into a weighted reward."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

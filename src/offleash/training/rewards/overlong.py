@@ -1,4 +1,4 @@
-"""DAPO's soft length limit is a reward that several recipes add."""
+"""DAPO's soft length limit, a reward that several recipes add."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""Rollouts are scored here. The verifier alone decides what is correct, and rewards add to its score or scale it."""
+"""Scoring rollouts. The verifier alone decides what is correct, and rewards add to its score or scale it."""
 
 import math
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
