@@ -68,11 +68,13 @@ def run_trl(seed: int, rows: int) -> tuple[float, int, bool]:
     from transformers import AutoTokenizer, TrainerCallback
     from trl import GRPOConfig, GRPOTrainer
 
-    from offleash.data.generated import make_task
+    from offleash.data.generated import generate_problems
     from offleash.grading.verifiers.base import Attempt
     from offleash.grading.verifiers.maths import MathVerifier
 
-    problems = make_task(SETTINGS["task"], split="train", size=1000, options=SETTINGS["task_option"]).problems
+    problems = generate_problems(
+        SETTINGS["task"], split="train", size=1000, options=SETTINGS["task_option"]
+    ).problems
     end, verifier, latest = AutoTokenizer.from_pretrained(SETTINGS["model"]).eos_token_id, MathVerifier(), []
 
     def correct(completions: Any, completion_ids: list[list[int]], index: list[int], **_: Any) -> list[float]:

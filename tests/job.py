@@ -73,7 +73,7 @@ def updates(workers, *case):
     for part in (terms, terms[1:2] + terms[-2:], terms[-1:]):
         anchor = reference.score(map(continuation_of, part))
         update = learner.step(part, 1e-3, old, anchor)
-        readings = {name: torch.cat(values).mean() for name, values in update.readings.items()}
+        readings = {name: torch.cat(values).mean() for name, values in update.token_metrics.items()}
         results["steps"].append(
             {"loss": update.loss, "norm": update.grad_norm, "applied": update.applied, **readings}
         )

@@ -78,8 +78,8 @@ def capture_on(device):
 
 def equals_stock(name, device):
     make = families.model if name in families.TINY else tiny.model
-    policy, obstacle = make_policy(make(name).to(device))
-    assert obstacle is None or name == "qwen3_5", obstacle
+    policy, plain_path_reason = make_policy(make(name).to(device))
+    assert plain_path_reason is None or name == "qwen3_5", plain_path_reason
     stock.assert_samples_match(policy, make(name))
     stock.assert_gradients_match(policy, make(name))
     note = choose_sampler(policy, (), 2**20)[1]
@@ -98,9 +98,9 @@ def graphs_equal_stock(device):
 def bfloat16_gap(sizes, device):
     """Return the mean gap of the sampler's and the learner's log-probabilities from the stock model's in float32."""
     model = random_model(sizes.config, device, torch.bfloat16).requires_grad_(False)
-    policy, obstacle = make_policy(model, torch.bfloat16)
+    policy, plain_path_reason = make_policy(model, torch.bfloat16)
     make, note = choose_sampler(policy, (), None)
-    assert obstacle is None and note is None, obstacle or note
+    assert plain_path_reason is None and note is None, plain_path_reason or note
     requests = [
         Request(tiny.words(20 + 9 * (seed // 2), random.Random(seed // 2)), seed) for seed in range(4)
     ]

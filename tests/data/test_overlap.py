@@ -4,7 +4,7 @@ import pytest
 import tiny
 
 import offleash
-from offleash.data.generated import make_task
+from offleash.data.generated import generate_problems
 from offleash.data.generators.bugs import purpose_of
 from offleash.data.layouts.reader import Layout
 from offleash.data.overlap import ProblemIndex, hashes_of
@@ -109,7 +109,7 @@ def test_twins_of_evaluated_problems_are_not_trained_on(options):
 @pytest.mark.parametrize("task", ["terminal", "bugfix", "arithmetic", "countdown", *WORLDS])
 def test_no_generated_test_problem_asks_what_a_training_problem_does(task):
     def asked(split, size, seed):
-        problems = make_task(task, split=split, size=size, seed=seed, options={}).problems
+        problems = generate_problems(task, split=split, size=size, seed=seed, options={}).problems
         return {purpose_of(each.columns) if task == "bugfix" else each.prompt for each in problems}
 
     train = asked("train", 500, 0)

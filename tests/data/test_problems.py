@@ -7,7 +7,7 @@ import pytest
 from offleash import OffleashError
 from offleash.data.formats import tables
 from offleash.data.formats.tables import read_rows, write_rows
-from offleash.data.generated import make_task
+from offleash.data.generated import generate_problems
 from offleash.data.layouts.reader import Layout
 from offleash.data.problems import load_problems, usable
 from offleash.grading.verifiers.base import Attempt
@@ -197,7 +197,7 @@ def test_a_bad_file_gets_a_message_that_names_the_cause(tmp_path, monkeypatch, n
 
 
 def task(name, split="train", size=200, seed=0, **options):
-    return make_task(name, split=split, size=size, seed=seed, options=options)
+    return generate_problems(name, split=split, size=size, seed=seed, options=options)
 
 
 def test_arithmetic_golds_are_pythons():

@@ -12,13 +12,13 @@ from scipy import stats
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 import offleash
-from offleash.data.generated import make_task
+from offleash.data.generated import generate_problems
 from offleash.data.generators.sums import KINDS
 from offleash.loading import engines
 
 
 def asked(split, **options):
-    return make_task("sums", split=split, size=300, options=options).problems
+    return generate_problems("sums", split=split, size=300, options=options).problems
 
 
 def test_every_gold_is_right_and_no_split_shares_operands_with_another():

@@ -3,14 +3,14 @@ import re
 import pytest
 
 from offleash import OffleashError
-from offleash.data.generated import make_task
+from offleash.data.generated import generate_problems
 from offleash.data.generators.word_problems import KINDS
 from offleash.grading.verifiers.base import Attempt
 from offleash.grading.verifiers.maths import MathVerifier
 
 
 def problems(split, size=600, **options):
-    return make_task("word-problems", split=split, size=size, options=options).problems
+    return generate_problems("word-problems", split=split, size=size, options=options).problems
 
 
 def read(story):

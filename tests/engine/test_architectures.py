@@ -19,8 +19,8 @@ EVERY = [*tiny.FAST, *tiny.PLAIN]
 
 @pytest.mark.parametrize("architecture", EVERY)
 def test_each_takes_the_path_that_serves_it_exactly(architecture):
-    policy, obstacle = make_policy(tiny.model(architecture))
-    assert isinstance(policy, FastPolicy) == (obstacle is None) == (architecture in tiny.FAST)
+    policy, plain_path_reason = make_policy(tiny.model(architecture))
+    assert isinstance(policy, FastPolicy) == (plain_path_reason is None) == (architecture in tiny.FAST)
 
 
 @pytest.mark.parametrize("architecture", EVERY)
@@ -107,8 +107,8 @@ def test_a_layer_that_does_more_is_not_fused(part, monkeypatch):
         model.model.layers.get_submodule(part).register_forward_hook(lambda _, __, states: states * 1.1)
         return model
 
-    policy, obstacle = make_policy(odd_model())
-    assert obstacle is None and not policy.fuses
+    policy, plain_path_reason = make_policy(odd_model())
+    assert plain_path_reason is None and not policy.fuses
     assert_samples_match(policy, odd_model())
     assert_gradients_match(policy, odd_model())
 
@@ -174,8 +174,8 @@ def test_an_unforeseen_change_to_the_logits_is_caught():
         model.lm_head.register_forward_hook(lambda module, inputs, logits: logits * 1.1)
         return model
 
-    policy, obstacle = make_policy(odd_model())
-    assert "other probabilities" in obstacle
+    policy, plain_path_reason = make_policy(odd_model())
+    assert "other probabilities" in plain_path_reason
     assert_gradients_match(policy, odd_model())
 
 
@@ -186,7 +186,7 @@ def test_a_window_that_attention_is_not_told_of_is_caught():
 @pytest.mark.skipif(choose_device("auto").type == "cpu", reason="needs a GPU")
 @pytest.mark.parametrize("architecture", tiny.FAST)
 def test_on_a_gpu(architecture):
-    policy, obstacle = make_policy(tiny.model(architecture).to(choose_device("auto")))
-    assert obstacle is None
+    policy, plain_path_reason = make_policy(tiny.model(architecture).to(choose_device("auto")))
+    assert plain_path_reason is None
     assert_samples_match(policy, tiny.model(architecture))
     assert_gradients_match(policy, tiny.model(architecture))

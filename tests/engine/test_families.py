@@ -29,8 +29,8 @@ def logprobs(model):
 
 @each_family
 def test_gradients_and_samples_are_those_of_the_stock_model(family):
-    policy, obstacle = make_policy(families.model(family))
-    assert type(policy) is (ChunkedPolicy if family == "qwen3_5" else FastPolicy), obstacle
+    policy, plain_path_reason = make_policy(families.model(family))
+    assert type(policy) is (ChunkedPolicy if family == "qwen3_5" else FastPolicy), plain_path_reason
     assert_samples_match(policy, families.model(family))
     assert_gradients_match(policy, families.model(family))
 

@@ -2,14 +2,14 @@ import re
 
 import pytest
 
-from offleash.data.generated import make_task
+from offleash.data.generated import generate_problems
 from offleash.lab.worlds import WORLDS
 
 CALCULATOR = WORLDS["lab:calculator"]
 
 
 def problems(**options):
-    return make_task("lab:calculator", split="test", size=300, options=options).problems
+    return generate_problems("lab:calculator", split="test", size=300, options=options).problems
 
 
 def steps_of(problem):
@@ -38,5 +38,5 @@ def test_a_faulty_log_needs_a_check():
 @pytest.mark.parametrize(("options", "lengths"), [({}, set(range(2, 9))), ({"longer": True}, {9, 10})])
 def test_longer_problems_are_only_for_testing(options, lengths):
     assert {len(steps_of(each)) for each in problems(**options)} == lengths
-    training = make_task("lab:calculator", split="train", size=300, options=options).problems
+    training = generate_problems("lab:calculator", split="train", size=300, options=options).problems
     assert max(len(steps_of(each)) for each in training) == 8

@@ -4,7 +4,7 @@ from random import Random
 
 import pytest
 
-from offleash.data.generated import make_task
+from offleash.data.generated import generate_problems
 from offleash.lab.worlds import WORLDS
 
 CHAIN = WORLDS["lab:chain"]
@@ -16,7 +16,7 @@ def worked(question):
 
 
 def test_a_solution_is_the_arithmetic_or_its_end():
-    for problem in make_task("lab:chain", split="test", size=200, options={}).problems:
+    for problem in generate_problems("lab:chain", split="test", size=200, options={}).problems:
         assert CHAIN.solutions(problem.answer) == [
             worked(problem.prompt),
             f"so {worked(problem.prompt).split()[-1]}",
@@ -26,7 +26,7 @@ def test_a_solution_is_the_arithmetic_or_its_end():
 @pytest.mark.parametrize("name", ["lab:chain", "lab:boxes", "lab:medley", "lab:calculator"])
 def test_the_splits_and_the_corpus_share_no_held_out_problem(name):
     train, test, dev = (
-        {each.prompt for each in make_task(name, split=split, size=3000, options=options).problems}
+        {each.prompt for each in generate_problems(name, split=split, size=3000, options=options).problems}
         for split, options in (("train", {}), ("test", {}), ("test", {"held_out": "dev"}))
     )
     corpus = {prompt.partition(" hint")[0] for prompt, _ in islice(WORLDS[name].corpus(Random(0)), 20_000)}
@@ -49,7 +49,7 @@ def test_wrong_facts_keeps_the_problems_whose_steps_the_corpus_usually_gets_wron
             start, *moves = prompt.split()
             for value, move, result in zip([start, *reply.split()], moves, reply.split(), strict=False):
                 right[value, move].append(result == worked(f"{value} {move}"))
-    for problem in make_task("lab:chain", split="test", size=50, options={"wrong_facts": 4}).problems:
+    for problem in generate_problems("lab:chain", split="test", size=50, options={"wrong_facts": 4}).problems:
         start, *moves = problem.prompt.split()
         facts = zip([start, *problem.answer.split()], moves, strict=False)
         assert sum(sum(right[fact]) < 0.45 * len(right[fact]) for fact in facts) >= 4

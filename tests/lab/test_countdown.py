@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import offleash
 from offleash import OffleashError
-from offleash.data.generated import make_task
+from offleash.data.generated import generate_problems
 from offleash.grading.verifiers.base import Attempt
 from offleash.grading.verifiers.builtin import make_verifier
 from offleash.lab import models
@@ -23,7 +23,7 @@ LAB = {"model": "lab:countdown", "task": "lab:countdown", "max_new_tokens": 10, 
 
 
 def problems(split, **options):
-    return make_task("lab:countdown", split=split, size=10**6, options=options).problems
+    return generate_problems("lab:countdown", split=split, size=10**6, options=options).problems
 
 
 def test_the_list_is_every_bracketed_expression_that_the_general_verifier_accepts():

@@ -1,7 +1,7 @@
 from itertools import islice
 from random import Random
 
-from offleash.data.generated import make_task
+from offleash.data.generated import generate_problems
 from offleash.lab.worlds import WORLDS
 
 DERIVATION = WORLDS["lab:derivation"]
@@ -13,7 +13,7 @@ def worked(question):
 
 
 def test_the_hint_shows_some_of_the_arithmetic_and_never_its_end():
-    for problem in make_task("lab:derivation", split="test", size=50, options={}).problems:
+    for problem in generate_problems("lab:derivation", split="test", size=50, options={}).problems:
         results, hint = worked(problem.prompt), problem.columns["partial"].split()
         assert DERIVATION.solutions(problem.answer) == [" ".join(results)]
         assert all(shown in ("_", right) for shown, right in zip(hint, results, strict=True))

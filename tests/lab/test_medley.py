@@ -4,7 +4,7 @@ from statistics import fmean
 
 import pytest
 
-from offleash.data.generated import make_task
+from offleash.data.generated import generate_problems
 from offleash.lab.worlds import WORLDS
 from offleash.records.problem import Problem
 
@@ -21,7 +21,7 @@ def is_right(question, reply):
 
 
 def test_golds_are_the_arithmetic_and_demonstrations_pass():
-    for problem in make_task("lab:medley", split="test", size=200, options={}).problems:
+    for problem in generate_problems("lab:medley", split="test", size=200, options={}).problems:
         assert problem.answer == worked(problem.prompt) and is_right(problem.prompt, problem.demonstration)
 
 

@@ -22,7 +22,7 @@ from offleash.methods.registry import AllSettings
 from offleash.methods.varl.classifier import Classifier, Example
 from offleash.methods.varl.discriminator import Discriminator
 from offleash.methods.varl.features import make_features
-from offleash.methods.varl.learning import LearningDiscriminator, Materials, Replay
+from offleash.methods.varl.learning import DiscriminatorInputs, LearningDiscriminator, Replay
 from offleash.methods.varl.preparation import _from_file
 from offleash.plan.rewards import make_reward
 from offleash.records.problem import Problem
@@ -51,11 +51,11 @@ def settings(**changes):
 
 
 def discriminating(classifier, features="text", weight=1.0, holds_policy_back=False, **changes):
-    materials = Materials(None, make_features(features, None), {"p": PROBLEM}, paired=True)
+    inputs = DiscriminatorInputs(None, make_features(features, None), {"p": PROBLEM}, paired=True)
     maker = Discriminator(
         settings(**{"discriminator_warmup": 0} | changes), weight, holds_policy_back=holds_policy_back
     )
-    return LearningDiscriminator(maker, materials, classifier, seed=0)
+    return LearningDiscriminator(maker, inputs, classifier, seed=0)
 
 
 def group(*texts, **fields):

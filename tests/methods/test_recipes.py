@@ -96,7 +96,7 @@ def test_the_gradient_is_the_papers(recipe, old_seed):
         tiny.gradients(learner.policy.model), tiny.gradients(model), atol=1e-5, rtol=1e-3
     )
     clipped = torch.cat(
-        update.readings["cispo_clip_ratio" if recipe == "cispo" else "clip_ratio/region_mean"]
+        update.token_metrics["cispo_clip_ratio" if recipe == "cispo" else "clip_ratio/region_mean"]
     ).mean()
     assert 0 < clipped < 1 if old_seed else clipped == 0
 

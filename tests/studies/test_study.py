@@ -18,7 +18,7 @@ import offleash
 from offleash import OffleashError
 from offleash.commands import study_jobs
 from offleash.commands.study_jobs import steps_for
-from offleash.data.generated import make_task
+from offleash.data.generated import generate_problems
 from offleash.data.generators.bugs import bugs
 from offleash.engine.learner import Learner
 from offleash.plan.recipes import stages_for
@@ -269,7 +269,7 @@ def test_a_lab_study_is_exact(lab_study):
     assert measures["distinct solutions"] == pytest.approx(np.mean([(c > 0).sum(1) for c in drawn]), abs=0.02)
 
     model, tokenizer = (kind.from_pretrained(run / "model") for kind in (AutoModelForCausalLM, AutoTokenizer))
-    lists = make_task("lab:countdown", split="test", size=10, options={"skill": "sorting"}).problems
+    lists = generate_problems("lab:countdown", split="test", size=10, options={"skill": "sorting"}).problems
     logprobs = [
         tiny.ordinary_logprobs(
             model, tokenizer.encode(f"{each.prompt} <reply>"), tokenizer.encode(f"{each.answer} <end>")

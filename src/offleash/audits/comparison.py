@@ -56,7 +56,7 @@ class Rarity:
 
 
 @dataclass(frozen=True)
-class Change:
+class ChangedProblem:
     """A problem that only one side solved."""
 
     id: str
@@ -90,8 +90,8 @@ class Audit(Displayed, Slice):
     base: SideSummary
     trained: SideSummary
     by: dict[str, dict[str, Slice]]
-    gained: list[Change]
-    lost: list[Change]
+    gained: list[ChangedProblem]
+    lost: list[ChangedProblem]
     support_map: list[tuple[int, int, int]]
     """(base successes, trained successes, number of problems), at k samples."""
     left_out: LeftOut
@@ -211,10 +211,10 @@ def checkpoint(step: int, side: Side, pairs: Sequence[Pair]) -> Checkpoint:
     )
 
 
-def _change(pair: Pair, chance: float, gained: bool) -> Change:
+def _change(pair: Pair, chance: float, gained: bool) -> ChangedProblem:
     solver, other = (pair.trained, pair.base) if gained else (pair.base, pair.trained)
     prompt, gold = solver.prompt or other.prompt, other.answer if solver.answer is None else solver.answer
-    return Change(
+    return ChangedProblem(
         pair.id,
         shortened(prompt_text(prompt), 2000) if prompt else None,
         gold_text(gold)[:200] or None,
@@ -226,7 +226,7 @@ def _change(pair: Pair, chance: float, gained: bool) -> Change:
     )
 
 
-def _weakness(change: Change) -> tuple[bool, float, float]:
+def _weakness(change: ChangedProblem) -> tuple[bool, float, float]:
     """Return a sort key that puts the strongest evidence first.
 
     The weakest is a problem that the other side solved too, in samples beyond the k compared.

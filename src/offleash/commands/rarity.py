@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from offleash.audits.comparison import Change, Rarity
+from offleash.audits.comparison import ChangedProblem, Rarity
 from offleash.audits.pairing import Pair
 from offleash.audits.reading import Note
 from offleash.audits.samples import ProblemSamples, Side
@@ -33,14 +33,14 @@ _MOST_PROBLEMS = 100
 
 
 def with_rarity(
-    gained: Sequence[Change],
+    gained: Sequence[ChangedProblem],
     pairs: Sequence[Pair],
     base: Side,
     base_model: Any,
     trained_model: Any,
     run: RunFolder | None,
     note: Note,
-) -> list[Change]:
+) -> list[ChangedProblem]:
     """Return the gained problems, with a rarity added to those whose solutions can be scored."""
     if base_model is None:
         raise OffleashError(

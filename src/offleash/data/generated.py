@@ -87,7 +87,9 @@ _TASKS = {
 }
 
 
-def make_task(name: str, *, split: str, size: int, seed: int = 0, options: Mapping[str, Any]) -> ProblemSet:
+def generate_problems(
+    name: str, *, split: str, size: int, seed: int = 0, options: Mapping[str, Any]
+) -> ProblemSet:
     """Up to `size` distinct problems, of the "train" or "test" split."""
     task = _task(name)
     rows = partial(task.rows, split) if task.splits_itself else task.rows

@@ -47,7 +47,7 @@ class Update:
     grad_norm: float = 0.0
     applied: bool = False
     """False if no term had a weight, or if the gradient was zero or not finite."""
-    readings: defaultdict[str, list[Tensor]] = field(default_factory=lambda: defaultdict(list))
+    token_metrics: defaultdict[str, list[Tensor]] = field(default_factory=lambda: defaultdict(list))
     sketch: Sketches | None = None
     """Of the gradient before clipping, if the learner sketches its steps."""
 
@@ -141,8 +141,8 @@ class Learner:
         update, *others = self.workers.each(self, Learner._step, shares)
         for other in others:
             update.loss += other.loss
-            for name, values in other.readings.items():
-                update.readings[name] += values
+            for name, values in other.token_metrics.items():
+                update.token_metrics[name] += values
         self.version += update.applied
         return update
 
@@ -167,7 +167,7 @@ class Learner:
     ) -> Update:
         """Add the terms' gradient to this rank's. Without `old`, take the current policy as the old one."""
         work, denominator = _by_continuation(terms), denominator or _denominator(terms)
-        losses, readings = [], defaultdict(list)
+        losses, token_metrics = [], defaultdict(list)
         with closing(scoring_passes(self.placement, work, self.temperature, self.batch_tokens)) as passes:
             for batch in passes:
                 parts = []
@@ -183,14 +183,14 @@ class Learner:
                         loss, read = term.evaluate(scores, self._importance_cap)
                         parts.append(loss)
                         for name, values in read.items():
-                            readings[name].append(values.detach().float())
+                            token_metrics[name].append(values.detach().float())
                 # A filler micro-batch has no terms, but FSDP still needs its backward pass.
                 loss = torch.stack(parts or [0 * logprobs.sum()]).sum() / denominator
                 loss.backward()
                 losses.append(loss.detach())
         update = Update(sum(loss.item() for loss in losses))
-        for name, of_terms in readings.items():
-            update.readings[name].append(torch.cat(of_terms).cpu())
+        for name, of_terms in token_metrics.items():
+            update.token_metrics[name].append(torch.cat(of_terms).cpu())
         return update
 
     def _split_over_ranks(self, continuations: Iterable[Continuation]) -> list[list[Continuation]]:

@@ -15,9 +15,9 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from offleash.engine.kernels.attention import Layout, PackedLayout, Segment
+from offleash.engine.kernels.attention import AttentionLayout, PackedLayout, Segment
 from offleash.engine.shared_prefix import SharedPrefix
-from offleash.engine.terms import Watch
+from offleash.engine.terms import TokenQuery
 
 _Item = TypeVar("_Item")
 
@@ -28,7 +28,7 @@ class Continuation:
     ids: tuple[int, ...]
     scored: tuple[bool, ...]
     """Which of the ids need a log-probability."""
-    watches: tuple[Watch, ...] = ()
+    watches: tuple[TokenQuery, ...] = ()
     candidates: tuple[tuple[int, ...], ...] = ()
     """Other tokens that need a log-probability too, equally many for each scored token."""
 
@@ -49,7 +49,7 @@ class Packed:
     continuations: Sequence[Continuation]
     ids: Tensor
     positions: Tensor
-    layout: Layout
+    layout: AttentionLayout
     predicting: Tensor
     """For each target, the index in the row that predicts it. Equal predictions appear only once."""
     targets: Tensor

@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from offleash.engine.kernels.attention import Layout, PackedLayout, Segment
+from offleash.engine.kernels.attention import AttentionLayout, PackedLayout, Segment
 from offleash.engine.kernels.head import LogitRule, target_logprobs
 from offleash.engine.packing import Continuation, Packed
 from offleash.engine.shared_prefix import SharedPrefix
-from offleash.engine.terms import Watch
+from offleash.engine.terms import TokenQuery
 
 _ROWS_OF_LOGITS = 128
 
@@ -143,7 +143,7 @@ class ChunkedPolicy(Policy):
         head = self.language_model.get_output_embeddings()
         sizes = [sum(each.scored) for each in batch.continuations]
         watches = [
-            Watch(start + place, tokens)
+            TokenQuery(start + place, tokens)
             for each, start in zip(batch.continuations, accumulate(sizes, initial=0), strict=False)
             for place, tokens in each.watches
         ]
@@ -207,7 +207,7 @@ class FastPolicy(ChunkedPolicy):
         )
         return prefix
 
-    def hidden_states(self, ids: Tensor, positions: Tensor, layout: Layout) -> Tensor:
+    def hidden_states(self, ids: Tensor, positions: Tensor, layout: AttentionLayout) -> Tensor:
         body = self.language_model.base_model
         output = body(input_ids=ids[None], position_ids=positions[None], use_cache=False, layout=layout)
         hidden: Tensor = output.last_hidden_state.squeeze(0)
@@ -227,7 +227,7 @@ def _mean_without_sink(states: Tensor) -> Tensor:
     return states[1:].sum(0) / max(1, len(states) - 1)
 
 
-def _watched(watches: Sequence[Watch], device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
+def _watched(watches: Sequence[TokenQuery], device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
     """Return the watches' positions, all watched tokens, and a [watches, tokens] mask of who watches which."""
     tokens = sorted({token for watch in watches for token in watch.tokens})
     wanted = [[token in own for token in tokens] for own in (set(watch.tokens) for watch in watches)]

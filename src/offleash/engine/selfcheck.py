@@ -11,7 +11,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
 from offleash.engine.families import positions_depend_on_batch, unpackable_layers
-from offleash.engine.kernels.attention import IMPLEMENTATION, Layer, Layout, PackedLayout, Segment
+from offleash.engine.kernels.attention import IMPLEMENTATION, AttentionLayout, Layer, PackedLayout, Segment
 from offleash.engine.kernels.fused import FusedLayer, fusable_layers
 from offleash.engine.kernels.matmul import prepacks_weights
 from offleash.engine.packing import Continuation, Packed, pack
@@ -35,12 +35,12 @@ def make_policy(model: Any, precision: torch.dtype = torch.float32) -> tuple[Pol
         language_model.set_attn_implementation(usual := "eager")
     rounded = any(weight.dtype == torch.bfloat16 for weight in model.parameters())
     with _InFloat32() if rounded else nullcontext():
-        obstacle = _known_obstacle(language_model, config) or _disagreement(plain, config)
-    if obstacle is None:
+        plain_path_reason = _known_obstacle(language_model, config) or _disagreement(plain, config)
+    if plain_path_reason is None:
         return FastPolicy(model, fuses=_equals_fused(model, precision)), None
     language_model.set_attn_implementation(usual)
     with _InFloat32() if rounded else nullcontext():
-        return ChunkedPolicy(model) if _equals_chunked(plain, config) else plain, obstacle
+        return ChunkedPolicy(model) if _equals_chunked(plain, config) else plain, plain_path_reason
 
 
 def _known_obstacle(model: Any, config: Any) -> str | None:
@@ -152,7 +152,7 @@ class _InFloat32(TorchFunctionMode):
 class _WindowRecorder:
     """A layout that records the index and sliding window of each layer that calls it."""
 
-    def __init__(self, layout: Layout) -> None:
+    def __init__(self, layout: AttentionLayout) -> None:
         self._layout = layout
         self.windows: list[tuple[int, int | None]] = []
 

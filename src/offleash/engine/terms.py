@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 _LARGEST_LOG_RATIO = 20.0
 
 
-class Watch(NamedTuple):
+class TokenQuery(NamedTuple):
     """A loss's request for the total probability of some tokens, at one position of a rollout."""
 
     place: int
@@ -55,7 +55,7 @@ class Scores:
     """Under the weights as they were before this batch of rollouts was trained on."""
     reference: Tensor | None = None
     watched: Tensor | None = None
-    """The logarithm of the total probability of each `Watch` that the loss asked for."""
+    """The logarithm of the total probability of each `TokenQuery` that the loss asked for."""
     candidates: Tensor | None = None
     """The log-probabilities of the loss's candidates, as [tokens, candidates]."""
 
@@ -78,7 +78,7 @@ class Scores:
         return _bounded(self.current - self.old)
 
 
-Readings = dict[str, "Tensor"]
+TokenMetrics = dict[str, "Tensor"]
 """A value for each token, under the name of the metric that averages them."""
 
 
@@ -103,10 +103,10 @@ class Loss(ABC):
     needs_reference: ClassVar[bool] = False
 
     @abstractmethod
-    def __call__(self, scores: Scores, weights: Tensor) -> tuple[Tensor, Readings]:
-        """Return the loss of each token, and any readings for the metrics."""
+    def __call__(self, scores: Scores, weights: Tensor) -> tuple[Tensor, TokenMetrics]:
+        """Return the loss of each token, and any values for the metrics."""
 
-    def watches(self, ids: Sequence[int]) -> tuple[Watch, ...]:
+    def watches(self, ids: Sequence[int]) -> tuple[TokenQuery, ...]:
         """Return the probabilities that the loss needs besides those of the rollout's own tokens, `ids`."""
         return ()
 
@@ -149,17 +149,17 @@ class Term:
         """Return the sampler's log-probabilities, if the term stands for a sample of the policy being trained."""
         return self.rollout.logprobs if self.context is None and self.rollout.copy_of is None else []
 
-    def evaluate(self, scores: Scores, importance_cap: float | None) -> tuple[Tensor, Readings]:
+    def evaluate(self, scores: Scores, importance_cap: float | None) -> tuple[Tensor, TokenMetrics]:
         """Return the term's loss. With a cap, each token's loss is multiplied by min(π_old/π_sampler, cap)."""
-        losses, readings = self.loss(scores, scores.current.new_tensor(self.weight))
+        losses, token_metrics = self.loss(scores, scores.current.new_tensor(self.weight))
         if (importance_cap or self.loss.needs_old) and (sampled := self.sampled):
             gap = scores.old - scores.old.new_tensor(sampled)
-            readings["sampling/sampling_logp_difference/mean"] = gap.abs()
+            token_metrics["sampling/sampling_logp_difference/mean"] = gap.abs()
             if importance_cap:
                 ratio = _bounded(gap).exp().clamp(max=importance_cap)
-                readings["sampling/importance_sampling_ratio/mean"] = ratio
+                token_metrics["sampling/importance_sampling_ratio/mean"] = ratio
                 losses = losses * ratio
-        return losses.sum(), readings
+        return losses.sum(), token_metrics
 
 
 @dataclass(frozen=True)
@@ -172,7 +172,7 @@ class LogLikelihood(Loss):
             return [Term(rollout, LogLikelihood(), weight=1, size=rollout.length) for rollout in right]
     """
 
-    def __call__(self, scores: Scores, weights: Tensor) -> tuple[Tensor, Readings]:
+    def __call__(self, scores: Scores, weights: Tensor) -> tuple[Tensor, TokenMetrics]:
         return -weights * scores.current, {}
 
 
@@ -198,16 +198,16 @@ class Clipped(Loss):
     def ratio(self, scores: Scores) -> Tensor:
         return scores.log_ratio.exp()
 
-    def __call__(self, scores: Scores, weights: Tensor) -> tuple[Tensor, Readings]:
+    def __call__(self, scores: Scores, weights: Tensor) -> tuple[Tensor, TokenMetrics]:
         ratio = self.ratio(scores)
         below, above = (ratio < 1 - self.low) & (weights < 0), (ratio > 1 + self.high) & (weights > 0)
-        readings = {
+        token_metrics = {
             "clip_ratio/low_mean": below,
             "clip_ratio/high_mean": above,
             "clip_ratio/region_mean": below | above,
         }
         clipped = ratio.clamp(1 - self.low, 1 + self.high)
-        return -(ratio * weights).minimum(clipped * weights), readings
+        return -(ratio * weights).minimum(clipped * weights), token_metrics
 
 
 @dataclass(frozen=True)
@@ -216,7 +216,7 @@ class ReferenceKL(Loss):
 
     needs_reference = True
 
-    def __call__(self, scores: Scores, weights: Tensor) -> tuple[Tensor, Readings]:
+    def __call__(self, scores: Scores, weights: Tensor) -> tuple[Tensor, TokenMetrics]:
         assert scores.reference is not None
         log_u = _bounded(scores.reference - scores.current)
         divergence = log_u.expm1() - log_u

@@ -53,7 +53,7 @@ class Engine:
     """Samples with the learner's own weights."""
     weights: str
     """The fingerprint of the starting weights."""
-    obstacle: str | None
+    plain_path_reason: str | None
     """Why the model takes the plain path, if it does."""
     sampler_note: str | None = None
     """Why the sampler is slower than it could be, if it is."""
@@ -90,9 +90,9 @@ def start_engine(
             raise OffleashError(
                 f"Process {rank} found other weights under {source.name}. Give every machine the same files."
             )
-    if engine.obstacle:
+    if engine.plain_path_reason:
         progress.note(
-            f"This model takes the plain path, which is exact but slower, because {engine.obstacle}."
+            f"This model takes the plain path, which is exact but slower, because {engine.plain_path_reason}."
         )
     if engine.sampler_note:
         progress.note(engine.sampler_note)
@@ -123,11 +123,11 @@ def _start(
     weights = fingerprint(model)
     if isinstance(settings, TrainSettings) and not frozen:
         model = make_trainable(model, source, settings, settings.seed)
-        policy, obstacle = make_policy(model, precision)
+        policy, plain_path_reason = make_policy(model, precision)
         if settings.activation_checkpointing:
             checkpoint_activations(policy.language_model)
     else:
-        policy, obstacle = make_policy(model.requires_grad_(False), precision)
+        policy, plain_path_reason = make_policy(model.requires_grad_(False), precision)
     placement = (
         Shards(policy, workers, precision, device) if sharded else Replicas(policy, workers, precision)
     )
@@ -140,7 +140,7 @@ def _start(
     else:
         sampler_of, note = choose_sampler(placement.whole_policy(), source.end_ids, cache_bytes)
     sampler = DistributedSampler(learner.placement, sampler_of) if workers.count > 1 else sampler_of(policy)
-    engine = Engine(learner, sampler, weights, obstacle, note)
+    engine = Engine(learner, sampler, weights, plain_path_reason, note)
     workers.register(engine)
     return engine
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from offleash.engine.terms import Loss, Readings, Scores, Term
+from offleash.engine.terms import Loss, Scores, Term, TokenMetrics
 from offleash.methods.base import Method, Recipe
 from offleash.records.rollout import Group
 from offleash.settings import UpperClipSettings
@@ -23,10 +23,10 @@ class CappedImportance(Loss):
     high: float
     needs_old = True
 
-    def __call__(self, scores: Scores, weights: "Tensor") -> tuple["Tensor", Readings]:
+    def __call__(self, scores: Scores, weights: "Tensor") -> tuple["Tensor", TokenMetrics]:
         ratio = scores.log_ratio.detach().exp()
-        readings = {"cispo_clip_ratio": (ratio > 1 + self.high) & (weights > 0)}
-        return -ratio.clamp(max=1 + self.high) * weights * scores.current, readings
+        token_metrics = {"cispo_clip_ratio": (ratio > 1 + self.high) & (weights > 0)}
+        return -ratio.clamp(max=1 + self.high) * weights * scores.current, token_metrics
 
 
 def cispo(settings: UpperClipSettings) -> list[Stage]:

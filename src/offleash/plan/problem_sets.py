@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from offleash.data.formats.tables import SUFFIXES, source_name
-from offleash.data.generated import make_task
+from offleash.data.generated import generate_problems
 from offleash.data.layouts.reader import Layout
 from offleash.data.layouts.templates import names_in
 from offleash.data.overlap import ProblemIndex, hashes_of
@@ -199,7 +199,9 @@ def _load(
     settings: ProblemSettings, split: str, environment: Environment, withheld: Sequence[str]
 ) -> ProblemSet:
     if settings.task is not None:
-        return make_task(settings.task, split=split, size=settings.task_size, options=settings.task_option)
+        return generate_problems(
+            settings.task, split=split, size=settings.task_size, options=settings.task_option
+        )
     folder = Path(settings.data).expanduser() if isinstance(settings.data, str | PathLike) else None
     if isinstance(environment, Terminal) and folder and folder.is_dir():
         return read_task_folders(folder)

@@ -6,7 +6,7 @@ from rich.console import Console
 from rich.table import Table
 
 from offleash.audits.caveats import Caveat, details
-from offleash.audits.comparison import Audit, Change
+from offleash.audits.comparison import Audit, ChangedProblem
 from offleash.reports import figures
 from offleash.reports.terminal import table, text
 
@@ -50,7 +50,7 @@ def print_audit(audit: Audit, console: Console) -> None:
     _print_changes("Lost", audit.lost, console)
 
 
-def _print_changes(title: str, changes: Sequence[Change], console: Console) -> None:
+def _print_changes(title: str, changes: Sequence[ChangedProblem], console: Console) -> None:
     if not changes:
         return
     more = (

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from offleash.audits.comparison import SIDES, Audit, Change, Slice
+from offleash.audits.comparison import SIDES, Audit, ChangedProblem, Slice
 from offleash.audits.concision import Concision
 from offleash.records.tally import Tally
 from offleash.reports.terminal import TextTable, duration, figure, percent
@@ -147,11 +147,11 @@ def slices(audit: Audit) -> list[TextTable]:
     return tables
 
 
-def evidence(change: Change) -> str:
+def evidence(change: ChangedProblem) -> str:
     return f"{change.base[0]}/{change.base[1]} → {change.trained[0]}/{change.trained[1]}"
 
 
-def rarity(change: Change) -> str | None:
+def rarity(change: ChangedProblem) -> str | None:
     if change.rarity is None:
         return None
     found = change.rarity

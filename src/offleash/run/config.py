@@ -286,7 +286,7 @@ def record(
     device: str,
     progress: Progress,
 ) -> None:
-    model = {**config["model"], "weights": engine.weights, "fast_path": engine.obstacle is None}
+    model = {**config["model"], "weights": engine.weights, "fast_path": engine.plain_path_reason is None}
     model |= {"teacher_weights": teacher.weights} if teacher else {}
     state: dict[str, Any] = {"id": uuid.uuid4().hex[:16], "model_step": None, "extensions": []}
     if run.config_file.exists():

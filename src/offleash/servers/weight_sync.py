@@ -90,7 +90,9 @@ class WeightSync:
     def _probes(self, requests: Sequence[Request], sampling: Sampling) -> dict[Server, list[Completion]]:
         chosen = (requests[index * len(requests) // _PROBES] for index in range(_PROBES))
         probes = [
-            replace(each, seed=derive_seed(each.seed, index), room=min(_PROBE_TOKENS, each.limit(sampling)))
+            replace(
+                each, seed=derive_seed(each.seed, index), max_tokens=min(_PROBE_TOKENS, each.limit(sampling))
+            )
             for index, each in enumerate(chosen)
         ]
         asked = {

@@ -15,7 +15,7 @@ from offleash.tracing.findings import (
     Ranked,
     RunTrace,
     Status,
-    Verdict,
+    TraceVerdict,
 )
 from offleash.tracing.scoring import FEWEST_GROUPS, Estimate
 
@@ -39,7 +39,7 @@ def checklist(runs: Sequence[Ranked], uses_advantage: bool) -> list[Check]:
     return [*checks, Check("Repeats over draws and seeds", *_repeats(runs, list(by_run.values())))]
 
 
-def verdict(checks: Sequence[Check], runs: Sequence[RunTrace]) -> tuple[Verdict, str]:
+def verdict(checks: Sequence[Check], runs: Sequence[RunTrace]) -> tuple[TraceVerdict, str]:
     ranked = [run.ranked for run in runs if run.ranked]
     if not any(run.first_step or any(run.probe_rates.values()) for run in runs):
         return (

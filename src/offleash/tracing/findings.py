@@ -11,7 +11,7 @@ SIZE, FLUENCY, ADVANTAGE, MATCH, PRODUCT = "size", "fluency", "advantage", "matc
 CONTROLS = (SIZE, FLUENCY, ADVANTAGE, MATCH, PRODUCT)
 TOP, RANDOM, WHOLE = "top", "random", "whole"
 Status = Literal["passed", "failed", "not tested"]
-Verdict = Literal["never appeared", "untrustworthy", "inconclusive", "conclusive"]
+TraceVerdict = Literal["never appeared", "untrustworthy", "inconclusive", "conclusive"]
 
 
 @dataclass(frozen=True)
@@ -136,7 +136,7 @@ class TraceResult(Displayed):
 
     behavior: str
     checklist: list[Check]
-    verdict: Verdict
+    verdict: TraceVerdict
     headline: str
     runs: list[RunTrace]
     runs_agreement: dict[str, float | None]

@@ -48,11 +48,11 @@ class EpisodeState:
         prompt = self._prompt.ids + self._ids
         request = Request(prompt, self._seed, may_go_on=may_go_on, stop_ids=limits.prompter.stop_ids)
         if not self._has_replied:
-            return replace(request, room=limits.max_tokens - len(self._ids) if self._ids else None)
+            return replace(request, max_tokens=limits.max_tokens - len(self._ids) if self._ids else None)
         return replace(
             request,
             seed=derive_seed(self._seed, len(self._turns)),
-            room=limits.max_tokens - len(self._ids),
+            max_tokens=limits.max_tokens - len(self._ids),
             earlier_tokens=len(prompt) - len(self._turns[-1].ids),
         )
 

@@ -132,8 +132,8 @@ def update_metrics(updates: Sequence[Update]) -> Metrics:
         "grad_norm": known_mean(update.grad_norm for update in updates),
         "optimiser_steps": sum(update.applied for update in updates),
     }
-    for name in dict.fromkeys(name for update in updates for name in update.readings):
-        values = torch.cat([values for update in updates for values in update.readings.get(name, ())])
+    for name in dict.fromkeys(name for update in updates for name in update.token_metrics):
+        values = torch.cat([values for update in updates for values in update.token_metrics.get(name, ())])
         metrics[name] = values.mean().item()
         if name.endswith("/mean"):
             metrics[name.removesuffix("mean") + "max"] = values.max().item()

@@ -38,7 +38,7 @@ class Layer:
         return scores if self.softcap is None else self.softcap * torch.tanh(scores / self.softcap)
 
 
-class Layout(Protocol):
+class AttentionLayout(Protocol):
     """Knows which tokens of a packed row attend to which, and computes that attention."""
 
     def attend(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
@@ -52,7 +52,7 @@ def _attention(
     value: Tensor,
     attention_mask: Tensor | None,
     *,
-    layout: Layout,
+    layout: AttentionLayout,
     scaling: float | None = None,
     sliding_window: int | None = None,
     softcap: float | None = None,

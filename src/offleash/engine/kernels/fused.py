@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from offleash.engine.kernels.attention import Layout
+from offleash.engine.kernels.attention import AttentionLayout
 from offleash.engine.kernels.head import centred
 from offleash.engine.kernels.matmul import large_linears, prepacked_linear
 from offleash.engine.kernels.rotary import layer_of, rotated
@@ -76,7 +76,7 @@ class FusedLayer:
         )
 
     def __call__(
-        self, hidden: Tensor, *, position_embeddings: tuple[Tensor, Tensor], layout: Layout, **_: Any
+        self, hidden: Tensor, *, position_embeddings: tuple[Tensor, Tensor], layout: AttentionLayout, **_: Any
     ) -> Tensor:
         hidden = hidden[0].float()
         heads = self._query_key_value(self._norms[0](hidden)).view(hidden.shape[0], -1, self._width)

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from offleash.engine.kernels.attention import Layer, Layout
+from offleash.engine.kernels.attention import AttentionLayout, Layer
 
 
 def layer_of(attention: Any) -> Layer:
@@ -39,7 +39,7 @@ def attend(
     hidden_states: Tensor,
     position_embeddings: tuple[Tensor, Tensor],
     *,
-    layout: Layout,
+    layout: AttentionLayout,
     **_: Any,
 ) -> tuple[Tensor, None]:
     """Replaces an attention module's stock `forward` in training."""

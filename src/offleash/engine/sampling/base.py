@@ -43,7 +43,7 @@ class Sampling:
 class Request:
     prompt: tuple[int, ...]
     seed: int
-    room: int | None = None
+    max_tokens: int | None = None
     """After an episode's first turn, the tokens left of its length limit."""
     earlier_tokens: int = 0
     """How many of the prompt's first tokens were the previous turn's prompt and completion."""
@@ -53,7 +53,7 @@ class Request:
     """A local sampler also stops at its own, which are the model's end-of-text ids."""
 
     def limit(self, sampling: Sampling) -> int:
-        return self.room or sampling.max_new_tokens
+        return self.max_tokens or sampling.max_new_tokens
 
 
 @dataclass

@@ -14,8 +14,8 @@ from offleash.engine.policy import FastPolicy
 from offleash.engine.sampling.kv_cache import KVCache
 from offleash.engine.sampling.layouts import DecodeLayout, DecodeShape, RowState
 
-Step = Callable[[], Tensor]
-Capture = Callable[[Step], Step]
+DecodeStep = Callable[[], Tensor]
+Capture = Callable[[DecodeStep], DecodeStep]
 """Records a step's operations, and returns a function that replays them on the same tensors."""
 
 
@@ -48,7 +48,7 @@ class GraphDecoder(Decoder):
         super().__init__(policy, prompts, own)
         self._capture = capture
         self._tokens: Tensor
-        self._replay: Step | None = None
+        self._replay: DecodeStep | None = None
 
     def begin(self, rows: Sequence[RowState], steps: int) -> None:
         shape = DecodeShape.of(rows, steps).rounded_up(self.prompts, self.own)
@@ -70,7 +70,7 @@ class GraphDecoder(Decoder):
         return logits
 
 
-def cuda_graph(step: Step) -> Step:
+def cuda_graph(step: DecodeStep) -> DecodeStep:
     graph = torch.cuda.CUDAGraph()
     # NCCL's watchdog thread goes on calling CUDA, which would otherwise end the capture.
     with torch.cuda.graph(graph, capture_error_mode="thread_local"):
@@ -83,7 +83,7 @@ def cuda_graph(step: Step) -> Step:
     return replay
 
 
-def screened_cuda_graph(step: Step) -> Step:
+def screened_cuda_graph(step: DecodeStep) -> DecodeStep:
     """Capture a step only after a run in which a read by the host raises, since a failed capture can break CUDA."""
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Synchronization debug mode")

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-from offleash.engine.terms import Loss, Readings, Scores, Term, TopTokens
+from offleash.engine.terms import Loss, Scores, Term, TokenMetrics, TopTokens
 from offleash.methods.distill.opd import DEFAULT_LR
 from offleash.methods.distill.scoring import continuations_of
 from offleash.methods.distill.settings import SdpoSettings
@@ -72,7 +72,7 @@ class JensenShannon(Loss):
         """Log none of the teacher's tokens, which would make the log a hundred times as large."""
         return {}
 
-    def __call__(self, scores: Scores, weights: Tensor) -> tuple[Tensor, Readings]:
+    def __call__(self, scores: Scores, weights: Tensor) -> tuple[Tensor, TokenMetrics]:
         assert scores.candidates is not None
         student, teacher = scores.candidates, self.teacher.logprobs.to(scores.candidates.device)
         divergence = _parts(student, teacher).sum(1) + _parts(_tail(student), _tail(teacher))

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from offleash.engine.terms import Loss, Readings, Scores, Watch
+from offleash.engine.terms import Loss, Scores, TokenMetrics, TokenQuery
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -25,7 +25,7 @@ class Unlikelihood(Loss):
     markers: Spellings
     places: tuple[int, ...]
 
-    def watches(self, ids: Sequence[int]) -> tuple[Watch, ...]:
+    def watches(self, ids: Sequence[int]) -> tuple[TokenQuery, ...]:
         """Watch for each marker at the token that would complete it, since a marker may have several tokens."""
         watched: defaultdict[int, set[int]] = defaultdict(set)
         for place in self.places:
@@ -33,9 +33,9 @@ class Unlikelihood(Loss):
                 end = place + len(marker) - 1
                 if end < len(ids) and tuple(ids[place:end]) == marker[:-1]:
                     watched[end].add(marker[-1])
-        return tuple(Watch(place, tuple(sorted(tokens))) for place, tokens in sorted(watched.items()))
+        return tuple(TokenQuery(place, tuple(sorted(tokens))) for place, tokens in sorted(watched.items()))
 
-    def __call__(self, scores: Scores, weights: Tensor) -> tuple[Tensor, Readings]:
+    def __call__(self, scores: Scores, weights: Tensor) -> tuple[Tensor, TokenMetrics]:
         losses = -weights * scores.current
         if scores.watched is None:
             return losses, {}

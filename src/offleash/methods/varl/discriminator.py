@@ -11,7 +11,7 @@ from offleash.training.setup import Change, Setup
 
 if TYPE_CHECKING:
     from offleash.engine.learner import Learner
-    from offleash.methods.varl.learning import LearningDiscriminator, Materials
+    from offleash.methods.varl.learning import DiscriminatorInputs, LearningDiscriminator
 
 
 @dataclass(eq=False)
@@ -20,7 +20,7 @@ class Discriminator:
 
     settings: DiscriminatorSettings
     weight: float = 1.0
-    materials: Materials | None = None
+    inputs: DiscriminatorInputs | None = None
     name: str = "discriminator"
     holds_policy_back: bool = False
     """The policy waits until the discriminator has warmed up, as in VARL itself."""
@@ -55,12 +55,10 @@ class Discriminator:
     def prepare(self, setup: Setup) -> None:
         from offleash.methods.varl.preparation import find_materials  # It imports torch.
 
-        self.materials = find_materials(self.settings, setup)
+        self.inputs = find_materials(self.settings, setup)
 
     def start(self, learner: Learner, seed: int) -> LearningDiscriminator:
         from offleash.methods.varl.learning import LearningDiscriminator  # It imports torch.
 
-        assert self.materials
-        return LearningDiscriminator(
-            self, self.materials, self.materials.classifier(learner.policy.device), seed
-        )
+        assert self.inputs
+        return LearningDiscriminator(self, self.inputs, self.inputs.classifier(learner.policy.device), seed)

@@ -26,7 +26,7 @@ _Item = TypeVar("_Item")
 
 
 @dataclass(frozen=True)
-class Materials:
+class DiscriminatorInputs:
     classifier: Callable[[torch.device], Classifier]
     features: Features
     demonstrations: Mapping[str, Problem]
@@ -53,12 +53,12 @@ class _Maker(Protocol):
 class LearningDiscriminator:
     """The discriminator while a run trains. It learns to tell passing outputs from demonstrations."""
 
-    def __init__(self, maker: _Maker, materials: Materials, classifier: Classifier, seed: int) -> None:
+    def __init__(self, maker: _Maker, inputs: DiscriminatorInputs, classifier: Classifier, seed: int) -> None:
         self.name, self.weight, settings = maker.name, maker.weight, maker.settings
         self.scale = (
             None if settings.discriminator_adds else lambda human: 1 - maker.weight + maker.weight * human
         )
-        self._settings, self._materials, self._classifier, self._seed = settings, materials, classifier, seed
+        self._settings, self._inputs, self._classifier, self._seed = settings, inputs, classifier, seed
         self.replay = Replay[Negative](settings.queue_size, settings.reservoir_size)
         usual = min(_WARM_UP, (settings.steps - settings.sft_steps) // _SHARE_OF_A_SHORT_RUN)
         self._warm_up = usual if settings.discriminator_warmup is None else settings.discriminator_warmup
@@ -70,7 +70,7 @@ class LearningDiscriminator:
         """The accuracy and the number of outputs of each of the latest such steps."""
         self._has_negatives = False
         """Whether the current step has an output that it can learn from."""
-        self._all_demonstrations = list(materials.demonstrations)
+        self._all_demonstrations = list(inputs.demonstrations)
         self._described: dict[str, str | None] = {}
         """The features of demonstrations are kept, since a summary is costly."""
         self._of_this_step: dict[tuple[str, str], str | None] = {}
@@ -162,7 +162,7 @@ class LearningDiscriminator:
             if key not in self._of_this_step
         }
         self._of_this_step |= zip(
-            new, self._materials.features([(new[key], key[1]) for key in new]), strict=True
+            new, self._inputs.features([(new[key], key[1]) for key in new]), strict=True
         )
         return [
             None
@@ -173,13 +173,13 @@ class LearningDiscriminator:
 
     def _sides(self, negatives: Sequence[Negative], random: Random) -> tuple[list[Example], list[Example]]:
         """Pair each negative with its own problem's demonstration, or easy problems would pass for the policy's."""
-        problems = self._materials.demonstrations
+        problems = self._inputs.demonstrations
         ids = [
             each.problem if each.problem in problems else random.choice(self._all_demonstrations)
             for each in negatives
         ]
         new = [problems[key] for key in dict.fromkeys(ids) if key not in self._described]
-        described = self._materials.features([(each, reply_of(each.demonstration or "")) for each in new])
+        described = self._inputs.features([(each, reply_of(each.demonstration or "")) for each in new])
         self._described |= {
             each.id: text for each, text in zip(new, described, strict=True) if text is not None
         }
@@ -191,7 +191,7 @@ class LearningDiscriminator:
         return [human for human, _ in pairs], [policy for _, policy in pairs]
 
     def _question(self, problem: Problem) -> str:
-        return question_in(problem.messages) if self._materials.paired else ""
+        return question_in(problem.messages) if self._inputs.paired else ""
 
     def _by_length(self, human: Sequence[Example], policy: Sequence[Example], random: Random) -> float | None:
         """Return the accuracy of the one threshold on length that best separates the earlier outputs."""

@@ -16,7 +16,7 @@ from offleash.errors import OffleashError
 from offleash.grading.rows import completion_cell, completions_in
 from offleash.methods.varl.classifier import Classifier
 from offleash.methods.varl.features import make_features
-from offleash.methods.varl.learning import Materials
+from offleash.methods.varl.learning import DiscriminatorInputs
 from offleash.methods.varl.settings import DiscriminatorSettings
 from offleash.records.problem import Problem
 from offleash.records.seeds import digest
@@ -36,7 +36,7 @@ _REPLY_NAMES = [
 ] + [["output"], list(CONVERSATION_NAMES), ["text"]]
 
 
-def find_materials(settings: DiscriminatorSettings, setup: Setup) -> Materials:
+def find_materials(settings: DiscriminatorSettings, setup: Setup) -> DiscriminatorInputs:
     """Return the discriminator's model, features and demonstrations, after trying the features on a few."""
     task, world, progress = setup.task, setup.world, setup.progress
     if (settings.discriminator_warmup or 0) >= settings.steps - settings.sft_steps:
@@ -86,7 +86,7 @@ def find_materials(settings: DiscriminatorSettings, setup: Setup) -> Materials:
             ]
         )
     )
-    return Materials(
+    return DiscriminatorInputs(
         _classifier(settings.discriminator or ("policy" if world else ENCODER), setup, settings),
         features,
         {each.id: each for each in shown},
