@@ -60,7 +60,7 @@ def _training(config: Mapping[str, Any], step: int | None) -> list[str]:
         "Data": f"{problems:,} problems of {', '.join(map(_code, data))}",
         "Verifier": _code(config["verifier"] or "none"),
         "Steps": "unknown" if step is None else f"{step:,}",
-        **{_code(key): str(settings[key]) for key in _SETTINGS if settings.get(key) is not None},
+        **{_code(key): f"{settings[key]:.15g}" for key in _SETTINGS if settings.get(key) is not None},
     }
     return [
         f"Trained with verifiable rewards by Offleash {config['versions']['offleash']}.",
