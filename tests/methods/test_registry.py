@@ -112,19 +112,24 @@ def test_a_users_recipe_has_the_means_of_a_built_in_one(options):
     assert result.metrics[0]["repeats"] == 5
 
 
-class Repeating:
+WITH_A_CLASS = """
+from offleash import kit
+
+class Collector:
     def __init__(self, settings):
         self.settings = settings
 
     def collect(self, step):
         return step.sample(step.next_problems(self.settings.queue_size))
 
+def recipe(settings):
+    return kit.Stage("own", lambda groups: [], Collector(settings).collect)
+"""
 
-def test_a_users_recipe_may_read_a_flag_anywhere(options):
-    def recipe(settings):
-        return kit.Stage("own", lambda groups: [], Repeating(settings).collect)
 
-    run = offleash.train(recipe, **options | {"steps": 1}, queue_size=7).run
+def test_a_users_recipe_may_read_a_flag_anywhere(options, tmp_path):
+    (tmp_path / "own.py").write_text(WITH_A_CLASS)
+    run = offleash.train(f"{tmp_path}/own.py:recipe", **options | {"steps": 1}, queue_size=7).run
     assert len({row["id"] for row in tiny.rows(run / "rollouts.jsonl")}) == 7
 
 
