@@ -16,26 +16,18 @@ from offleash.data.layouts.reader import Layout, RowReader
 from offleash.data.layouts.table import Table, batches
 from offleash.errors import OffleashError
 from offleash.grading.rows import Grader, completion_cell, find_completions, holds_several
-from offleash.grading.verifiers.base import Verdict, Verifier
+from offleash.grading.verifiers.base import Verdict, Verifier, verifier_columns
 from offleash.grading.verifiers.choosing import Choice
 from offleash.records.columns import is_true
 from offleash.records.display import Displayed
 from offleash.records.files import explaining_disk_errors
-from offleash.records.graded_by import GRADED_BY, VERIFIER_OPTIONS, graded_by_of, options_column
+from offleash.records.graded_by import GRADED_BY, VERIFIER_OPTIONS, graded_by_of
 from offleash.records.rollout import outcome_of
 from offleash.settings.problems import FUNCTION_TIMEOUT
 from offleash.user_code.time_limit import time_limit
 
 _ROWS_AT_ONCE = 500
-_FOLLOWING_FROM_GRADES = (
-    "answer",
-    "extracted",
-    "outcome",
-    "verifier",
-    "measures",
-    VERIFIER_OPTIONS,
-    GRADED_BY,
-)
+_FOLLOWING_FROM_GRADES = ("answer", "extracted", "outcome", "verifier", VERIFIER_OPTIONS, GRADED_BY)
 
 
 @dataclass(frozen=True, repr=False)
@@ -168,18 +160,16 @@ def grade(
 
 def _stamp(sample: dict[str, Any], verifier: Verifier, choice: Choice | None) -> dict[str, Any]:
     """Return the columns that record the verifier, unless a part of the file would get the same one anyway."""
-    carried = options_column(verifier.options)
-    was_chosen = choice is not None and choice.verifier == verifier.name not in ("math", "countdown")
-    if not (GRADED_BY in sample or {"verifier", "outcome"} <= sample.keys()):
-        return (
-            {"verifier": verifier.name, **carried}
-            if carried or was_chosen or VERIFIER_OPTIONS in sample
-            else {}
-        )
+    columns = verifier_columns(verifier)
+    is_our_own = GRADED_BY in sample or {"verifier", "outcome"} <= sample.keys()
+    if not is_our_own:
+        was_chosen = choice is not None and choice.verifier == verifier.name
+        has_options = VERIFIER_OPTIONS in columns or VERIFIER_OPTIONS in sample
+        return columns if has_options or (was_chosen and verifier.name not in ("math", "countdown")) else {}
     graded_by = graded_by_of(sample)
     if graded_by.get("verifier") != verifier.fingerprint:
         graded_by.pop("problem", None)  # That digest covered what the previous verifier read.
-    return {"verifier": verifier.name, **carried, GRADED_BY: graded_by | {"verifier": verifier.fingerprint}}
+    return columns | {GRADED_BY: graded_by | {"verifier": verifier.fingerprint}}
 
 
 def _grades(values: dict[str, Any], verdicts: list[Verdict], column: str, completion: Any) -> dict[str, Any]:

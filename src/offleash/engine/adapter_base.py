@@ -5,9 +5,10 @@ On any other weights the adapter would load without an error, and give a model t
 
 import json
 from pathlib import Path
+from typing import Any
 
 from offleash.records.files import write_json
-from offleash.records.run import run_holding, run_of
+from offleash.records.run import RunFolder, run_holding, run_of
 
 _RECORD, _CONFIG = "base_weights.json", "adapter_config.json"
 
@@ -17,11 +18,17 @@ def record_base_weights(adapter: Path, fingerprint: str | None) -> None:
         (adapter / _RECORD).write_text(json.dumps({"fingerprint": fingerprint}))
 
 
-def point_adapter_at(adapter: Path, base: Path, *, is_from_memory: bool = False) -> None:
-    config = json.loads((adapter / _CONFIG).read_bytes()) | {"base_model_name_or_path": str(base)}
-    if is_from_memory and "init_lora_weights" in config:
-        config["init_lora_weights"] = True  # PiSSA and its kin have changed that base, and would do so again.
-    write_json(adapter / _CONFIG, config)  # This replaces the file, which may be a hard link.
+def point_adapter_at(adapter: Path, base: Path) -> None:
+    _update_config(adapter, base_model_name_or_path=str(base))
+
+
+def point_at_kept_base(adapter: Path, run: RunFolder) -> None:
+    """Make the adapter load the run's own copy of its base, if the run keeps one."""
+    if not run.base_folder.is_dir():
+        return
+    point_adapter_at(adapter, run.base_folder.resolve())
+    if "changed_in_memory" in run.config() and "init_lora_weights" in _config_of(adapter):
+        _update_config(adapter, init_lora_weights=True)  # PiSSA and its kin would change that base again.
 
 
 def kept_base(adapter: Path) -> Path | None:
@@ -40,3 +47,13 @@ def expected_base_weights(adapter: Path, base: str) -> str | None:
     # A run that started from another adapter has only a fingerprint of that adapter and its base together.
     named = [part for part in Path(start["name"]).parts if part != ".."]
     return str(start["weights"]) if named and list(Path(base).parts[-len(named) :]) == named else None
+
+
+def _config_of(adapter: Path) -> dict[str, Any]:
+    return dict(json.loads((adapter / _CONFIG).read_bytes()))
+
+
+def _update_config(adapter: Path, **values: Any) -> None:
+    write_json(
+        adapter / _CONFIG, _config_of(adapter) | values
+    )  # This replaces the file, which may be a hard link.

@@ -65,12 +65,7 @@ def named_eval_sets(
             "or give it these settings in a --config file"
         )
         like = settings_of_like_source(sources, dict(settings), name, own, remedy)
-        given = {key: getattr(own, key) for key in own.model_fields_set}
-        taken = {key: getattr(settings, key) for key in (*_INHERITED, *COLUMNS)} | like
-        overridden = {*given, "labels", *("verifier", "json_schema") * bool(own.verifier or own.labels)}
-        taken = {key: value for key, value in taken.items() if key not in overridden}
-        layout = {key: taken.pop(key) for key in COLUMNS if key in taken}
-        own = own.model_copy(update=prompts_of_task(own.task, settings) | taken | given)
+        own, layout = _with_inherited(own, settings, like)
         prompts = {key: getattr(own, key) for key in PROMPTS if key in own.model_fields_set}
         try:
             problems = read_problems(own.model_copy(update=layout), "test", settings.hiding_templates())
@@ -90,6 +85,20 @@ def named_eval_sets(
             had=had.get(f"evals/{name}", had.get(None)),
         )
         yield EvalProblems(name, without_trained(problems, trained, _NONE_LEFT), verifier, own, prompts)
+
+
+def _with_inherited(
+    own: EvalSet, settings: TrainSettings, of_source: Mapping[str, Any]
+) -> tuple[EvalSet, dict[str, Any]]:
+    """Return the set with what it takes from the run and its source, and apart from that the columns to try."""
+    given = {key: getattr(own, key) for key in own.model_fields_set}
+    not_inherited = {*given, "labels"}
+    if own.verifier or own.labels:
+        not_inherited |= {"verifier", "json_schema"}
+    offered = {key: getattr(settings, key) for key in (*_INHERITED, *COLUMNS)} | dict(of_source)
+    inherited = {key: value for key, value in offered.items() if key not in not_inherited}
+    columns = {key: inherited.pop(key) for key in COLUMNS if key in inherited}
+    return own.model_copy(update=prompts_of_task(own.task, settings) | inherited | given), columns
 
 
 def held_out(

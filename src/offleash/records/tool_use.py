@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from itertools import groupby
 from typing import Any
@@ -25,11 +25,13 @@ _NUMBER = re.compile(r"-?(?:0|[1-9][0-9]{0,30})(?:\.[0-9]+)?")
 _JSON_TYPES = {*_PYTHON_TYPES.values(), "null"}
 
 
-def without_nulls(value: Any) -> Any:
-    """Drop null fields at any depth. Parquet gives every object the fields that any other row's has."""
+def without_nulls(value: Any, keep: Collection[str] = ()) -> Any:
+    """Drop null fields at any depth, but those in `keep`. Parquet gives each row the fields of all."""
     if isinstance(value, Mapping):
-        return {key: without_nulls(each) for key, each in value.items() if each is not None}
-    return list(map(without_nulls, value)) if isinstance(value, list) else value
+        return {
+            key: without_nulls(each, keep) for key, each in value.items() if each is not None or key in keep
+        }
+    return [without_nulls(each, keep) for each in value] if isinstance(value, list) else value
 
 
 def tools_in(value: Any) -> list[Schema] | None:

@@ -4,7 +4,7 @@ import re
 import shutil
 from pathlib import Path
 
-from offleash.engine.adapter_base import point_adapter_at, record_base_weights
+from offleash.engine.adapter_base import point_at_kept_base, record_base_weights
 from offleash.engine.models import ModelSource
 from offleash.engine.weights import save_model
 from offleash.loading.engines import Engine
@@ -41,8 +41,5 @@ def write_model(run: RunFolder, engine: Engine, source: ModelSource, task: Task)
 
 
 def _describe_base(adapter: Path, run: RunFolder, engine: Engine, source: ModelSource) -> None:
-    if run.base_folder.is_dir():
-        point_adapter_at(
-            adapter, run.base_folder.resolve(), is_from_memory="changed_in_memory" in run.config()
-        )
+    point_at_kept_base(adapter, run)
     record_base_weights(adapter, source.base_weights if source.adapter else engine.weights)

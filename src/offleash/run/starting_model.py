@@ -12,7 +12,7 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from offleash.engine.adapter_base import point_adapter_at
+from offleash.engine.adapter_base import point_at_kept_base
 from offleash.engine.models import ModelSource, base_files, equals_its_files
 from offleash.engine.weights import save_pretrained
 from offleash.errors import OffleashError
@@ -60,12 +60,7 @@ def keep_start(run: RunFolder, source: ModelSource, settings: TrainSettings) -> 
     may_not_last = source.loaded or run.base_folder.exists() or run_holding(Path(source.name))
     if source.adapter and may_not_last and not run.start_folder.exists():
         _keep(source.loaded or Path(source.name), run.start_folder, source)
-        if run.base_folder.exists():
-            point_adapter_at(
-                run.start_folder,
-                run.base_folder.resolve(),
-                is_from_memory="changed_in_memory" in run.config(),
-            )
+        point_at_kept_base(run.start_folder, run)
 
 
 def with_kept_start(settings: TrainSettings, run: RunFolder, note: Callable[[str], None]) -> TrainSettings:

@@ -31,7 +31,7 @@ from offleash.training.timeline import Timeline
 
 SECONDS_BETWEEN_CHECKPOINTS = 300
 _AVERAGE = "average.safetensors"
-_NAME = "checksums.json"
+_CHECKSUMS = "checksums.json"
 
 
 @dataclass(frozen=True)
@@ -186,17 +186,17 @@ def write_checksums(folder: Path) -> None:
         hashed, flushed = pool.map(_checksum, files), pool.map(sync, files)
         checksums = {file.name: checksum for file, checksum in zip(files, hashed, strict=True)}
         list(flushed)  # Linux reports a failed flush only once, so a later one would not raise it.
-    (folder / _NAME).write_text(json.dumps(checksums))
+    (folder / _CHECKSUMS).write_text(json.dumps(checksums))
 
 
 def damaged_file(folder: Path) -> str | None:
     """Return the name of a file that is not as it was written. A folder without checksums passes."""
-    if not (folder / _NAME).exists():
+    if not (folder / _CHECKSUMS).exists():
         return None
     try:
-        checksums: dict[str, str] = dict(json.loads((folder / _NAME).read_bytes()))
+        checksums: dict[str, str] = dict(json.loads((folder / _CHECKSUMS).read_bytes()))
     except (ValueError, TypeError):
-        return _NAME
+        return _CHECKSUMS
     for name, checksum in checksums.items():
         if not (folder / name).is_file() or _checksum(folder / name) != checksum:
             return name

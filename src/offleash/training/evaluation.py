@@ -12,8 +12,9 @@ from offleash.audits.tallying import full_tally
 from offleash.data.layouts.source_row import with_source_row
 from offleash.engine.learner import Learner
 from offleash.engine.sampling.base import Sampler
+from offleash.grading.verifiers.base import verifier_columns
 from offleash.records.files import append_rows, drop_torn_line, sync, whole_rows
-from offleash.records.graded_by import GRADED_BY, options_column
+from offleash.records.graded_by import GRADED_BY
 from offleash.records.rollout import Rollout
 from offleash.records.run import RunFolder, by_step
 from offleash.records.tally import Tally
@@ -55,8 +56,7 @@ def provenance_columns(task: Task, **more: Any) -> dict[str, Any]:
         **more,
         **task.sampling.described,
         "prompt_style": task.prompter.style,
-        "verifier": verifier.name if verifier else None,
-        **options_column(verifier.options if verifier else {}),
+        **verifier_columns(verifier),
         **({"played_in": played_in} if task.environment.name else {}),
     }
 

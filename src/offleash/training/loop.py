@@ -14,10 +14,10 @@ from offleash.engine.learner import Learner, Update
 from offleash.engine.sampling.base import Request, Sampler
 from offleash.engine.terms import Term
 from offleash.errors import StopTraining
-from offleash.grading.verifiers.base import Verifier
+from offleash.grading.verifiers.base import Verifier, verifier_columns
 from offleash.grading.verifiers.functions import TrainerState
 from offleash.records.files import append_rows
-from offleash.records.graded_by import GRADED_BY, options_column
+from offleash.records.graded_by import GRADED_BY
 from offleash.records.rollout import STUDENT, Group
 from offleash.records.run import RunFolder
 from offleash.records.seeds import derive_seed
@@ -379,8 +379,4 @@ def _log_rows(
 def _graded_with(verifier: Verifier | None) -> dict[str, Any]:
     if verifier is None:
         return {}
-    return {
-        "verifier": verifier.name,
-        **options_column(verifier.options),
-        GRADED_BY: {"verifier": verifier.fingerprint},
-    }
+    return verifier_columns(verifier) | {GRADED_BY: {"verifier": verifier.fingerprint}}

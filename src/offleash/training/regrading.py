@@ -11,8 +11,9 @@ from offleash.data.layouts.source_row import with_source_row, without_source_row
 from offleash.data.layouts.table import batches
 from offleash.engine.chat_prompts import ChatPrompter
 from offleash.environments.base import EpisodeVerifier
+from offleash.grading.verifiers.base import verifier_columns
 from offleash.records.files import json_line, replacing, whole_rows
-from offleash.records.graded_by import GRADED_BY, differences, graded_by_of, options_column
+from offleash.records.graded_by import GRADED_BY, differences, graded_by_of
 from offleash.records.problem import Problem
 from offleash.records.rollout import Rollout, Stop, Turn, Verdict
 from offleash.records.seeds import derive_seed
@@ -79,11 +80,7 @@ def _with_grade(row: Row, rollout: Rollout, task: Task) -> Row:
     kept |= {name: graded[name] for name in _GRADE_COLUMNS if name in graded}
     if pipeline.rewards:
         kept["reward"] = rollout.reward
-    kept |= {
-        "verifier": pipeline.verifier and pipeline.verifier.name,
-        **options_column(pipeline.verifier.options if pipeline.verifier else {}),
-        GRADED_BY: pipeline.graded_by(rollout.problem),
-    }
+    kept |= verifier_columns(pipeline.verifier) | {GRADED_BY: pipeline.graded_by(rollout.problem)}
     return with_source_row(kept, rollout.problem) if own else kept
 
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
-from offleash.records.graded_by import rules_fingerprint
+from offleash.records.graded_by import options_column, rules_fingerprint
 from offleash.records.problem import AnyProblemSet, Message, Problem, question_in
 from offleash.records.rollout import Verdict
 from offleash.replies.reasoning import reply_of
@@ -90,3 +90,8 @@ class Verifier(ABC):
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+
+def verifier_columns(verifier: Verifier | None) -> dict[str, Any]:
+    """Return the columns from which a sample's verifier can be made again."""
+    return {"verifier": verifier.name, **options_column(verifier.options)} if verifier else {"verifier": None}

@@ -17,6 +17,7 @@ from offleash.grading.verifiers.base import Attempt, Verdict, Verifier
 from offleash.records.columns import plain_name, structured
 from offleash.records.problem import AnyProblemSet, Problem
 from offleash.records.seeds import digest
+from offleash.records.tool_use import without_nulls
 from offleash.replies.reasoning import reply_of
 from offleash.settings.base import listed
 
@@ -155,17 +156,8 @@ def _schema_in(cell: Any) -> Mapping[str, Any] | None:
         if isinstance(held, Mapping) and isinstance(held.get(wrapper), Mapping):
             held = held[wrapper]
     is_schema = isinstance(held, Mapping) and (held.keys() & _SCHEMA_KEYWORDS or held.get("type") in _TYPES)
-    return _without_padding(held) if is_schema else None
-
-
-def _without_padding(schema: Any) -> Any:
-    """Drop the null fields that Parquet adds. In a schema, only `const` and `default` can be null."""
-    if isinstance(schema, list):
-        return list(map(_without_padding, schema))
-    if not isinstance(schema, Mapping):
-        return schema
-    kept = (key for key, value in schema.items() if value is not None or key in ("const", "default"))
-    return {key: _without_padding(schema[key]) for key in kept}
+    # Parquet pads with nulls, and in a schema only these two can be null.
+    return without_nulls(held, keep=("const", "default")) if is_schema else None
 
 
 def _read_schema(path: str | os.PathLike[str]) -> Any:
