@@ -40,7 +40,7 @@ from offleash.engine.distributed.placement import Replicas
 from offleash.engine.learner import Learner
 from offleash.engine.memory import Shape, Training, estimate, tokens_in_a_pass
 from offleash.engine.packing import Continuation
-from offleash.engine.sampling.base import Request, Sampling
+from offleash.engine.sampling.base import Request, SamplingParams
 from offleash.engine.sampling.decoders import screened_cuda_graph
 from offleash.engine.sampling.fast import FastSampler
 from offleash.engine.sampling.selfcheck import choose_sampler, graph_obstacle
@@ -104,7 +104,7 @@ def bfloat16_gap(sizes, device):
     requests = [
         Request(tiny.words(20 + 9 * (seed // 2), random.Random(seed // 2)), seed) for seed in range(4)
     ]
-    completions = list(make(policy).sample(requests, Sampling(40)))
+    completions = list(make(policy).sample(requests, SamplingParams(40)))
     replies = [Continuation.whole(each.request.prompt, tuple(each.ids)) for each in completions]
     scored = Learner(Replicas(policy, precision=torch.bfloat16)).score(replies)
     model.float().set_attn_implementation("sdpa")

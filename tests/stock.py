@@ -7,7 +7,7 @@ import tiny
 import torch
 
 from offleash.engine.learner import Learner
-from offleash.engine.sampling.base import Request, Sampling
+from offleash.engine.sampling.base import Request, SamplingParams
 from offleash.engine.sampling.selfcheck import choose_sampler
 from offleash.engine.terms import LogLikelihood, Term
 from offleash.records.rollout import Turn
@@ -71,7 +71,7 @@ def assert_samples_match(policy, ordinary, sampler=None):
     generator = random.Random(1)
     prompts = [tiny.words(length, generator) for length in (1, 9, 3, 20, 2, 11)]
     requests = [Request(prompt, generator.randrange(10**9)) for prompt in prompts for _ in range(4)]
-    completions = list(sampler.sample(requests, Sampling(16, TEMPERATURE)))
+    completions = list(sampler.sample(requests, SamplingParams(16, TEMPERATURE)))
     assert [completion.request for completion in completions] == requests
     for completion in completions:
         expected = tiny.ordinary_logprobs(ordinary, completion.request.prompt, completion.ids, TEMPERATURE)

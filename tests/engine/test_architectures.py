@@ -9,7 +9,7 @@ from stock import assert_gradients_match, assert_samples_match, uneven_terms
 from offleash.engine.devices import choose_device
 from offleash.engine.kernels import head, matmul
 from offleash.engine.policy import FastPolicy
-from offleash.engine.sampling.base import Request, Sampling
+from offleash.engine.sampling.base import Request, SamplingParams
 from offleash.engine.sampling.fast import FastSampler
 from offleash.engine.selfcheck import make_policy
 from offleash.engine.trainable import checkpoint_activations
@@ -35,7 +35,7 @@ def test_sampled_logprobs(architecture):
 
 @pytest.mark.parametrize("cache_bytes", [1e5, 1e9])
 def test_completions_that_diverge_late_are_as_they_would_be_alone(cache_bytes):
-    sampler, cold = FastSampler(tiny.policy(), range(8), cache_bytes), Sampling(70, temperature=0.1)
+    sampler, cold = FastSampler(tiny.policy(), range(8), cache_bytes), SamplingParams(70, temperature=0.1)
     requests = [Request((9, 10, last), seed, 70 - 3 * seed) for last in (11, 12, 13) for seed in range(8)]
     completions = list(sampler.sample(requests, cold))
     assert (

@@ -8,7 +8,7 @@ import torch
 from stock import assert_samples_match
 
 from offleash.engine.sampling import batch, layouts, selfcheck
-from offleash.engine.sampling.base import Request, Sampling
+from offleash.engine.sampling.base import Request, SamplingParams
 from offleash.engine.sampling.fast import FastSampler
 from offleash.engine.sampling.plain import PlainSampler
 from offleash.engine.selfcheck import make_policy
@@ -34,8 +34,8 @@ def test_one_graph_serves_many_steps_while_rows_finish(monkeypatch):
     captures = []
     sampler = FastSampler(tiny.policy(), (), 1e8, lambda step: captures.append(1) or tape.capture(step))
     requests = [Request((9, 10 + seed // 4), seed, 5 + 7 * seed) for seed in range(8)]
-    eager = FastSampler(tiny.policy(), (), 1e8).sample(requests, Sampling(60))
-    assert [each.ids for each in sampler.sample(requests, Sampling(60))] == [each.ids for each in eager]
+    eager = FastSampler(tiny.policy(), (), 1e8).sample(requests, SamplingParams(60))
+    assert [each.ids for each in sampler.sample(requests, SamplingParams(60))] == [each.ids for each in eager]
     assert len(captures) == 1
 
 
@@ -69,7 +69,7 @@ def test_a_plain_model_samples_several_prompts_in_one_batch():
     policy, rows = make_policy(families.model("qwen3_5"))[0], []
     make, note = selfcheck.choose_sampler(policy, (), 1e8)
     policy.model.lm_head.register_forward_hook(lambda _, __, logits: rows.append(logits.shape[:2]))
-    list(make(policy).sample([Request((9,) * length, 0) for length in (1, 4, 7)], Sampling(2)))
+    list(make(policy).sample([Request((9,) * length, 0) for length in (1, 4, 7)], SamplingParams(2)))
     assert note is None and rows == [(3, 1), (3, 1)]
 
 

@@ -12,7 +12,7 @@ import offleash
 from offleash import OffleashError
 from offleash.engine.learner import Learner
 from offleash.engine.sampling import batch
-from offleash.engine.sampling.base import Request, Sampling
+from offleash.engine.sampling.base import Request, SamplingParams
 from offleash.engine.sampling.fast import FastSampler
 from offleash.engine.sampling.logit_penalty import LogitPenalty
 from offleash.engine.sampling.plain import PlainSampler
@@ -102,7 +102,7 @@ def test_the_logit_penalty_lowers_the_token_that_completes_a_marker(kind, monkey
     policy = tiny.policy("bloom" if kind == "plain" else "llama")
     sampler = PlainSampler(policy, [tiny.END]) if kind == "plain" else FastSampler(policy, [tiny.END], 2**24)
     model = tiny.model("bloom" if kind == "plain" else "llama")
-    sampling = Sampling(9, 0.7, penalty=LogitPenalty(3.0, spellings))
+    sampling = SamplingParams(9, 0.7, penalty=LogitPenalty(3.0, spellings))
     for completion in sampler.sample([Request((7, 8), seed) for seed in range(4)], sampling):
         logits = model(torch.tensor([[7, 8, *completion.ids]])).logits[0, 1:-1].detach()
         for at in range(len(completion.ids)):

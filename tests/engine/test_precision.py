@@ -19,7 +19,7 @@ from offleash.engine.learner import Learner, continuation_of
 from offleash.engine.models import find_model
 from offleash.engine.packing import Continuation
 from offleash.engine.sampling import batch, fast
-from offleash.engine.sampling.base import Request, Sampling
+from offleash.engine.sampling.base import Request, SamplingParams
 from offleash.engine.selfcheck import make_policy
 from offleash.engine.terms import Clipped, LogLikelihood, Term
 from offleash.loading import engines
@@ -102,7 +102,7 @@ def test_mixed_precision_keeps_its_dtypes_and_agrees_with_float32(architecture, 
     sampler = fast.FastSampler(policy, (), 1e8)
     for part in (policy.model.model.layers[-1], policy.model.model.norm):
         part.register_forward_hook(lambda part, _, out: seen.add((type(part).__name__[-4:], out.dtype)))
-    completions = list(sampler.sample(requests(), Sampling(6)))
+    completions = list(sampler.sample(requests(), SamplingParams(6)))
     continuations = [Continuation.whole(each.request.prompt, tuple(each.ids)) for each in completions]
     scored = learner.score(continuations)
     truth = torch.cat([tiny.ordinary_logprobs(exact, each.prompt, each.ids) for each in continuations])
@@ -244,7 +244,10 @@ def requests():
 
 @pytest.mark.parametrize("architecture", ["llama", "gemma2"])
 def test_multi_step_decoding_samples_the_same_tokens(architecture, monkeypatch):
-    sampler, sampling = fast.FastSampler(tiny.policy(architecture), range(4), 80_000), Sampling(37, 0.8, 0.95)
+    sampler, sampling = (
+        fast.FastSampler(tiny.policy(architecture), range(4), 80_000),
+        SamplingParams(37, 0.8, 0.95),
+    )
     single = list(sampler.sample(requests(), sampling))
     monkeypatch.setattr(batch, "DECODE_STEPS_ON_A_CPU", batch.DECODE_STEPS_ON_A_GPU)
     for ours, theirs in zip(sampler.sample(requests(), sampling), single, strict=True):
@@ -270,7 +273,7 @@ def test_multi_step_decoding_does_not_synchronise_once_a_token(architecture, mon
     sampler, counts = fast.FastSampler(tiny.policy(architecture), (), 1e8), []
     for tokens in (1, 16, 17):
         with Crossings() as crossings:
-            list(sampler.sample(requests(), Sampling(tokens, 0.8, 0.9, 20)))
+            list(sampler.sample(requests(), SamplingParams(tokens, 0.8, 0.9, 20)))
         counts.append(crossings.count)
     assert counts[0] == counts[1] < counts[2]
 
@@ -282,7 +285,7 @@ def test_cuda_agrees_that_it_is_not_synchronised_once_a_token():
         torch.cuda.set_sync_debug_mode("warn")
         try:
             with pytest.warns(UserWarning) as synchronisations:
-                list(sampler.sample(requests(), Sampling(tokens)))
+                list(sampler.sample(requests(), SamplingParams(tokens)))
         finally:
             torch.cuda.set_sync_debug_mode("default")
         counts.append(len(synchronisations))

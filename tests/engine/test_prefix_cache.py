@@ -8,7 +8,7 @@ import tiny
 
 import offleash
 from offleash.engine.sampling import batch
-from offleash.engine.sampling.base import Request, Sampling
+from offleash.engine.sampling.base import Request, SamplingParams
 from offleash.engine.sampling.fast import FastSampler
 from offleash.engine.sampling.prefix_cache import PrefixCache
 
@@ -21,7 +21,7 @@ def play(sampler, turns=4):
     prompts = [tiny.words(length, generator) for length in (1, 12, 5)]
     requests = [Request(prompt, seed, may_go_on=True) for prompt in prompts for seed in (1, 1, 2, 3)]
     for _ in range(turns):
-        completions += (latest := list(sampler.sample(requests, Sampling(40))))
+        completions += (latest := list(sampler.sample(requests, SamplingParams(40))))
         histories = [(*each.request.prompt, *each.ids) for each in latest]
         requests = [
             Request(

@@ -8,7 +8,7 @@ import torch
 from scipy import stats
 from transformers import TopKLogitsWarper, TopPLogitsWarper
 
-from offleash.engine.sampling.base import Request, Sampling
+from offleash.engine.sampling.base import Request, SamplingParams
 from offleash.engine.sampling.choosing import choose
 from offleash.engine.sampling.fast import FastSampler
 from offleash.engine.sampling.plain import PlainSampler
@@ -32,7 +32,13 @@ def exact_probability(model, ids, sampling):
 
 
 @pytest.mark.parametrize(
-    "sampling", [Sampling(2), Sampling(2, 1.7), Sampling(2, top_k=3), Sampling(2, 1.3, top_p=0.8, top_k=5)]
+    "sampling",
+    [
+        SamplingParams(2),
+        SamplingParams(2, 1.7),
+        SamplingParams(2, top_k=3),
+        SamplingParams(2, 1.3, top_p=0.8, top_k=5),
+    ],
 )
 def test_pairs_of_tokens_follow_the_models_distribution(sampling):
     count, model = 8000, tiny.model(**SMALL)
@@ -53,7 +59,7 @@ def test_pairs_of_tokens_follow_the_models_distribution(sampling):
 
 
 def test_entropy_is_that_of_the_whole_vocabulary():
-    [completion] = sample(tiny.policy(), [Request(PROMPT, 0)], Sampling(5, 0.8, top_k=2))
+    [completion] = sample(tiny.policy(), [Request(PROMPT, 0)], SamplingParams(5, 0.8, top_k=2))
     logits = tiny.model()(torch.tensor([[*PROMPT, *completion.ids[:-1]]])).logits[0, -5:] / 0.8
     assert completion.total_entropy == pytest.approx(
         torch.distributions.Categorical(logits=logits).entropy().sum().item(), abs=1e-4
@@ -61,7 +67,7 @@ def test_entropy_is_that_of_the_whole_vocabulary():
 
 
 def test_temperature_zero_is_greedy_over_a_cache_that_grows():
-    [completion] = sample(tiny.policy(), [Request(PROMPT, 0)], Sampling(300, 0))
+    [completion] = sample(tiny.policy(), [Request(PROMPT, 0)], SamplingParams(300, 0))
     assert (
         completion.ids
         == tiny.model()(torch.tensor([[*PROMPT, *completion.ids[:-1]]])).logits[0, 2:].argmax(-1).tolist()
@@ -79,7 +85,7 @@ def uneven_requests():
 
 
 def test_a_completion_does_not_depend_on_its_batch_or_its_sampler():
-    policy, requests, sampling = tiny.policy(), uneven_requests(), Sampling(20)
+    policy, requests, sampling = tiny.policy(), uneven_requests(), SamplingParams(20)
     alone = [sample(policy, [request], sampling, range(10))[0].ids for request in requests]
     for cache_bytes in (1, 40_000, 150_000, 1e9):
         assert [
@@ -102,7 +108,7 @@ def test_each_prompt_is_read_once_and_no_finished_row_is_run(cache_bytes):
     policy.model.get_input_embeddings().register_forward_pre_hook(
         lambda _, inputs: passes.append(inputs[0].numel())
     )
-    completions = list(sampler.sample(requests, Sampling(20)))
+    completions = list(sampler.sample(requests, SamplingParams(20)))
     prompts = {request.prompt for request in requests}
     beginnings = {prompt[:length] for prompt in prompts for length in range(1, len(prompt))}
     rows = {
@@ -126,7 +132,7 @@ def test_a_long_system_prompt_is_read_once():
     policy.model.get_input_embeddings().register_forward_pre_hook(
         lambda _, ids: passes.append(ids[0].numel())
     )
-    list(sampler.sample([Request((9,) * 1500 + (10 + n, 8), n) for n in range(5)], Sampling(1)))
+    list(sampler.sample([Request((9,) * 1500 + (10 + n, 8), n) for n in range(5)], SamplingParams(1)))
     assert passes == [1500 + 5, 5]
 
 
@@ -135,7 +141,7 @@ def test_the_batch_is_refilled_within_its_budget():
     bytes_per_token = 2 * 2 * 2 * 8 * 4  # That is layers × (key, value) × heads × width × 4 bytes.
     sampler = FastSampler(policy, range(10), bytes_per_token * (4 * 50 + 10))
     policy.model.lm_head.register_forward_pre_hook(lambda _, inputs: rows.append(len(inputs[0])))
-    completions = list(sampler.sample([Request(PROMPT, seed) for seed in range(60)], Sampling(50)))
+    completions = list(sampler.sample([Request(PROMPT, seed) for seed in range(60)], SamplingParams(50)))
     assert max(rows) == 4
     # The batch is full until the last completions, which may then go on for 50 tokens.
     assert len(rows) <= sum(len(completion.ids) for completion in completions) / 4 + 50
@@ -143,7 +149,7 @@ def test_the_batch_is_refilled_within_its_budget():
 
 def test_every_stop_id_stops_and_is_kept():
     completions = sample(
-        tiny.policy(**SMALL), [Request(PROMPT, seed) for seed in range(200)], Sampling(3), {0, 5}
+        tiny.policy(**SMALL), [Request(PROMPT, seed) for seed in range(200)], SamplingParams(3), {0, 5}
     )
     assert {completion.ids[-1] for completion in completions if completion.stop == "end"} == {0, 5}
     assert not any({0, 5} & set(completion.ids[:-1]) for completion in completions)
@@ -161,7 +167,7 @@ def test_choosing_in_two_levels_inverts_the_cumulative_distribution(vocabulary, 
     logits, rows = 3 * torch.randn(5, vocabulary), torch.arange(5).repeat(400)
     uniforms = torch.rand(2000)
     uniforms[:5], uniforms[5:10] = 1e-12, 1 - 2**-24
-    chosen = choose(logits.clone(), rows, uniforms, Sampling(1, 0.9, top_k=top_k))
+    chosen = choose(logits.clone(), rows, uniforms, SamplingParams(1, 0.9, top_k=top_k))
     truncated = TopKLogitsWarper(top_k or vocabulary)(None, logits.double() / 0.9).softmax(-1)
     ends, own = truncated.cumsum(-1)[rows, chosen.token], truncated[rows, chosen.token]
     assert (own > 0).all() and (ends - own - 1e-6 <= uniforms).all() and (uniforms <= ends + 1e-6).all()

@@ -11,7 +11,7 @@ from offleash.engine.models import ModelSource, load_model
 from offleash.engine.packing import Continuation
 from offleash.engine.policy import Policy
 from offleash.engine.prompts import Prompter, Rendered
-from offleash.engine.sampling.base import Request, Sampling
+from offleash.engine.sampling.base import Request, SamplingParams
 from offleash.engine.sampling.selfcheck import ordinary_sampler
 from offleash.engine.selfcheck import make_policy
 from offleash.records.problem import Problem
@@ -36,7 +36,7 @@ class LocalAssistant:
         prompts = [self._render_if_it_fits(each, tokens) for each in requests]
         sampler = ordinary_sampler(self._policy, self._prompter.stop_ids, CACHE_BYTES)(self._policy)
         fitting = [Request(each.ids, 0) for each in prompts if each]
-        completions = iter(list(sampler.sample(fitting, Sampling(tokens, 0))))
+        completions = iter(list(sampler.sample(fitting, SamplingParams(tokens, 0))))
         return [self._prompter.decode(next(completions).ids) if each else None for each in prompts]
 
     def choose(self, choices: Sequence[Choice]) -> list[float | None]:

@@ -9,7 +9,7 @@ from urllib.parse import urlsplit
 from offleash.connections import api_key_from_env
 from offleash.engine.chat_prompts import ChatPrompter
 from offleash.engine.models import ModelSource
-from offleash.engine.sampling.base import Sampling
+from offleash.engine.sampling.base import SamplingParams
 from offleash.environments.base import PosedProblems
 from offleash.errors import OffleashError
 from offleash.loading.locating import locate_model
@@ -81,7 +81,11 @@ def _key_variable(settings: EvalSettings) -> str:
 
 
 def chat_task(
-    name: str, problems: PosedProblems, pipeline: RewardPipeline, settings: EvalSettings, sampling: Sampling
+    name: str,
+    problems: PosedProblems,
+    pipeline: RewardPipeline,
+    settings: EvalSettings,
+    sampling: SamplingParams,
 ) -> Task:
     for setting in _NEED_A_TOKENIZER:
         if getattr(settings, setting):

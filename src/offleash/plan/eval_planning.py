@@ -9,7 +9,7 @@ from typing import Any
 from offleash.data.overlap import ProblemIndex
 from offleash.engine.devices import choose_device
 from offleash.engine.models import ModelSource
-from offleash.engine.sampling.base import Sampling
+from offleash.engine.sampling.base import SamplingParams
 from offleash.environments.base import PosedProblems
 from offleash.errors import OffleashError
 from offleash.grading.verifiers.base import Verifier
@@ -130,7 +130,7 @@ def _task(
         progress.note(note)
     if verifier is None:
         progress.note("With no golds or no verifier, the samples are not graded.")
-    sampling = Sampling(settings.max_new_tokens, settings.temperature, settings.top_p, settings.top_k)
+    sampling = SamplingParams(settings.max_new_tokens, settings.temperature, settings.top_p, settings.top_k)
     pipeline = pipeline_for(verifier, (), true_check_of(settings, problems, progress, stack))
     if model is None:
         return chat_task(name, problems, pipeline, settings, sampling)

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from offleash.data.overlap import ProblemIndex, hashes_of
-from offleash.engine.sampling.base import Sampling
+from offleash.engine.sampling.base import SamplingParams
 from offleash.environments.base import PosedProblems
 from offleash.errors import OffleashError
 from offleash.grading.verifiers.base import Verifier
@@ -155,12 +155,12 @@ def without_eval_sets(problems: PosedProblems, eval_sets: Sequence[EvalProblems]
     return replace(problems, problems=tuple(problem for problem, _ in kept), notes=tuple(notes))
 
 
-def eval_sampling(settings: TrainSettings, own: EvalSet | None) -> tuple[Sampling, int, int | None]:
+def eval_sampling(settings: TrainSettings, own: EvalSet | None) -> tuple[SamplingParams, int, int | None]:
     def setting(name: str) -> Any:
         choices = (getattr(own, name, None), getattr(settings, f"eval_{name}"), getattr(settings, name, None))
         return next((choice for choice in choices if choice is not None), None)
 
-    sampling = Sampling(*map(setting, ("max_new_tokens", "temperature", "top_p", "top_k")))
+    sampling = SamplingParams(*map(setting, ("max_new_tokens", "temperature", "top_p", "top_k")))
     return sampling, setting("samples"), setting("limit")
 
 

@@ -11,7 +11,7 @@ from offleash.assistants.base import Assistant
 from offleash.data.problems import usable
 from offleash.engine.families import dequantising
 from offleash.engine.models import ModelSource
-from offleash.engine.sampling.base import Sampling
+from offleash.engine.sampling.base import SamplingParams
 from offleash.engine.trainable import check_lora_targets
 from offleash.environments.base import PosedProblems
 from offleash.errors import OffleashError
@@ -224,7 +224,7 @@ def _training_task(
         verifier_weight=settings.verifier_weight,
         normalises_each=settings.multi_objective_aggregation == "normalize-then-sum",
     )
-    sampling, name = Sampling(settings.max_new_tokens, settings.temperature), source.name or TRAINING
+    sampling, name = SamplingParams(settings.max_new_tokens, settings.temperature), source.name or TRAINING
     make = partial(
         make_task, name, problems, pipeline, model, settings, sampling, settings.group_size, progress
     )

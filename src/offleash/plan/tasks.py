@@ -8,7 +8,7 @@ from typing import Any
 from offleash.engine.memory import Memory
 from offleash.engine.models import ModelSource
 from offleash.engine.prompts import Prompter
-from offleash.engine.sampling.base import Sampling
+from offleash.engine.sampling.base import SamplingParams
 from offleash.engine.sampling.logit_penalty import LogitPenalty
 from offleash.environments.base import EpisodeVerifier, PosedProblems
 from offleash.errors import OffleashError
@@ -104,7 +104,7 @@ def make_task(
     pipeline: RewardPipeline,
     source: ModelSource,
     settings: PromptSettings,
-    sampling: Sampling,
+    sampling: SamplingParams,
     samples: int,
     progress: Progress,
     *,

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import httpx
 
 from offleash.connections import api_key_from_env, client_options
-from offleash.engine.sampling.base import Completion, Request, Sampling
+from offleash.engine.sampling.base import Completion, Request, SamplingParams
 from offleash.errors import OffleashError
 from offleash.settings.redaction import keys_in_url, redacted_url, without_keys
 
@@ -100,7 +100,7 @@ class Server(ABC):
         self._ready = asyncio.create_task(self._load_version())
         await self._with_retries(lambda: asyncio.sleep(0))
 
-    async def complete(self, request: Request, sampling: Sampling) -> Completion:
+    async def complete(self, request: Request, sampling: SamplingParams) -> Completion:
         return await self._with_retries(lambda: self._complete(request, sampling))
 
     async def close(self) -> None:
@@ -115,7 +115,7 @@ class Server(ABC):
         """Make sure that the server has the current version loaded."""
 
     @abstractmethod
-    async def _complete(self, request: Request, sampling: Sampling) -> Completion: ...
+    async def _complete(self, request: Request, sampling: SamplingParams) -> Completion: ...
 
     async def _with_retries(self, call: Callable[[], Awaitable[_Result]]) -> _Result:
         """Make the call, with retries. Calls that fail together share one pause, and the version is reloaded."""

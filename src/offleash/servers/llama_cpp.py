@@ -5,7 +5,7 @@ import json
 from typing import Any
 
 from offleash.connections import api_key_from_env
-from offleash.engine.sampling.base import Completion, Request, Sampling, cut_at_stop
+from offleash.engine.sampling.base import Completion, Request, SamplingParams, cut_at_stop
 from offleash.errors import OffleashError
 from offleash.servers.client import SERVER_KEY, RetryableError, Server, listed_models
 
@@ -58,7 +58,7 @@ class LlamaServer(Server):
                 f"{self.name} does not serve one model. Start llama-server with -m FILE."
             ) from None
 
-    async def _complete(self, request: Request, sampling: Sampling) -> Completion:
+    async def _complete(self, request: Request, sampling: SamplingParams) -> Completion:
         async with self._in_flight:
             reply = await self._send("POST", "/completion", _fields(request, sampling))
         if reply.status_code == 500:
@@ -81,7 +81,7 @@ class LlamaServer(Server):
         return completion
 
 
-def _fields(request: Request, sampling: Sampling) -> dict[str, Any]:
+def _fields(request: Request, sampling: SamplingParams) -> dict[str, Any]:
     """Return a request's body. It lists the samplers to apply, so none of the server's own settings does."""
     penalty = sampling.penalty
     return {

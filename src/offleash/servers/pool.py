@@ -8,7 +8,7 @@ from typing import TypeVar
 
 from anyio.from_thread import BlockingPortal, start_blocking_portal
 
-from offleash.engine.sampling.base import Completion, Request, Sampling
+from offleash.engine.sampling.base import Completion, Request, SamplingParams
 from offleash.errors import OffleashError
 from offleash.servers.client import REQUESTS_AT_ONCE, Server, Version
 
@@ -37,12 +37,14 @@ class ServerPool:
         return self._portal.call(question)
 
     def submit(
-        self, request: Request, sampling: Sampling, server: Server | None = None
+        self, request: Request, sampling: SamplingParams, server: Server | None = None
     ) -> Future[Completion]:
         """Send the request to the given server, or else to the least busy one."""
         return self._portal.start_task_soon(self._complete, request, sampling, server)
 
-    async def _complete(self, request: Request, sampling: Sampling, server: Server | None) -> Completion:
+    async def _complete(
+        self, request: Request, sampling: SamplingParams, server: Server | None
+    ) -> Completion:
         async with self._in_flight:
             server = server or min(self.servers, key=self._busy.__getitem__)
             self._busy[server] += 1

@@ -9,7 +9,7 @@ from itertools import islice
 from typing import cast
 
 from offleash.engine.devices import release_cached_memory
-from offleash.engine.sampling.base import Completion, Request, Sampling
+from offleash.engine.sampling.base import Completion, Request, SamplingParams
 from offleash.servers.client import Version
 from offleash.servers.pool import ServerPool
 from offleash.servers.vllm import VllmServer
@@ -25,7 +25,9 @@ class ServerSampler:
         self._true_temperatures = {1.0}
         """At these temperatures, the server's log-probabilities are known to be those that it sampled with."""
 
-    def sample(self, requests: Sequence[Request], sampling: Sampling) -> Generator[Completion, None, None]:
+    def sample(
+        self, requests: Sequence[Request], sampling: SamplingParams
+    ) -> Generator[Completion, None, None]:
         if requests:
             self._prepare(requests, sampling)
         futures = (self._submit(request, sampling) for request in requests)
@@ -51,13 +53,13 @@ class ServerSampler:
         """Do nothing, because a server has a prefix cache of its own."""
         return nullcontext()
 
-    def before_update(self, upcoming: Sequence[Request], sampling: Sampling) -> None:
+    def before_update(self, upcoming: Sequence[Request], sampling: SamplingParams) -> None:
         """Do nothing, because no weights are trained."""
 
-    def _prepare(self, requests: Sequence[Request], sampling: Sampling) -> None:
+    def _prepare(self, requests: Sequence[Request], sampling: SamplingParams) -> None:
         self._pool.load_version(self._version)
 
-    def _submit(self, request: Request, sampling: Sampling) -> Future[Completion]:
+    def _submit(self, request: Request, sampling: SamplingParams) -> Future[Completion]:
         return self._pool.submit(request, sampling)
 
 
@@ -68,15 +70,17 @@ class TrainingSampler(ServerSampler):
         super().__init__(pool, Version(""))
         self._weight_sync, self._shares_device, self._awake = weight_sync, shares_device, True
         self._true_temperatures.add(weight_sync.learner.temperature)
-        self._ahead: dict[tuple[Request, Sampling], Future[Completion]] = {}
+        self._ahead: dict[tuple[Request, SamplingParams], Future[Completion]] = {}
 
-    def sample(self, requests: Sequence[Request], sampling: Sampling) -> Generator[Completion, None, None]:
+    def sample(
+        self, requests: Sequence[Request], sampling: SamplingParams
+    ) -> Generator[Completion, None, None]:
         early = {request for request in requests if (request, sampling) in self._ahead}
         for completion in super().sample(requests, sampling):
             completion.steps_behind = int(completion.request in early)
             yield completion
 
-    def before_update(self, upcoming: Sequence[Request], sampling: Sampling) -> None:
+    def before_update(self, upcoming: Sequence[Request], sampling: SamplingParams) -> None:
         """Start on the next step's requests or, if there are none, put servers that share the GPU to sleep."""
         for unused in self._ahead.values():
             unused.cancel()
@@ -87,14 +91,14 @@ class TrainingSampler(ServerSampler):
         elif self._shares_device:
             self._set_awake(False)
 
-    def _prepare(self, requests: Sequence[Request], sampling: Sampling) -> None:
+    def _prepare(self, requests: Sequence[Request], sampling: SamplingParams) -> None:
         if all((request, sampling) in self._ahead for request in requests):
             return
         wait(self._ahead.values())  # A server holds one version at a time.
         self._set_awake(True)
         self._weight_sync.update(requests, sampling)
 
-    def _submit(self, request: Request, sampling: Sampling) -> Future[Completion]:
+    def _submit(self, request: Request, sampling: SamplingParams) -> Future[Completion]:
         return self._ahead.pop((request, sampling), None) or self._pool.submit(request, sampling)
 
     def _set_awake(self, awake: bool) -> None:

@@ -5,7 +5,7 @@ from typing import Any
 
 import httpx
 
-from offleash.engine.sampling.base import Completion, Request, Sampling, cut_at_stop
+from offleash.engine.sampling.base import Completion, Request, SamplingParams, cut_at_stop
 from offleash.errors import OffleashError
 from offleash.servers.client import VERSION_PREFIX, RetryableError, Server
 
@@ -71,7 +71,7 @@ class VllmServer(Server):
         self.card, self.context = cards[0], cards[0]["max_model_len"]
         return [card["id"] for card in cards if card.get("parent")]
 
-    async def _complete(self, request: Request, sampling: Sampling) -> Completion:
+    async def _complete(self, request: Request, sampling: SamplingParams) -> Completion:
         version = self._version
         # The salt stops vLLM from using prefix cache entries that other weights computed.
         body = {
@@ -112,7 +112,7 @@ class VllmServer(Server):
             )
 
 
-def _fields(request: Request, sampling: Sampling) -> dict[str, Any]:
+def _fields(request: Request, sampling: SamplingParams) -> dict[str, Any]:
     """Return every sampling parameter, since vLLM takes any that is left out from the generation config."""
     penalty = sampling.penalty
     return {

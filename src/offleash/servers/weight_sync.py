@@ -10,7 +10,7 @@ import torch
 
 from offleash.engine.learner import Learner
 from offleash.engine.packing import Continuation
-from offleash.engine.sampling.base import Completion, Request, Sampling
+from offleash.engine.sampling.base import Completion, Request, SamplingParams
 from offleash.engine.weights import save_for_sampling
 from offleash.errors import OffleashError
 from offleash.records.seeds import derive_seed
@@ -35,16 +35,16 @@ class WeightSync:
         self.learner, self._pool, self._folder, self._largest_gap = learner, pool, folder, largest_gap
         self._prefix, self._version = fresh_prefix(), Version("")
 
-    def update(self, requests: Sequence[Request], sampling: Sampling) -> None:
+    def update(self, requests: Sequence[Request], sampling: SamplingParams) -> None:
         """Make the servers load the current weights, and test a new version on some of the requests' prompts."""
         name = f"{self._prefix}-{self.learner.version}"
         if name == self._version.name:
             self._pool.load_version(self._version)
             return
         if not self._version.name:
-            self._prove_that_weights_arrive(requests, Sampling(sampling.max_new_tokens))
+            self._prove_that_weights_arrive(requests, SamplingParams(sampling.max_new_tokens))
         self._send(name)
-        self._check(requests, Sampling(sampling.max_new_tokens, self.learner.temperature))
+        self._check(requests, SamplingParams(sampling.max_new_tokens, self.learner.temperature))
 
     def _send(self, name: str) -> None:
         folder, before = self._folder / name, self._version.name
@@ -55,7 +55,7 @@ class WeightSync:
         if before:
             shutil.rmtree(self._folder / before)
 
-    def _prove_that_weights_arrive(self, requests: Sequence[Request], sampling: Sampling) -> None:
+    def _prove_that_weights_arrive(self, requests: Sequence[Request], sampling: SamplingParams) -> None:
         """Send very different weights once, and require that each server follows them, and not the real ones."""
         with trial_weights(self.learner):
             self._send(f"{self._prefix}-trial")
@@ -71,7 +71,7 @@ class WeightSync:
                     "If rounding explains the gap, raise --max-logprob-gap."
                 )
 
-    def _check(self, requests: Sequence[Request], sampling: Sampling) -> None:
+    def _check(self, requests: Sequence[Request], sampling: SamplingParams) -> None:
         for server, completions in self._probes(requests, sampling).items():
             gap = self._gap(completions, sampling.temperature)
             if sampling.temperature != 1 and self._gap(completions, 1) < gap / 2 and gap > _ROUNDING:
@@ -87,7 +87,9 @@ class WeightSync:
                     "If rounding explains the gap, raise --max-logprob-gap."
                 )
 
-    def _probes(self, requests: Sequence[Request], sampling: Sampling) -> dict[Server, list[Completion]]:
+    def _probes(
+        self, requests: Sequence[Request], sampling: SamplingParams
+    ) -> dict[Server, list[Completion]]:
         chosen = (requests[index * len(requests) // _PROBES] for index in range(_PROBES))
         probes = [
             replace(

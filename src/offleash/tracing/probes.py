@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from offleash.engine.prompts import Prompter
-from offleash.engine.sampling.base import Request, Sampler, Sampling
+from offleash.engine.sampling.base import Request, Sampler, SamplingParams
 from offleash.records.files import write_json
 from offleash.records.lineage import logged_steps
 from offleash.records.problem import Prompt
@@ -67,7 +67,7 @@ class Reader:
 class ProbeSampler:
     probes: Sequence[Probe]
     samples: int
-    sampling: Sampling
+    sampling: SamplingParams
     seed: int
     sampler: Sampler
     read: Reader

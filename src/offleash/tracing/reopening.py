@@ -8,7 +8,7 @@ from offleash.data.layouts.reader import Layout
 from offleash.data.problems import load_problems, without_repeats
 from offleash.engine.distributed.worker_group import WorkerGroup
 from offleash.engine.prompts import Prompter
-from offleash.engine.sampling.base import Sampling
+from offleash.engine.sampling.base import SamplingParams
 from offleash.errors import OffleashError
 from offleash.loading.engines import start_engine
 from offleash.loading.locating import locate_model
@@ -58,7 +58,7 @@ def reopen(
     return history, ProbeSampler(
         probes or logged_probes(history, behaviour, stop_ids),
         asked.samples,
-        Sampling(most_tokens, settings.temperature, stop=prompter.stop_strings),
+        SamplingParams(most_tokens, settings.temperature, stop=prompter.stop_strings),
         asked.seed,
         engine.sampler,
         Reader(behaviour, prompter),

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from offleash.engine.prompts import Prompter, Rendered
-from offleash.engine.sampling.base import Completion, Request, Sampler, Sampling
+from offleash.engine.sampling.base import Completion, Request, Sampler, SamplingParams
 from offleash.environments.base import Episode
 from offleash.records.problem import Message
 from offleash.records.rollout import Rollout, Stop, Turn, Verdict
@@ -138,7 +138,7 @@ class EpisodeState:
 
 
 def run_episodes(
-    states: deque[EpisodeState], sampler: Sampler, sampling: Sampling, workers: int
+    states: deque[EpisodeState], sampler: Sampler, sampling: SamplingParams, workers: int
 ) -> Generator[Rollout, None, None]:
     """Yield each episode's rollout, in order, as soon as it is over.
 

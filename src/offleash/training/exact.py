@@ -11,7 +11,7 @@ import torch
 from offleash.engine.learner import Learner
 from offleash.engine.packing import Continuation
 from offleash.engine.prompts import Prompter, Rendered
-from offleash.engine.sampling.base import Sampling
+from offleash.engine.sampling.base import SamplingParams
 from offleash.grading.verifiers.base import Verifier
 from offleash.grading.verifiers.verbatim import VerbatimVerifier
 from offleash.grading.verifiers.world import WorldVerifier
@@ -28,7 +28,7 @@ def exact_columns(
     learner: Learner,
     prompter: Prompter,
     verifier: Verifier | None,
-    sampling: Sampling,
+    sampling: SamplingParams,
     problems: Sequence[Problem],
 ) -> dict[str, dict[str, Any]]:
     """Return the exact probabilities for each problem, by its id, or nothing if the sum would not be exact.

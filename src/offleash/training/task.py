@@ -9,7 +9,7 @@ from itertools import islice
 from typing import Any
 
 from offleash.engine.prompts import Prompter, Rendered
-from offleash.engine.sampling.base import Request, Sampler, Sampling
+from offleash.engine.sampling.base import Request, Sampler, SamplingParams
 from offleash.environments.base import Environment, Episode
 from offleash.records.problem import Problem
 from offleash.records.rollout import Rollout
@@ -40,7 +40,7 @@ class Task:
     problems: tuple[Problem, ...]
     prompter: Prompter
     pipeline: RewardPipeline
-    sampling: Sampling
+    sampling: SamplingParams
     samples: int
     """For each problem."""
     longest: int

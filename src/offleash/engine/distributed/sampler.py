@@ -9,7 +9,7 @@ from itertools import groupby
 
 from offleash.engine.distributed.placement import Placement
 from offleash.engine.policy import Policy
-from offleash.engine.sampling.base import Completion, LocalSampler, Request, Sampling
+from offleash.engine.sampling.base import Completion, LocalSampler, Request, SamplingParams
 
 # All ranks sample for this long between reports, so that none sits idle and Ctrl-C takes effect soon.
 _SECONDS_BETWEEN_REPORTS = 1.0
@@ -37,15 +37,17 @@ class DistributedSampler:
         finally:
             self._workers.all(self, DistributedSampler._release)
 
-    def sample(self, requests: Sequence[Request], sampling: Sampling) -> Generator[Completion, None, None]:
+    def sample(
+        self, requests: Sequence[Request], sampling: SamplingParams
+    ) -> Generator[Completion, None, None]:
         if requests:
             with self.fixed_weights():
                 yield from self._sample(requests, sampling)
 
-    def before_update(self, upcoming: Sequence[Request], sampling: Sampling) -> None:
+    def before_update(self, upcoming: Sequence[Request], sampling: SamplingParams) -> None:
         """Do nothing, because this sampler holds no memory outside `fixed_weights`."""
 
-    def _sample(self, requests: Sequence[Request], sampling: Sampling) -> Iterator[Completion]:
+    def _sample(self, requests: Sequence[Request], sampling: SamplingParams) -> Iterator[Completion]:
         earlier, self._ranks_of_episodes = self._ranks_of_episodes, {}
         ranks = [
             earlier.get(request.prompt[: request.earlier_tokens], rank)
@@ -78,7 +80,7 @@ class DistributedSampler:
         self._sampler = None
         self._held.close()
 
-    def _begin(self, requests: Sequence[Request], sampling: Sampling) -> None:
+    def _begin(self, requests: Sequence[Request], sampling: SamplingParams) -> None:
         assert self._sampler
         self._work = self._sampler.work(requests, sampling)
 

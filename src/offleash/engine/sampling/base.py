@@ -21,7 +21,7 @@ SMALLER_CACHE = "Give a lower --cache-gb, or lower --max-new-tokens."
 
 
 @dataclass(frozen=True)
-class Sampling:
+class SamplingParams:
     """Nothing is inherited from the model's generation config."""
 
     max_new_tokens: int
@@ -52,7 +52,7 @@ class Request:
     stop_ids: tuple[int, ...] = ()
     """A local sampler also stops at its own, which are the model's end-of-text ids."""
 
-    def limit(self, sampling: Sampling) -> int:
+    def limit(self, sampling: SamplingParams) -> int:
         return self.max_tokens or sampling.max_new_tokens
 
 
@@ -74,24 +74,28 @@ class Completion:
 
 
 class Sampler(Protocol):
-    def sample(self, requests: Sequence[Request], sampling: Sampling) -> Generator[Completion, None, None]:
+    def sample(
+        self, requests: Sequence[Request], sampling: SamplingParams
+    ) -> Generator[Completion, None, None]:
         """Yield a finished completion for each request, in order. A prompt's requests should be adjacent."""
 
     def fixed_weights(self) -> AbstractContextManager[None]:
         """Return a block in which the weights must not change, so that one call can reuse the work of another."""
 
-    def before_update(self, upcoming: Sequence[Request], sampling: Sampling) -> None:
+    def before_update(self, upcoming: Sequence[Request], sampling: SamplingParams) -> None:
         """Prepare for the learner's update, by freeing memory or by starting on the next step's requests."""
 
 
 class LocalSampler(ABC):
     @abstractmethod
     def work(
-        self, requests: Sequence[Request], sampling: Sampling
+        self, requests: Sequence[Request], sampling: SamplingParams
     ) -> Generator[list[Completion], None, None]:
         """Sample the requests, and often yield the completions that have finished since, in request order."""
 
-    def sample(self, requests: Sequence[Request], sampling: Sampling) -> Generator[Completion, None, None]:
+    def sample(
+        self, requests: Sequence[Request], sampling: SamplingParams
+    ) -> Generator[Completion, None, None]:
         with closing(self.work(requests, sampling)) as work:
             for finished in work:
                 yield from finished
@@ -99,7 +103,7 @@ class LocalSampler(ABC):
     def fixed_weights(self) -> AbstractContextManager[None]:
         return nullcontext()
 
-    def before_update(self, upcoming: Sequence[Request], sampling: Sampling) -> None:  # noqa: B027
+    def before_update(self, upcoming: Sequence[Request], sampling: SamplingParams) -> None:  # noqa: B027
         """Do nothing, because a local sampler holds no memory outside `fixed_weights`."""
 
 
@@ -120,7 +124,7 @@ def uniforms_for(completions: Sequence[Completion], tokens: int, device: torch.d
 def extend(
     completions: Sequence[Completion],
     choices: Sequence[NextToken],
-    sampling: Sampling,
+    sampling: SamplingParams,
     stop_ids: Collection[int],
 ) -> None:
     """Append each completion's chosen tokens to it, up to where it stops."""
@@ -138,7 +142,7 @@ def extend(
 
 
 def stop_of(
-    ids: Sequence[int], request: Request, sampling: Sampling, stop_ids: Collection[int]
+    ids: Sequence[int], request: Request, sampling: SamplingParams, stop_ids: Collection[int]
 ) -> Stop | None:
     """Return why a completion with these ids has stopped, or None if it goes on."""
     if ids[-1] in stop_ids or ids[-1] in request.stop_ids or (sampling.stop and sampling.stop.end(ids)):
@@ -146,7 +150,7 @@ def stop_of(
     return "length" if len(ids) == request.limit(sampling) else None
 
 
-def cut_at_stop(completion: Completion, sampling: Sampling) -> Completion:
+def cut_at_stop(completion: Completion, sampling: SamplingParams) -> Completion:
     """Return a server's completion up to where it stops by our rules, which a server may have run past."""
     ids: list[int] = []
     for token in completion.ids:

@@ -7,7 +7,7 @@ from typing import TypeVar
 import torch
 
 from offleash.engine.packing import batch_by_tokens, new_tokens
-from offleash.engine.sampling.base import Completion, NextToken, Request, Sampling, extend, uniforms_for
+from offleash.engine.sampling.base import Completion, NextToken, Request, SamplingParams, extend, uniforms_for
 from offleash.engine.sampling.choosing import choose
 from offleash.engine.sampling.decoders import Decoder
 from offleash.engine.sampling.kv_cache import KVCache
@@ -55,7 +55,7 @@ class Batch:
 
     @torch.inference_mode()
     def advance(
-        self, sampling: Sampling, stop_ids: Collection[int], next_prompt: tuple[int, ...] | None
+        self, sampling: SamplingParams, stop_ids: Collection[int], next_prompt: tuple[int, ...] | None
     ) -> None:
         """Decode the next tokens, split rows whose completions now differ, and drop finished completions."""
         if next_prompt is None:  # No more requests will join.
@@ -73,7 +73,7 @@ class Batch:
             kept = _rearrange_cache(successors, self._prompt_cache, len)
             self.prompts, self.size = {prompt: entry for entry, prompt in enumerate(kept)}, size
 
-    def _decode(self, completions: Sequence[Completion], sampling: Sampling) -> list[NextToken]:
+    def _decode(self, completions: Sequence[Completion], sampling: SamplingParams) -> list[NextToken]:
         """Run one or more decode steps, with no transfer between host and device from the first to the last."""
         device, firsts = self._policy.device, [row[0] for row in self._rows]
         tokens_left = min(each.request.limit(sampling) - len(each.ids) for each in completions)

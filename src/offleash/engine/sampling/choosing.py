@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from offleash.engine.sampling.base import NextToken, Sampling
+from offleash.engine.sampling.base import NextToken, SamplingParams
 
 _BLOCK = 256
 _LOGITS_IN_A_CPUS_CACHE = 2**17
@@ -16,7 +16,7 @@ _LOGITS_IN_A_CPUS_CACHE = 2**17
 _FLOOR = -70
 
 
-def choose(logits: Tensor, rows: Tensor, uniforms: Tensor, sampling: Sampling) -> NextToken:
+def choose(logits: Tensor, rows: Tensor, uniforms: Tensor, sampling: SamplingParams) -> NextToken:
     """Choose a token for each uniform number, from the row of logits that `rows` names. This overwrites the logits."""
     at_once = max(torch.get_num_threads(), _LOGITS_IN_A_CPUS_CACHE // logits.shape[1])
     parts = logits.split(at_once) if logits.is_cpu else [logits]
@@ -59,7 +59,7 @@ def _invert(weights: Tensor, quantiles: Tensor) -> tuple[Tensor, Tensor]:
     return bins[:, 0], 1 - ((ends.gather(1, bins) - targets) / weights.gather(1, bins))[:, 0]
 
 
-def _truncated(odds: Tensor, sampling: Sampling) -> Tensor:
+def _truncated(odds: Tensor, sampling: SamplingParams) -> Tensor:
     """Apply top-k, and then top-p to what is left."""
     if not sampling.top_k and sampling.top_p == 1:
         return odds

@@ -13,7 +13,7 @@ from offleash.engine.kernels import matmul
 from offleash.engine.kernels.attention import Layer
 from offleash.engine.kernels.fused import sampling_forwards
 from offleash.engine.policy import FastPolicy
-from offleash.engine.sampling.base import SMALLER_CACHE, Completion, LocalSampler, Request, Sampling
+from offleash.engine.sampling.base import SMALLER_CACHE, Completion, LocalSampler, Request, SamplingParams
 from offleash.engine.sampling.batch import Batch
 from offleash.engine.sampling.decoders import Capture, Decoder, GraphDecoder
 from offleash.engine.sampling.kv_cache import KVCache
@@ -57,14 +57,14 @@ class FastSampler(LocalSampler):
                 self._prefixes.clear()
 
     def work(
-        self, requests: Sequence[Request], sampling: Sampling
+        self, requests: Sequence[Request], sampling: SamplingParams
     ) -> Generator[list[Completion], None, None]:
         self._prefixes.reserve_for(requests)
         if requests:
             with self.fixed_weights(), if_out_of_memory("while sampling", SMALLER_CACHE):
                 yield from self._work(requests, sampling)
 
-    def _work(self, requests: Sequence[Request], sampling: Sampling) -> Iterator[list[Completion]]:
+    def _work(self, requests: Sequence[Request], sampling: SamplingParams) -> Iterator[list[Completion]]:
         most_tokens = max(request.limit(sampling) for request in requests)
         rows, prompts, longest = self._capacity(requests, most_tokens)
         grows = self._capture is None

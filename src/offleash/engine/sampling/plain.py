@@ -14,7 +14,7 @@ from offleash.engine.sampling.base import (
     Completion,
     LocalSampler,
     Request,
-    Sampling,
+    SamplingParams,
     extend,
     uniforms_for,
 )
@@ -38,7 +38,7 @@ class PlainSampler(LocalSampler):
         self._policy, self._stop_ids, self._cache_bytes, self._pads = policy, stop_ids, cache_bytes, pads
 
     def work(
-        self, requests: Sequence[Request], sampling: Sampling
+        self, requests: Sequence[Request], sampling: SamplingParams
     ) -> Generator[list[Completion], None, None]:
         # A batch with a single prompt needs no padding, which leaks into the state of some recurrent layers.
         for _, group in groupby(requests, key=lambda request: self._pads or request.prompt):
@@ -49,7 +49,7 @@ class PlainSampler(LocalSampler):
                     self._complete(completions[start : start + rows], sampling)
                 yield completions[start : start + rows]
 
-    def _rows_for(self, completions: Sequence[Completion], sampling: Sampling) -> int:
+    def _rows_for(self, completions: Sequence[Completion], sampling: SamplingParams) -> int:
         """Return how many rows fit the cache, if each layer that attends keeps keys and values of the full width."""
         policy = self._policy
         kinds = getattr(policy.language_model.config.get_text_config(), "layer_types", None) or ()
@@ -62,7 +62,7 @@ class PlainSampler(LocalSampler):
             1, min(affordable, _MOST_ROWS_ON_A_CPU if policy.device.type == "cpu" else _MOST_ROWS_ON_A_GPU)
         )
 
-    def _complete(self, completions: Sequence[Completion], sampling: Sampling) -> None:
+    def _complete(self, completions: Sequence[Completion], sampling: SamplingParams) -> None:
         ending = sorted(self._stop_ids)[:1]  # `generate` knows nothing of stop strings.
 
         def force(ids: Tensor, logits: Tensor) -> Tensor:

@@ -11,7 +11,7 @@ import torch
 from offleash.engine.families import positions_depend_on_batch
 from offleash.engine.packing import Continuation, pack
 from offleash.engine.policy import FastPolicy, Policy
-from offleash.engine.sampling.base import LocalSampler, Request, Sampling
+from offleash.engine.sampling.base import LocalSampler, Request, SamplingParams
 from offleash.engine.sampling.decoders import Capture, cuda_graph, screened_cuda_graph
 from offleash.engine.sampling.fast import FastSampler
 from offleash.engine.sampling.plain import PlainSampler
@@ -75,7 +75,7 @@ def _gap(policy: Policy, sampler: LocalSampler, tokens: int) -> float:
     random, vocabulary = Random(0), range(policy.language_model.config.get_text_config().vocab_size)
     prompts = [tuple(random.choices(vocabulary, k=length)) for length in (2, 12, 5)]
     requests = [Request(prompt, random.getrandbits(32)) for prompt in prompts for _ in range(2)]
-    completions = list(sampler.sample(requests, Sampling(tokens)))
+    completions = list(sampler.sample(requests, SamplingParams(tokens)))
     replies = [Continuation.whole(each.request.prompt, tuple(each.ids)) for each in completions]
     expected = policy(pack(replies, policy.device), 1.0).tolist()
     sampled = [logprob for each in completions for logprob in each.logprobs]
