@@ -60,7 +60,9 @@ def read_rows(source: Source, *, expected: Collection[str] = (), split: str = "t
         if hub_id and suffix not in SUFFIXES and not path.exists():
             yield from _objects(_download(hub_id, split), name)
         elif suffix == ".parquet":
-            yield from _objects(_parquet(path), name)
+            from offleash.data.formats.parquet import read_parquet
+
+            yield from _objects(read_parquet(path), name)
         else:
             with path.open(encoding="utf-8-sig", newline="") as file:
                 if suffix in JSON_SUFFIXES:
@@ -112,7 +114,10 @@ def write_rows(path: Path, rows: Iterable[Mapping[str, Any]], sources: Sequence[
     suffix = path.suffix.lower()
     with replacing(path, sources) as draft:
         if suffix == ".parquet":
-            _write_parquet(list(rows), draft)
+            from offleash.data.formats.parquet import write_parquet
+
+            table = list(rows)
+            write_parquet(draft, _header(table), table)
             return
         with draft.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file:
             if suffix == ".json":
@@ -129,7 +134,7 @@ def edit_rows(path: Path, columns: Collection[str], changes: Iterator[Mapping[st
     suffix, before = path.suffix.lower(), path.stat()
     with replacing(path) as draft:
         if suffix == ".parquet":
-            from offleash.data.formats.parquet_editing import edit_parquet
+            from offleash.data.formats.parquet import edit_parquet
 
             edit_parquet(path, draft, changes)
         else:
@@ -248,30 +253,6 @@ def _in_memory(source: Any, split: str) -> Iterable[Any]:
         source = source[split]
     rows: Iterable[Any] = source.to_dict("records") if hasattr(source, "iterrows") else source
     return rows
-
-
-def _parquet(path: Path) -> Iterator[Any]:
-    import pyarrow
-    import pyarrow.parquet
-
-    try:
-        with path.open("rb") as file:
-            for batch in pyarrow.parquet.ParquetFile(file).iter_batches(batch_size=256):
-                yield from batch.to_pylist()
-    except pyarrow.ArrowException as error:
-        raise OffleashError(
-            f"{path} is not a whole Parquet file ({error}). Save or download it again."
-        ) from None
-
-
-def _write_parquet(rows: Sequence[Mapping[str, Any]], path: Path) -> None:
-    import pyarrow
-    import pyarrow.parquet
-
-    from offleash.data.formats.parquet_columns import as_unicode, parquet_column
-
-    columns = {as_unicode(name): parquet_column([row.get(name) for row in rows]) for name in _header(rows)}
-    pyarrow.parquet.write_table(pyarrow.table(columns), path)
 
 
 def _download(hub_id: re.Match[str], split: str) -> Iterable[Any]:

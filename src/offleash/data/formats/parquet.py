@@ -1,7 +1,8 @@
-"""Setting columns of a Parquet file, and keeping its other columns, types, metadata and compression."""
+"""Reading, writing and editing Parquet. An edit keeps the other columns, types, metadata and compression."""
 
+import json
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -9,8 +10,23 @@ from typing import Any
 import pyarrow
 import pyarrow.parquet
 
-from offleash.data.formats.parquet_columns import parquet_column
 from offleash.errors import OffleashError
+
+
+def read_parquet(path: Path) -> Iterator[Any]:
+    try:
+        with path.open("rb") as file:
+            for batch in pyarrow.parquet.ParquetFile(file).iter_batches(batch_size=256):
+                yield from batch.to_pylist()
+    except pyarrow.ArrowException as error:
+        raise OffleashError(
+            f"{path} is not a whole Parquet file ({error}). Save or download it again."
+        ) from None
+
+
+def write_parquet(path: Path, header: Sequence[str], rows: Sequence[Mapping[str, Any]]) -> None:
+    columns = {_as_unicode(name): _typed([row.get(name) for row in rows]) for name in header}
+    pyarrow.parquet.write_table(pyarrow.table(columns), path)
 
 
 def edit_parquet(path: Path, draft: Path, changes: Iterable[Mapping[str, Any]]) -> None:
@@ -28,9 +44,9 @@ def edit_parquet(path: Path, draft: Path, changes: Iterable[Mapping[str, Any]]) 
 
 def _column(file: Any, name: str, cells: Mapping[int, Any]) -> Any:
     if name not in file.schema_arrow.names:
-        return parquet_column([cells.get(index) for index in range(file.metadata.num_rows)])
+        return _typed([cells.get(index) for index in range(file.metadata.num_rows)])
     old = file.read([name])[name]
-    new = parquet_column([cells.get(index, value) for index, value in enumerate(old.to_pylist())])
+    new = _typed([cells.get(index, value) for index, value in enumerate(old.to_pylist())])
     if not pyarrow.types.is_struct(new.type):  # A cast would drop the fields that the old type lacks.
         with suppress(pyarrow.ArrowException):  # The old type cannot hold these values.
             return new.cast(old.type)
@@ -68,3 +84,20 @@ def _storage_options(metadata: Any) -> dict[str, Any]:
         "use_deprecated_int96_timestamps": any(chunk.physical_type == "INT96" for chunk in chunks),
         "use_compliant_nested_type": not any(".list.item" in path for path in codecs),
     }
+
+
+def _typed(values: Sequence[Any]) -> Any:
+    """Parquet gives each column one type, so values that have none in common are saved as text."""
+    try:
+        column = pyarrow.array(values)
+        # Arrow has types that Parquet lacks, such as an object without fields.
+        pyarrow.parquet.write_table(pyarrow.table({"": column[:0]}), pyarrow.BufferOutputStream())
+    except (pyarrow.ArrowException, OverflowError, UnicodeEncodeError, TypeError):
+        return pyarrow.array([None if value is None else _as_unicode(value) for value in values], "string")
+    return column
+
+
+def _as_unicode(value: Any) -> str:
+    """Return text with half a character escaped, as in a CSV file, and any other value as JSON."""
+    text = value if isinstance(value, str) else json.dumps(value, default=str)
+    return text.encode(errors="backslashreplace").decode()
