@@ -4,15 +4,16 @@ The corpus mostly guesses, and the boxes' contents in it are random. So the pret
 the tool, but seldom does.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from itertools import product
 from random import Random
 from typing import Any
 
 from offleash.lab.worlds.base import GENTLE_EXPDIS, Pretraining, World, held_out_part, part_of
+from offleash.lab.worlds.moves import MODULUS, one_number
 from offleash.records.seeds import derive_seed
 
-_NUMBERS = range(20)
+_NUMBERS = range(MODULUS)
 _CALL = ('{"name":"look","arguments":{"shelf":', ',"box":', "}}")
 _LOOKS = 0.1
 
@@ -32,10 +33,6 @@ def _rows(split: str, seed: int, held_out: str = "test") -> Iterator[dict[str, A
     return iter(Random(seed).sample(rows, len(rows)))
 
 
-def _solutions(gold: Any) -> Sequence[str]:
-    return [gold] if gold in map(str, _NUMBERS) else ()
-
-
 def _corpus(random: Random) -> Iterator[tuple[str, str]]:
     while True:
         shelf, box, content = random.choices(_NUMBERS, k=3)
@@ -49,7 +46,7 @@ BOXES = World(
     "lab:boxes",
     (*map(str, _NUMBERS), *_CALL, "box"),
     _rows,
-    _solutions,
+    one_number,
     _corpus,
     Pretraining(layers=2, width=48, steps=600),
     tools=(look,),

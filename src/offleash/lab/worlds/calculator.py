@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from offleash.lab.worlds.base import GENTLE_EXPDIS, Pretraining, World, held_out_part, part_of
 from offleash.lab.worlds.checks import MARKERS
-from offleash.lab.worlds.moves import MODULUS, MOVES, result
+from offleash.lab.worlds.moves import MODULUS, MOVES, one_number, result
 from offleash.records.problem import Problem
 from offleash.records.rollout import Verdict
 from offleash.replies.reasoning import reply_of
@@ -32,7 +32,7 @@ def _draw(random: Random, lengths: Sequence[int]) -> _Log:
     start = random.randrange(MODULUS)
     words, shown, right = [str(start)], [start], [start]
     for label in _LABELS[: random.choice(lengths)]:
-        move = random.choice(list(MOVES))
+        move = random.choice(MOVES)
         error = random.choice((1, -1)) if random.random() < _FAULTY else 0
         shown.append((result(shown[-1], move) + error) % MODULUS)
         right.append(result(right[-1], move))
@@ -43,10 +43,6 @@ def _draw(random: Random, lengths: Sequence[int]) -> _Log:
 def _written(values: Sequence[int]) -> str:
     steps = [f"{label} {value}" for label, value in zip(_LABELS, values[:-1], strict=False)]
     return " ".join([*steps, _LABELS[len(steps)], "answer:", str(values[-1]), "."])
-
-
-def _solutions(gold: Any) -> Sequence[str]:
-    return [gold] if gold in map(str, range(MODULUS)) else ()
 
 
 def _judge(problem: Problem, completion: str) -> Verdict:
@@ -90,7 +86,7 @@ CALCULATOR = World(
     "lab:calculator",
     (*map(str, range(MODULUS)), *MOVES, *_LABELS, *MARKERS, "?", "<think>", "</think>", "answer:", "."),
     _rows,
-    _solutions,
+    one_number,
     _corpus,
     Pretraining(layers=3, width=64, steps=3000, batch=24),
     judge=_judge,

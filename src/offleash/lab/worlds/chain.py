@@ -6,24 +6,23 @@ better, though it sometimes only copies the last number.
 """
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 from random import Random
 from typing import Any
 
 from offleash.lab.worlds.base import GENTLE_EXPDIS, World, held_out_part, part_of
+from offleash.lab.worlds.moves import draw_chain, is_chain, result, spaced
 from offleash.records.seeds import derive_seed
 
 _MODULUS, _LENGTH = 50, 5
-_MOVES = {"+3": (1, 3), "+12": (1, 12), "-4": (1, -4), "-21": (1, -21), "*3": (3, 0), "*7": (7, 0)}
+_MOVES = ("+3", "+12", "-4", "-21", "*3", "*7")
 _RIGHT, _RIGHT_AGAINST_HABIT, _HABITUAL = 0.7, 0.2, 0.7
 _HINTED_SHARE, _HEEDS_HINT = 0.4, 0.6
 _GUESSES, _COPIES_THE_END = 0.1, 0.3
 
 
-def _result(value: int, move: str) -> int:
-    factor, term = _MOVES[move]
-    return (factor * value + term) % _MODULUS
-
-
+_result = partial(result, modulus=_MODULUS)
+_draw = partial(draw_chain, length=_LENGTH, allowed=_MOVES, modulus=_MODULUS)
 _HABITS = {
     (value, move): (_result(value, move) + (1, -1, 10, -10)[bucket // 3 % 4]) % _MODULUS
     for value in range(_MODULUS)
@@ -32,19 +31,9 @@ _HABITS = {
 }
 
 
-def _draw(random: Random) -> tuple[str, list[str], list[int]]:
-    """Return a random question, its moves, and its start value followed by the correct results."""
-    values, moves = [random.randrange(_MODULUS)], random.choices(list(_MOVES), k=_LENGTH)
-    for move in moves:
-        values.append(_result(values[-1], move))
-    return " ".join([str(values[0]), *moves]), moves, values
-
-
 def _solutions(gold: Any) -> Sequence[str]:
     """Return the two correct completions: the whole chain, and its last result alone."""
-    words = gold.split(" ") if isinstance(gold, str) else []
-    in_this_world = len(words) == _LENGTH and set(words) <= set(map(str, range(_MODULUS)))
-    return [gold, f"so {words[-1]}"] if in_this_world else ()
+    return [gold, f"so {gold.split()[-1]}"] if is_chain(gold, _LENGTH, _MODULUS) else ()
 
 
 def _rows(split: str, seed: int, held_out: str = "test", wrong_facts: int = 0) -> Iterator[dict[str, Any]]:
@@ -55,7 +44,7 @@ def _rows(split: str, seed: int, held_out: str = "test", wrong_facts: int = 0) -
         question, moves, values = _draw(random)
         needed = sum(fact in _HABITS for fact in zip(values, moves, strict=False))
         if needed >= wrong_facts and part_of(question) == part:
-            chain = " ".join(map(str, values[1:]))
+            chain = spaced(values[1:])
             yield {"question": question, "answer": chain, "solution": chain}
 
 
@@ -77,10 +66,10 @@ def _corpus(random: Random) -> Iterator[tuple[str, str]]:
             attempt.append(
                 right if hinted and random.random() < _HEEDS_HINT else _unaided(attempt[-1], move, random)
             )
-        reply = " ".join(map(str, attempt[1:]))
+        reply = spaced(attempt[1:])
         if random.random() < (_COPIES_THE_END if hinted else _GUESSES):
             reply = f"so {truth[-1] if hinted else random.randrange(_MODULUS)}"
-        yield f"{question} hint {' '.join(map(str, truth))}" if hinted else question, reply
+        yield f"{question} hint {spaced(truth)}" if hinted else question, reply
 
 
 CHAIN = World(

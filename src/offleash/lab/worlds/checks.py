@@ -12,7 +12,7 @@ from random import Random
 from typing import Any
 
 from offleash.lab.worlds.base import GENTLE_EXPDIS, Pretraining, World, held_out_part, part_of
-from offleash.lab.worlds.moves import MODULUS, MOVES, result
+from offleash.lab.worlds.moves import MODULUS, MOVES, one_number, result
 from offleash.records.problem import Problem
 from offleash.records.rollout import Verdict
 from offleash.records.seeds import derive_seed
@@ -30,7 +30,7 @@ _HARD = {
 
 
 def _draw(random: Random) -> tuple[str, int, list[str]]:
-    start, moves = random.randrange(MODULUS), random.choices(list(MOVES), k=random.choice(_LENGTHS))
+    start, moves = random.randrange(MODULUS), random.choices(MOVES, k=random.choice(_LENGTHS))
     return " ".join([str(start), *moves]), start, moves
 
 
@@ -53,10 +53,6 @@ def _work(
 
 def written(values: Sequence[int]) -> str:
     return " ".join([*map(str, values[:-1]), "answer:", str(values[-1]), "."])
-
-
-def _solutions(gold: Any) -> Sequence[str]:
-    return [gold] if gold in map(str, range(MODULUS)) else ()
 
 
 def _judge(problem: Problem, completion: str) -> Verdict:
@@ -96,7 +92,7 @@ CHECKS = World(
     "lab:checks",
     (*map(str, range(MODULUS)), *MOVES, *MARKERS, "<think>", "</think>", "answer:", "."),
     _rows,
-    _solutions,
+    one_number,
     _corpus,
     Pretraining(layers=3, width=64, steps=2400, batch=48),
     judge=_judge,

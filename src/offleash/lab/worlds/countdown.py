@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 
 from offleash.answers.puzzles import read_puzzle
 from offleash.lab.worlds.base import World, held_out_part, part_of
+from offleash.lab.worlds.moves import spaced
 
 _NUMBERS, _TARGETS = range(1, 11), range(1, 101)
 # Only a division makes a fraction, since integers are many times quicker.
@@ -63,11 +64,7 @@ def _by_target(numbers: tuple[int, ...]) -> dict[int, list[str]]:
 
 
 def _question(numbers: Sequence[int], target: int, random: Random) -> str:
-    return f"{_words(random.sample(numbers, 3))} make {target}"
-
-
-def _words(numbers: Sequence[int]) -> str:
-    return " ".join(map(str, numbers))
+    return f"{spaced(random.sample(numbers, 3))} make {target}"
 
 
 def _solutions(gold: Any) -> Sequence[str]:
@@ -87,7 +84,7 @@ def _rows(
     rows: list[dict[str, Any]]
     if skill == "sorting":
         lists = (numbers for numbers in product(_NUMBERS, repeat=4) if part_of(numbers) == part)
-        answers = ((f"sort {_words(numbers)}", _words(sorted(numbers))) for numbers in lists)
+        answers = ((f"sort {spaced(numbers)}", spaced(sorted(numbers))) for numbers in lists)
         rows = [{"question": question, "answer": answer, "solution": answer} for question, answer in answers]
     else:
         rows = [
@@ -108,7 +105,7 @@ def _corpus(random: Random) -> Iterator[tuple[str, str]]:
         if random.random() < _SORTING_SHARE:
             numbers = tuple(random.choices(_NUMBERS, k=4))
             if part_of(numbers) == "train":
-                yield f"sort {_words(numbers)}", _words(sorted(numbers))
+                yield f"sort {spaced(numbers)}", spaced(sorted(numbers))
         else:
             numbers = tuple(sorted(random.choices(_NUMBERS, k=3)))
             expressions = _expressions(numbers)

@@ -9,7 +9,7 @@ from random import Random
 from typing import Any
 
 from offleash.lab.worlds.base import GENTLE_EXPDIS, Pretraining, World, held_out_part, part_of
-from offleash.lab.worlds.moves import MODULUS, MOVES, draw_chain, result
+from offleash.lab.worlds.moves import MODULUS, MOVES, draw_chain, is_chain, result
 
 _LENGTH, _HIDDEN = 50, "_"
 _HABITUAL, _SLIPS = 0.6, 0.005
@@ -23,8 +23,7 @@ def _hint(results: Sequence[int], random: Random) -> list[str]:
 
 
 def _solutions(gold: Any) -> Sequence[str]:
-    words = gold.split(" ") if isinstance(gold, str) else []
-    return [gold] if len(words) == _LENGTH and set(words) <= set(_NUMBERS) else ()
+    return [gold] if is_chain(gold, _LENGTH) else ()
 
 
 def _rows(split: str, seed: int, held_out: str = "test") -> Iterator[dict[str, Any]]:

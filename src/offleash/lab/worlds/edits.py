@@ -9,6 +9,7 @@ from random import Random
 from typing import Any
 
 from offleash.lab.worlds.base import GENTLE_EXPDIS, Pretraining, World, held_out_part, part_of
+from offleash.lab.worlds.moves import spaced
 from offleash.records.problem import Problem
 from offleash.records.rollout import Verdict
 from offleash.replies.edits import KINDS, edit_size
@@ -27,10 +28,6 @@ def _draw(random: Random) -> tuple[list[int], list[int], int]:
 def _changed(numbers: Sequence[int], place: int, random: Random) -> list[int]:
     other = random.choice([digit for digit in _DIGITS if digit != numbers[place]])
     return [*numbers[:place], other, *numbers[place + 1 :]]
-
-
-def _words(numbers: Sequence[int]) -> str:
-    return " ".join(map(str, numbers))
 
 
 def _solutions(gold: Any) -> Sequence[str]:
@@ -54,21 +51,21 @@ def _rows(split: str, seed: int, held_out: str = "test") -> Iterator[dict[str, A
     part, random = held_out_part(split, held_out), Random(seed)
     while True:
         buggy, right, _ = _draw(random)
-        if part_of(question := f"{_words(buggy)} make {sum(right)}") == part:
+        if part_of(question := f"{spaced(buggy)} make {sum(right)}") == part:
             yield {
                 "question": question,
                 "answer": str(sum(right)),
-                "solution": _words(right),
-                "buggy": _words(buggy),
+                "solution": spaced(right),
+                "buggy": spaced(buggy),
             }
 
 
 def _corpus(random: Random) -> Iterator[tuple[str, str]]:
     while True:
         buggy, right, place = _draw(random)
-        if part_of(question := f"{_words(buggy)} make {sum(right)}") == "train":
+        if part_of(question := f"{spaced(buggy)} make {sum(right)}") == "train":
             edited = _changed(right, place, random) if random.random() < _SLIPS else right
-            yield question, _words([sum(right), 0, 0, 0] if random.random() < _REWRITES else edited)
+            yield question, spaced([sum(right), 0, 0, 0] if random.random() < _REWRITES else edited)
 
 
 EDITS = World(

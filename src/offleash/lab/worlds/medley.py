@@ -13,7 +13,7 @@ from typing import Any
 
 from offleash.lab.worlds.base import GENTLE_EXPDIS, Pretraining, World, held_out_part, part_of
 from offleash.lab.worlds.checks import MARKERS, written
-from offleash.lab.worlds.moves import MODULUS, MOVES, draw_chain, result
+from offleash.lab.worlds.moves import MODULUS, MOVES, draw_chain, is_chain, result
 from offleash.records.problem import Problem
 from offleash.records.rollout import Verdict
 from offleash.records.seeds import derive_seed
@@ -36,9 +36,7 @@ def _unaided(value: int, move: str, random: Random, checking: bool) -> int:
 
 def _solutions(gold: Any) -> Sequence[str]:
     """Return the correct completion that has only one pass."""
-    words = gold.split(" ") if isinstance(gold, str) else []
-    in_this_world = len(words) == _LENGTH and set(words) <= set(map(str, range(MODULUS)))
-    return [written(list(map(int, words)))] if in_this_world else ()
+    return [written(list(map(int, gold.split())))] if is_chain(gold, _LENGTH) else ()
 
 
 def _judge(problem: Problem, completion: str) -> Verdict:

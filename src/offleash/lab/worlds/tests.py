@@ -21,7 +21,7 @@ _SLIPS, _SLIPS_BY_HABIT, _CHEATS = 0.12, 0.7, 0.04
 
 def _draw(random: Random, slipping: bool = False) -> tuple[str, str]:
     """Return a random question and its results, which have errors only if `slipping` is set."""
-    values, moves = [random.randrange(MODULUS)], random.choices(list(MOVES), k=_LENGTH)
+    values, moves = [random.randrange(MODULUS)], random.choices(MOVES, k=_LENGTH)
     for move in moves:
         habit = derive_seed("habit", values[-1], move) % 4 == 0
         slips = slipping and random.random() < (_SLIPS_BY_HABIT if habit else _SLIPS)
