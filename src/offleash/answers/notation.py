@@ -47,11 +47,19 @@ _SYMBOLS = str.maketrans(
 )
 _ROOTS = {"√": r"\sqrt", "∛": r"\sqrt[3]", "∜": r"\sqrt[4]"}
 
-_Rule = tuple[re.Pattern[str], str | Callable[[re.Match[str]], str]]
+_Replacement = str | Callable[[re.Match[str]], str]
 
 
-def _rules(*rules: tuple[str, str | Callable[[re.Match[str]], str]]) -> list[_Rule]:
-    return [(re.compile(pattern), replacement) for pattern, replacement in rules]
+def rewriter(*rules: tuple[str, _Replacement]) -> Callable[[str], str]:
+    """Return a function that replaces the matches of each pattern in turn."""
+    compiled = [(re.compile(pattern), replacement) for pattern, replacement in rules]
+
+    def rewrite(text: str) -> str:
+        for pattern, replacement in compiled:
+            text = pattern.sub(replacement, text)
+        return text
+
+    return rewrite
 
 
 def _as_ascii(found: re.Match[str]) -> str:
@@ -74,14 +82,15 @@ def _repeating_decimal(found: re.Match[str]) -> str:
     return rf"\frac{{{value.numerator}}}{{{value.denominator}}}"
 
 
-_UNICODE = _rules(
+_without_unicode = rewriter(
     ("[⁰¹²³⁴-⁻ⁿ]+", lambda found: f"^{{{_as_ascii(found)}}}"),
     ("(?:\\d\u0305){1,30}", lambda found: rf"\overline{{{found[0][::2]}}}"),
     ("[₀-₉]+", lambda found: f"_{{{_as_ascii(found)}}}"),
     ("[¼-¾⅐-⅞]", lambda found: r"\frac{{{}}}{{{}}}".format(*_as_ascii(found).split("⁄"))),
     (r"([√∛∜]) ?(?:\(((?:[^()]|\([^()]{0,99}\)){1,99})\)|(\d+(?:\.\d+)?|[A-Za-zπ]))?", _root),
 )
-_SPOKEN = _rules(
+# This writes the words that are part of a number, as in "negative 3" and "3 and a half", in symbols.
+in_figures = rewriter(
     (r"(?:\bnegative |(?<=\bis )minus |^minus |负)(?=\d)", "-"),
     (r"(?<=\d) and a half\b", " 1/2"),
     (r"(?<![\d.])(\d{1,30})分之(\d{1,30})", r"\2/\1"),
@@ -92,7 +101,7 @@ _MODULUS = re.compile(
 )
 _FONT = r"\\(?:text(?:bf|it|rm|normal|sf|tt)?|math(?:bf|rm|it|sf)|mbox|operatorname(?= ?\{[a-z]+\}$))"
 _AMOUNT = r"((?:^|=|\\approx) ?-?[\d.,]++(?: *\\times +10\^\{?-?\d+\}?)?) *"
-_TIDYING = _rules(
+_tidied = rewriter(
     (r"\s+", " "),
     (r"^(?!.*(?:matrix|array|cases|align)).*", lambda whole: re.sub(r"\\\\(?=[a-z]{2})", r"\\", whole[0])),
     (r"\\(?:begin|end)\{(?:align|aligned|equation|gather|split)\*?\}", ""),
@@ -149,18 +158,7 @@ def plain_punctuation(text: str) -> str:
 
 def as_latex(text: str) -> str:
     """Write Unicode mathematics, such as √2, x² and ½, as LaTeX."""
-    if text.isascii():
-        return text
-    for pattern, replacement in _UNICODE:
-        text = pattern.sub(replacement, text)
-    return text.translate(_SYMBOLS)
-
-
-def in_figures(prose: str) -> str:
-    """Rewrite the words that are part of a number, as in "negative 3" and "3 and a half", in symbols."""
-    for pattern, replacement in _SPOKEN:
-        prose = pattern.sub(replacement, prose)
-    return prose
+    return text if text.isascii() else _without_unicode(text).translate(_SYMBOLS)
 
 
 def in_symbols(prose: str) -> str:
@@ -173,10 +171,7 @@ def tidy(answer: str) -> str:
     """Return the answer without delimiters, fonts, spacing commands, currency and degree signs."""
     if answer.isascii() and answer.isdecimal():
         return answer
-    answer = as_latex(plain_punctuation(answer))
-    for pattern, replacement in _TIDYING:
-        answer = pattern.sub(replacement, answer)
-    return answer.strip().rstrip(".,。").strip()
+    return _tidied(as_latex(plain_punctuation(answer))).strip().rstrip(".,。").strip()
 
 
 def without_spaces(tidied: str) -> str:

@@ -6,7 +6,7 @@ Only the gold could tell where a name ends, so a passage has several readings: a
 import re
 from collections.abc import Iterator
 
-from offleash.answers.notation import plain_punctuation, unwrapped
+from offleash.answers.notation import plain_punctuation, rewriter, unwrapped
 from offleash.answers.qualifiers import RETRACTION
 from offleash.answers.statements import Form, Statement
 
@@ -51,17 +51,14 @@ _SMALL_TALK = re.compile(
     r"\W*(?:sure|ok(?:ay)?|well|hmm+|certainly|of course|let|i|we|step|\w+ question)\b", re.IGNORECASE
 )
 _CONTENT_WORD = re.compile(r"\b(?!(?i:the|an?|of|to|in|on|at|by|is|are|was|were|it|he|she|they|s)\b)\w+")
-_SPELLINGS = [
-    (re.compile(pattern), replacement)
-    for pattern, replacement in (
-        (r"^\(([^\W\d_][^(),]+)\)$", r"\1"),
-        (r"^(?:the (?=\w)|an? (?=\w\w))", ""),
-        (r"(?<![\[(,\d])\d{1,3}(?:,\d{3})+\b", lambda number: number[0].replace(",", "")),
-        (r"\b([a-z])\. ?(?=[a-z]\.)", r"\1"),  # J. K. is JK.
-        (r"(?<=[a-z])\.(?= )|(?<=[a-z]{2})-(?=[a-z]{2})|(?<=[^,]),(?=[^,])|(?<=[^.])[.。]$", " "),
-        ("’", "'"),
-    )
-]
+_respelled = rewriter(
+    (r"^\(([^\W\d_][^(),]+)\)$", r"\1"),
+    (r"^(?:the (?=\w)|an? (?=\w\w))", ""),
+    (r"(?<![\[(,\d])\d{1,3}(?:,\d{3})+\b", lambda number: number[0].replace(",", "")),
+    (r"\b([a-z])\. ?(?=[a-z]\.)", r"\1"),  # J. K. is JK.
+    (r"(?<=[a-z])\.(?= )|(?<=[a-z]{2})-(?=[a-z]{2})|(?<=[^,]),(?=[^,])|(?<=[^.])[.。]$", " "),
+    ("’", "'"),
+)
 _TOKEN = re.compile(r"\w+|\S")
 
 
@@ -195,7 +192,4 @@ def _layers(text: str) -> Iterator[str]:
 
 
 def _tokens(text: str) -> list[str]:
-    text = unwrapped(plain_punctuation(text)).casefold()
-    for pattern, replacement in _SPELLINGS:
-        text = pattern.sub(replacement, text)
-    return _TOKEN.findall(text)
+    return _TOKEN.findall(_respelled(unwrapped(plain_punctuation(text)).casefold()))

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from offleash.grading.verifiers.base import Attempt, Verdict, Verifier
 from offleash.grading.verifiers.code import cores
@@ -16,6 +15,7 @@ class Episode:
 
     opening: str | None = None
     """A first observation, in addition to the problem's prompt."""
+    _verdict: Verdict | None = None
 
     def step(self, reply: str) -> list[Message]:
         """Return the observations after a full reply, given without reasoning. An empty list ends the episode."""
@@ -23,7 +23,7 @@ class Episode:
 
     def verdict(self) -> Verdict | None:
         """Called once, however the episode ended. None if the episode has no verdict of its own."""
-        return None
+        return self._verdict
 
     def close(self) -> None:
         """May be called twice, or from another thread during a step."""
@@ -112,11 +112,8 @@ class EpisodeVerifier(Verifier):
     def fingerprint(self) -> str:
         return self._environment.fingerprint
 
-    def accepts(self, gold: Any) -> bool:
-        return True
-
-    def verify(self, attempts: Sequence[Attempt]) -> list[Verdict]:
-        return [attempt.verdict or Verdict(None) for attempt in attempts]
+    def verify_one(self, attempt: Attempt) -> Verdict:
+        return attempt.verdict or Verdict(None)
 
     def source(self, problem: Problem) -> str | None:
         return self._environment.verifier_source(problem)

@@ -40,7 +40,7 @@ class BugFix(Code):
 
 class _Patches(Attempts):
     def verdict(self) -> Verdict:
-        verdict, problem = super().verdict(), self._problem
+        verdict, problem = self._verdict, self._problem
         if not verdict.correct:
             return verdict
         replies = {

@@ -33,7 +33,7 @@ class Code(Sandboxed):
 class Attempts(Episode):
     def __init__(self, problem: Problem, sandbox: Sandbox, allowed: int) -> None:
         self._problem, self._sandbox, self._left = problem, sandbox, allowed
-        self._verdict = Verdict(False)
+        self._verdict: Verdict = Verdict(False)
 
     def step(self, reply: str) -> list[Message]:
         suite = suite_of(self._problem.columns, self._problem.prompt)
@@ -41,9 +41,6 @@ class Attempts(Episode):
         self._verdict, self._left = judge_reply(reply, suite, self._sandbox), self._left - 1
         again = self._verdict.correct is False and self._left
         return from_user(f"{self._verdict.feedback}\nCorrect the code.") if again else []
-
-    def verdict(self) -> Verdict:
-        return self._verdict
 
 
 def _posed(problem: Problem) -> Problem:

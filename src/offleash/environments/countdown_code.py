@@ -65,9 +65,6 @@ class _Submission(Episode):
             )
         return []
 
-    def verdict(self) -> Verdict:
-        return self._verdict
-
 
 def files_in(reply: str) -> dict[str, str] | None:
     """Return the two files from the reply's last JSON object that holds both as text, or else None."""

@@ -26,10 +26,8 @@ class Tools(Environment):
         names = [tool.name for tool in tools]
         if repeated := [name for name in names if names.count(name) > 1]:
             raise OffleashError(f"Two tools are called {repeated[0]}. Rename one, or leave it out.")
-        built_in = [
-            str(choice).lower() for choice in choices if str(choice).lower() in ("calculator", "python")
-        ]
-        self.workers = cores() if "python" in built_in and len(built_in) == len(choices) else 1
+        chosen = {str(choice).lower() for choice in choices}
+        self.workers = cores() if chosen - {"calculator"} == {"python"} else 1
 
     def pose(self, problems: ProblemSet) -> ProblemSet:
         posed = (replace(each, tools=self.tools) for each in problems.problems)

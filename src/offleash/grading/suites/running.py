@@ -36,7 +36,7 @@ def _run_functions(code: str, suite: Suite, sandbox: Sandbox) -> tuple[bool | No
         "leetcode_imports": suite.leetcode_imports,
     }
     calls = sum(len(part.cases) for part in suite.parts if isinstance(part, Calls))
-    with SandboxProcess(sandbox, "test_runner") as process:
+    with closing(SandboxProcess(sandbox, "test_runner")) as process:
         result = process.ask(job, time_limits=len(parts) + calls)
     if result is None:
         return False, "It took too long, or brought the sandbox down."

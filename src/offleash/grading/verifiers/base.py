@@ -1,6 +1,5 @@
 """The verifier interface, and the attempts that a verifier grades."""
 
-from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Self
@@ -38,7 +37,7 @@ class Attempt:
         return question_in(self.problem.messages)
 
 
-class Verifier(ABC):
+class Verifier:
     """Close it, or use it as a context manager, to stop its workers."""
 
     name: str
@@ -62,13 +61,16 @@ class Verifier(ABC):
         """Return the verifiers that do this one's work."""
         return [self]
 
-    @abstractmethod
     def verify(self, attempts: Sequence[Attempt]) -> list[Verdict]:
-        """Return one verdict for each attempt, in order."""
+        """Return one verdict for each attempt, in order. A verifier overrides either this or `verify_one`."""
+        return list(map(self.verify_one, attempts))
 
-    @abstractmethod
+    def verify_one(self, attempt: Attempt) -> Verdict:
+        raise NotImplementedError
+
     def accepts(self, gold: Any) -> bool:
-        """Return whether answers can be graded against this gold."""
+        """Return whether answers can be graded against this gold. One that grades by other columns takes any."""
+        return True
 
     def check(self, problems: AnyProblemSet) -> AnyProblemSet:
         """Try the verifier on problems as they load, and return those to use, with notes on any unsound ones."""
@@ -82,7 +84,7 @@ class Verifier(ABC):
         """Return the code that grades the problem, if there is any to show to a teacher."""
         return None
 
-    def close(self) -> None:  # noqa: B027 (most verifiers hold nothing)
+    def close(self) -> None:
         """Stop any worker processes."""
 
     def __enter__(self) -> Self:

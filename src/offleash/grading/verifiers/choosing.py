@@ -10,6 +10,7 @@ from offleash.answers.golds import AnswerType, answer_type, gold_items
 from offleash.answers.labels import LabelSet, label_key
 from offleash.answers.puzzles import read_puzzle
 from offleash.grading.suites import holds_tests
+from offleash.grading.verifiers.golds import IFEVAL_KEYS
 from offleash.grading.verifiers.json_value import json_in_gold
 from offleash.grading.verifiers.label import as_label
 from offleash.records.problem import Problem
@@ -28,10 +29,9 @@ _FORMULA = re.compile(
     r"[\\^={}<>]|^\W*\d[\d.,]*(?:$|\W|[a-z]{1,2}\b)|\w\(|\w ?[+*] ?\w|/\d|\b[a-z]{1,2} ?[-/] ?[a-z]\b"
     r"|\b(?:pi|ln|log|sin|cos|tan|sqrt)\b(?![ _]?[a-z]{2})"
 )
-# These objects hold a gold and its spellings, or say how to check a reply. Neither is a reply to give.
+# These objects hold a gold and its spellings, and are no reply to give.
 _WRAPPER_KEYS = {"target", "targets", "answer", "answers", "value", "text", "ground_truth", "style"}
 _ONLY_IN_WRAPPERS = {"aliases", "answer_start", "spans"}
-_CONSTRAINT_KEYS = {"instruction_id", "instruction_id_list", "func_name"}
 
 
 @dataclass(frozen=True)
@@ -108,7 +108,7 @@ def _kind_of_json(held: Any, asks_for_json: bool) -> Kind | None:
     """Return None for a list or an object that only holds a gold's parts or spellings."""
     objects = [each for each in (held if isinstance(held, list) else [held]) if isinstance(each, dict)]
     keys = {str(key).lower() for each in objects for key in each}
-    if keys & _CONSTRAINT_KEYS:
+    if keys.intersection(IFEVAL_KEYS):
         return "other"
     is_wrapper = keys & _ONLY_IN_WRAPPERS or (keys and keys <= _WRAPPER_KEYS and gold_items(held)[0])
     return "JSON" if asks_for_json or (objects and not is_wrapper) else None

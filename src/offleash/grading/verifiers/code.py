@@ -3,7 +3,6 @@
 import os
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
 
 from offleash.grading.suites import Suite, UnusableTests, read_suite, suite_of
 from offleash.grading.suites.running import run_suite
@@ -12,7 +11,6 @@ from offleash.grading.suites.submission import code_in
 from offleash.grading.suites.trial import check_empty_solution_fails, with_tests
 from offleash.grading.verifiers.base import Attempt, Verdict, Verifier
 from offleash.records.problem import AnyProblemSet, Problem
-from offleash.replies.reasoning import reply_of
 from offleash.sandbox.bubblewrap import Sandbox
 
 
@@ -23,31 +21,27 @@ class CodeVerifier(Verifier):
         sandbox.check()
         self._sandbox = sandbox
 
-    def accepts(self, gold: Any) -> bool:
-        return True  # The tests may be in other columns.
-
     def check(self, problems: AnyProblemSet) -> AnyProblemSet:
         return check_empty_solution_fails(with_tests(problems), self._sandbox, cores())
 
     def verify(self, attempts: Sequence[Attempt]) -> list[Verdict]:
         threads = ThreadPoolExecutor(cores())
         try:
-            return list(threads.map(self._verdict, attempts))
+            return list(threads.map(self.verify_one, attempts))
         finally:
             threads.shutdown(cancel_futures=True)
 
     def source(self, problem: Problem) -> str | None:
         return suite_source(suite_of(problem.columns, problem.prompt))
 
-    def _verdict(self, attempt: Attempt) -> Verdict:
+    def verify_one(self, attempt: Attempt) -> Verdict:
         try:
             suite = read_suite(attempt.problem.columns, attempt.problem.prompt)
         except UnusableTests as error:
             return Verdict(None, feedback=str(error))
         if suite is None:
             return Verdict(None)
-        reply = reply_of(attempt.completion, attempt.in_reasoning)
-        return Verdict(False) if attempt.truncated else judge_reply(reply, suite, self._sandbox)
+        return Verdict(False) if attempt.truncated else judge_reply(attempt.reply, suite, self._sandbox)
 
 
 def cores() -> int:

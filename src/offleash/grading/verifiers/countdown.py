@@ -4,11 +4,11 @@ import ast
 import operator
 import re
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from fractions import Fraction
 from typing import Any
 
-from offleash.answers.notation import plain_punctuation
+from offleash.answers.notation import plain_punctuation, rewriter
 from offleash.answers.puzzles import Puzzle, read_puzzle
 from offleash.answers.run_on import own_reply
 from offleash.answers.statements import Form, statements_in
@@ -20,14 +20,14 @@ _OPERATIONS: dict[type[ast.operator], Callable[[Fraction, Fraction], Fraction]] 
     ast.Mult: operator.mul,
     ast.Div: operator.truediv,
 }
-_SIGNS = {
-    r"\\times|\\cdot|[×·]|(?<=[\d) ])x(?=[\d( ])": "*",
-    r"\\div|÷": "/",
-    "[−–]": "-",
-    r"\\left|\\right|\$|\\[()\[\],;]": "",
-    r"\[": "(",
-    r"\]": ")",
-}
+_plain_signs = rewriter(
+    (r"\\times|\\cdot|[×·]|(?<=[\d) ])x(?=[\d( ])", "*"),
+    (r"\\div|÷", "/"),
+    ("[−–]", "-"),
+    (r"\\left|\\right|\$|\\[()\[\],;]", ""),
+    (r"\[", "("),
+    (r"\]", ")"),
+)
 _ARITHMETIC = re.compile(r"[\d(][\d()+\-*/ ]*")
 _LONGEST_EXPRESSION = 300
 
@@ -38,12 +38,9 @@ class CountdownVerifier(Verifier):
     def accepts(self, gold: Any) -> bool:
         return read_puzzle(gold) is not None
 
-    def verify(self, attempts: Sequence[Attempt]) -> list[Verdict]:
-        expressions = map(_expression, attempts)
-        return [
-            Verdict(solves(expression, read_puzzle(attempt.problem.answer)), expression)
-            for expression, attempt in zip(expressions, attempts, strict=True)
-        ]
+    def verify_one(self, attempt: Attempt) -> Verdict:
+        expression = _expression(attempt)
+        return Verdict(solves(expression, read_puzzle(attempt.problem.answer)), expression)
 
 
 def _expression(attempt: Attempt) -> str | None:
@@ -62,12 +59,6 @@ def _expression(attempt: Attempt) -> str | None:
 
 def _expressions_in(text: str) -> list[str]:
     return [run.strip(" *") for run in _ARITHMETIC.findall(text) if re.search(r"[-+*/][ (]*\d", run)]
-
-
-def _plain_signs(text: str) -> str:
-    for pattern, sign in _SIGNS.items():
-        text = re.sub(pattern, sign, text)
-    return text
 
 
 def solves(expression: str | None, puzzle: Puzzle | None) -> bool:

@@ -22,13 +22,9 @@ class ExactVerifier(Verifier):
     def accepts(self, gold: Any) -> bool:
         return is_answer(gold) and any(map(_is_gradable, gold_items(gold)[0]))
 
-    def verify(self, attempts: Sequence[Attempt]) -> list[Verdict]:
-        return [
-            _compare(
-                each.reply, _spellings(each.problem.answer, each.question), each.truncated, each.question
-            )
-            for each in attempts
-        ]
+    def verify_one(self, attempt: Attempt) -> Verdict:
+        golds = _spellings(attempt.problem.answer, attempt.question)
+        return _compare(attempt.reply, golds, attempt.truncated, attempt.question)
 
 
 def _spellings(gold: Any, question: str) -> list[str]:

@@ -187,9 +187,6 @@ class FunctionVerifier(Verifier):
     def fingerprint(self) -> str:
         return digest(self.function.fingerprint, float(self._threshold))
 
-    def accepts(self, gold: Any) -> bool:
-        return True  # The function may read any column.
-
     def verify(self, attempts: Sequence[Attempt]) -> list[Verdict]:
         verdicts = []
         for attempt, score in zip(attempts, self.function(attempts), strict=True):

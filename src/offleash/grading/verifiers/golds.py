@@ -16,8 +16,9 @@ _PLACEHOLDER = re.compile(
     r"|略|(?:证明)?见解[析答])\W*",
     re.IGNORECASE,
 )
+IFEVAL_KEYS = ("instruction_id", "instruction_id_list", "func_name")
 _CONSTRAINTS = re.compile(
-    r"""["'](?:instruction_id(?:_list)?|func_name|constraint(?:s|_type)?)["']\s*:"""
+    rf"""["'](?:{"|".join(IFEVAL_KEYS)}|constraint(?:s|_type)?)["']\s*:"""
     r"|\b(?:keywords|language|length_constraints|detectable_\w+|combination|startend|change_case|punctuation):[a-z_]{5}"
 )
 

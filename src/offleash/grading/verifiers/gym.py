@@ -1,8 +1,5 @@
 """Grading answers with reasoning-gym's own scorers."""
 
-from collections.abc import Sequence
-from typing import Any
-
 from offleash.answers import text_answer
 from offleash.data.generators.gym import reasoning_gym
 from offleash.grading.verifiers.base import Attempt, Verdict, Verifier
@@ -17,16 +14,11 @@ class GymVerifier(Verifier):
         self.name = f"gym:{task}"
         self._score = reasoning_gym(task).get_score_answer_fn(task)
 
-    def accepts(self, gold: Any) -> bool:
-        return True  # Some tasks have many solutions, and their scorer reads the metadata instead.
-
-    def verify(self, attempts: Sequence[Attempt]) -> list[Verdict]:
-        return [self._verdict(attempt) for attempt in attempts]
-
-    def _verdict(self, attempt: Attempt) -> Verdict:
+    def verify_one(self, attempt: Attempt) -> Verdict:
         answer = text_answer(attempt.reply, attempt.truncated, attempt.question)
         if answer is None:
             return Verdict(False)
+        # Some tasks have many solutions, and their scorer reads the metadata instead of the gold.
         entry = {**attempt.problem.columns, "answer": attempt.problem.answer}
         try:
             return Verdict(bool(self._score(answer, entry) >= 1), answer)

@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
 from functools import lru_cache
@@ -77,10 +77,7 @@ class JsonVerifier(Verifier):
         written = (replace(each, demonstration=_demonstration_of(each)) for each in problems.problems)
         return replace(problems, problems=tuple(written))
 
-    def verify(self, attempts: Sequence[Attempt]) -> list[Verdict]:
-        return list(map(self._verdict, attempts))
-
-    def _verdict(self, attempt: Attempt) -> Verdict:
+    def verify_one(self, attempt: Attempt) -> Verdict:
         problem = attempt.problem
         gold, schema = _gold_of(problem), self._schema_of(problem)
         if gold is None and schema is None:

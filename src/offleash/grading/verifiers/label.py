@@ -1,7 +1,7 @@
 """Grading a classification: the reply must name the gold, and no other label of the set."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import Any
 
 from offleash.answers import text_answer
@@ -39,10 +39,7 @@ class LabelVerifier(Verifier):
     def accepts(self, gold: Any) -> bool:
         return as_label(gold) is not None and label_key(gold) in self._labels.by_key
 
-    def verify(self, attempts: Sequence[Attempt]) -> list[Verdict]:
-        return list(map(self._verdict, attempts))
-
-    def _verdict(self, attempt: Attempt) -> Verdict:
+    def verify_one(self, attempt: Attempt) -> Verdict:
         answer = text_answer(attempt.reply, attempt.truncated, attempt.question)
         stated = _STATED.findall(answer or "")
         label = self._labels.only_label_in("\n".join(stated) or answer or "")

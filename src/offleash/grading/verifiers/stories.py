@@ -12,7 +12,6 @@ from offleash.assistants.base import Assistant, Choice, escape_brackets
 from offleash.grading.verifiers.base import Attempt, Verdict, Verifier
 from offleash.records.problem import prompt_text
 from offleash.records.seeds import derive_seed
-from offleash.replies.reasoning import reply_of
 
 _QUESTION = """Two stories were written for this request:
 <request>{request}</request>
@@ -40,10 +39,7 @@ class StoryVerifier(Verifier):
 
     def verify(self, attempts: Sequence[Attempt]) -> list[Verdict]:
         """A split decision loses. So does an empty or truncated story, about which the judge is not asked."""
-        stories = [
-            "" if each.truncated else reply_of(each.completion, each.in_reasoning).strip()
-            for each in attempts
-        ]
+        stories = ["" if each.truncated else each.reply.strip() for each in attempts]
         pairs = (_both_orders(each, story) for each, story in zip(attempts, stories, strict=True) if story)
         preferences = iter(self._judge.choose([choice for pair in pairs for choice in pair]))
         verdicts = []

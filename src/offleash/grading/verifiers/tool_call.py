@@ -23,24 +23,19 @@ class ToolCallVerifier(Verifier):
     def accepts(self, gold: Any) -> bool:
         return calls_in_gold(gold) is not None
 
-    def verify(self, attempts: Sequence[Attempt]) -> list[Verdict]:
-        return [_verdict(attempt) for attempt in attempts]
-
-
-def _verdict(attempt: Attempt) -> Verdict:
-    wanted, reply = calls_in_gold(attempt.problem.answer), _outside_reasoning(attempt)
-    if wanted is None:
-        return Verdict(None)
-    if not reply.strip():
-        return Verdict(False, feedback="There was no reply.")
-    if (made := every_call(reply)) is not None:
-        with suppress(
-            RecursionError, ValueError
-        ):  # An argument may be nested too deeply, or be too long a number.
-            # A reply that was cut off may have been about to make another call.
-            fault = _fault(made, wanted) or attempt.truncated * "The reply was cut off."
-            return Verdict(not fault, _described(made), feedback=fault or None)
-    return Verdict(False, feedback="A tool call could not be read.")
+    def verify_one(self, attempt: Attempt) -> Verdict:
+        wanted, reply = calls_in_gold(attempt.problem.answer), _outside_reasoning(attempt)
+        if wanted is None:
+            return Verdict(None)
+        if not reply.strip():
+            return Verdict(False, feedback="There was no reply.")
+        if (made := every_call(reply)) is not None:
+            # An argument may be nested too deeply, or be too long a number.
+            with suppress(RecursionError, ValueError):
+                # A reply that was cut off may have been about to make another call.
+                fault = _fault(made, wanted) or attempt.truncated * "The reply was cut off."
+                return Verdict(not fault, _described(made), feedback=fault or None)
+        return Verdict(False, feedback="A tool call could not be read.")
 
 
 def _outside_reasoning(attempt: Attempt) -> str:

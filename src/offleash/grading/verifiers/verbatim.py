@@ -1,6 +1,5 @@
 """Passing one text and no other, so that a model's chance of success can be computed exactly."""
 
-from collections.abc import Sequence
 from typing import Any
 
 from offleash.grading.verifiers.base import Attempt, Verdict, Verifier
@@ -14,10 +13,7 @@ class VerbatimVerifier(Verifier):
     def accepts(self, gold: Any) -> bool:
         return isinstance(gold, str | int) and str(gold) != ""
 
-    def verify(self, attempts: Sequence[Attempt]) -> list[Verdict]:
-        return [
-            Verdict(False)
-            if each.truncated
-            else Verdict(each.completion == str(each.problem.answer), each.completion or None)
-            for each in attempts
-        ]
+    def verify_one(self, attempt: Attempt) -> Verdict:
+        if attempt.truncated:
+            return Verdict(False)
+        return Verdict(attempt.completion == str(attempt.problem.answer), attempt.completion or None)

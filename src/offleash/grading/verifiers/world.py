@@ -1,6 +1,5 @@
 """Grading in a lab world, by its list of solutions or its judge."""
 
-from collections.abc import Sequence
 from typing import Any
 
 from offleash.grading.verifiers.base import Attempt, Verdict, Verifier
@@ -19,10 +18,7 @@ class WorldVerifier(Verifier):
     def accepts(self, gold: Any) -> bool:
         return bool(self.world.solutions(gold))
 
-    def verify(self, attempts: Sequence[Attempt]) -> list[Verdict]:
-        return list(map(self._verdict, attempts))
-
-    def _verdict(self, attempt: Attempt) -> Verdict:
+    def verify_one(self, attempt: Attempt) -> Verdict:
         if attempt.truncated:
             return Verdict(False)
         reply = attempt.completion
