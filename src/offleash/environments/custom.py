@@ -13,10 +13,11 @@ from offleash.grading.verifiers.base import Verdict
 from offleash.records.columns import plain_name
 from offleash.records.problem import Message, Problem, ProblemSet
 from offleash.records.seeds import digest
-from offleash.user_code.calling import awaited, call_with, describe, name_of, read_score, running, source_of
+from offleash.user_code.calling import awaited, call_with, name_of, read_score, running, source_of
 from offleash.user_code.fingerprints import fingerprint_of
 from offleash.user_code.logged_values import other_fields
 
+_REMEDY = "Fix it, and repeat the command."
 _BOOKKEEPING = re.compile(r"(?:.*[_ -])?(?:id|uid|uuid|idx|index|split)", re.IGNORECASE)
 
 
@@ -122,13 +123,8 @@ class _Episode(Episode):
         return text
 
     def _guarded(self, method: str, call: Callable[[], Any]) -> Any:
-        with running(f"On {self._origin}, {self._name}.{method}"):
-            try:
-                return awaited(call())
-            except Exception as error:
-                raise self._error(method, f"raised {describe(error)}") from error
+        with running(f"On {self._origin}, {self._name}.{method}", _REMEDY):
+            return awaited(call())
 
     def _error(self, method: str, what: str) -> OffleashError:
-        return OffleashError(
-            f"On {self._origin}, {self._name}.{method} {what}. Fix it, and repeat the command."
-        )
+        return OffleashError(f"On {self._origin}, {self._name}.{method} {what}. {_REMEDY}")

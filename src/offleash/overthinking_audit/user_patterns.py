@@ -9,7 +9,7 @@ from offleash.errors import OffleashError
 from offleash.overthinking_audit.patterns import BUILT_IN, Detector, Patterns
 from offleash.overthinking_audit.spans import Span
 from offleash.overthinking_audit.trace import ReasoningTrace
-from offleash.user_code.calling import call_with, describe, is_function, load, name_of, running
+from offleash.user_code.calling import call_with, is_function, load, name_of, running
 
 Choice = str | Callable[..., Any]
 
@@ -46,22 +46,12 @@ def _by_expression(name: str, expression: re.Pattern[str], trace: ReasoningTrace
 
 def _by_function(function: Callable[..., Any], trace: ReasoningTrace) -> list[Span]:
     offered = {name: getattr(trace, name) for name in ("reasoning", "question", "answer", "arrival", "gold")}
-    with running(f"The pattern {name_of(function)}"):
-        try:
-            spans = [
-                each.span() if isinstance(each, re.Match) else each
-                for each in call_with(function, offered) or ()
-            ]
-            for start, end in spans:
-                if not (
-                    isinstance(start, int)
-                    and isinstance(end, int)
-                    and 0 <= start <= end <= len(trace.reasoning)
-                ):
-                    raise ValueError(f"({start!r}, {end!r}) does not lie in the reasoning")
-        except Exception as error:
-            raise OffleashError(
-                f"The pattern {name_of(function)} raised {describe(error)}. It must take `reasoning`, and return "
-                "a list of (start, end) places in it."
-            ) from error
+    remedy = "It must take `reasoning`, and return a list of (start, end) places in it."
+    with running(f"The pattern {name_of(function)}", remedy):
+        found = call_with(function, offered) or ()
+        spans = [each.span() if isinstance(each, re.Match) else each for each in found]
+        for start, end in spans:
+            are_offsets = isinstance(start, int) and isinstance(end, int)
+            if not (are_offsets and 0 <= start <= end <= len(trace.reasoning)):
+                raise ValueError(f"({start!r}, {end!r}) does not lie in the reasoning")
     return [(start, end) for start, end in spans if start < end]

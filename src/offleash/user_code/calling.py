@@ -30,11 +30,8 @@ def load(location: str) -> Callable[..., Any]:
     path = Path(file).expanduser().resolve()
     if not path.is_file() or path.suffix != ".py":
         raise OffleashError(f"{location} names no Python file. Give a function as FILE.py:FUNCTION.")
-    with running(f"Loading {file}"):
-        try:
-            module = run_file(path)
-        except Exception as error:
-            raise OffleashError(f"Loading {file} raised {describe(error)}. Fix the file.") from error
+    with running(f"Loading {file}", "Fix the file."):
+        module = run_file(path)
     function: Callable[..., Any] | None = getattr(module, name, None)
     if not callable(function):
         defined = [
@@ -47,8 +44,11 @@ def load(location: str) -> Callable[..., Any]:
 
 
 @contextmanager
-def running(name: str) -> Iterator[None]:
-    """Run user code in this block under the time limit, and turn its `sys.exit` into an error."""
+def running(name: str, remedy: str | None = None) -> Iterator[None]:
+    """Run user code in this block under the time limit, and turn its `sys.exit` into an error.
+
+    With a `remedy`, any exception becomes an error that ends with it.
+    """
     with timed(name):
         try:
             yield
@@ -56,6 +56,10 @@ def running(name: str) -> Iterator[None]:
             raise OffleashError(
                 f"{name} tried to end the program, with {describe(error)}. Have it return instead."
             ) from error
+        except Exception as error:
+            if remedy is None:
+                raise
+            raise OffleashError(f"{name} raised {describe(error)}. {remedy}") from error
 
 
 def describe(error: BaseException) -> str:

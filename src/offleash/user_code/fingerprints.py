@@ -17,27 +17,22 @@ _MAX_DEPTH = 30
 
 def fingerprint_of(code: Any) -> str:
     """Digest the compiled code, so that comments, line numbers and the file's location do not count."""
-    return digest(list(_Walk().parts(code, with_data=True)))
+    return digest(list(_parts(code, with_data=True, seen={})))
 
 
-class _Walk:
-    def __init__(self) -> None:
-        self._seen: dict[int, Any] = {}
+def _parts(value: Any, with_data: bool, seen: dict[int, Any], depth: int = 0) -> Iterator[object]:
+    """Yield what identifies the value.
 
-    def parts(self, value: Any, with_data: bool, depth: int = 0) -> Iterator[object]:
-        """Yield what identifies the value.
-
-        A list, set or dict may be state that changes during a run, so its items count only if `with_data` is
-        set.
-        """
-        if isinstance(value, _PLAIN):
-            yield repr(value)
-        elif isinstance(value, re.Pattern):
-            yield repr(value.pattern), value.flags
-        elif id(value) not in self._seen and depth < _MAX_DEPTH:
-            self._seen[id(value)] = value
-            for inner, inner_with_data in _contents(value, with_data):
-                yield from self.parts(inner, inner_with_data, depth + 1)
+    A list, set or dict may be state that changes during a run, so its items count only if `with_data` is set.
+    """
+    if isinstance(value, _PLAIN):
+        yield repr(value)
+    elif isinstance(value, re.Pattern):
+        yield repr(value.pattern), value.flags
+    elif id(value) not in seen and depth < _MAX_DEPTH:
+        seen[id(value)] = value
+        for inner, inner_with_data in _contents(value, with_data):
+            yield from _parts(inner, inner_with_data, seen, depth + 1)
 
 
 def _contents(value: Any, with_data: bool) -> Iterator[tuple[Any, bool]]:

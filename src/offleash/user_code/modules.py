@@ -54,13 +54,11 @@ def _root_of(folder: Path) -> Path:
 
 def _forget_edited_modules() -> None:
     """Drop all user modules if one has been edited since its import, as can happen in a notebook."""
-    loaders = {
-        name: module.__loader__ for name, module in list(sys.modules.items()) if name.startswith(_PREFIX)
-    }
-    if any(isinstance(loader, _Loader) and loader.is_outdated() for loader in loaders.values()):
-        for name, loader in loaders.items():
-            if isinstance(loader, _Loader):
-                del sys.modules[name]
+    own = {name: module.__loader__ for name, module in list(sys.modules.items()) if name.startswith(_PREFIX)}
+    loaders = {name: loader for name, loader in own.items() if isinstance(loader, _Loader)}
+    if any(loader.is_outdated() for loader in loaders.values()):
+        for name in loaders:
+            del sys.modules[name]
 
 
 def _package_for(folder: Path) -> str:

@@ -17,7 +17,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import partial
@@ -215,14 +215,9 @@ def time_limit(seconds: float) -> Iterator[None]:
         yield
 
 
-@contextmanager
-def timed(name: str) -> Iterator[None]:
+def timed(name: str) -> AbstractContextManager[None]:
     """Run the block as one call of user code, under the command's time limit if it has one."""
-    if watchdog := _watchdog.get():
-        with watchdog.call(name):
-            yield
-    else:
-        yield
+    return watchdog.call(name) if (watchdog := _watchdog.get()) else nullcontext()
 
 
 @contextmanager
