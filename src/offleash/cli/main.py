@@ -241,19 +241,8 @@ def _add_sampling(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--samples", metavar="N", help="Samples for each problem. Default: 16.")
     group.add_argument("--config", help=argparse.SUPPRESS)
     shown = ("data", "task", "limit", "max_new_tokens", "temperature")
-    not_passed_on = (
-        "model",
-        "revision",
-        "dry_run",
-        "html",
-        "out",
-        "samples",
-        "verifier",
-        "verifier_threshold",
-        "labels",
-        "json_schema",
-        "answer_column",
-    )
+    # `audit` has its own flags for the output and for grading, and takes the models as its arguments.
+    not_passed_on = {"model", "revision", "dry_run", *(action.dest for action in parser._actions)}
     for name in EvalSettings.model_fields:
         if name not in not_passed_on:
             add_flag(group, EvalSettings, name, hidden=name not in shown)

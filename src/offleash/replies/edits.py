@@ -2,6 +2,8 @@
 
 import re
 from difflib import SequenceMatcher
+from itertools import takewhile
+from operator import eq
 
 _DOCSTRING = re.compile(r"""(\A|:[ \t]*\r?\n)\s*[rR]?("{3}|'{3})(?:.*?\2|.*)""", re.DOTALL)
 """Matches only at the start of a file or a block, since any other string could hold a whole program."""
@@ -28,10 +30,7 @@ def edit_runs(before: str, after: str) -> list[tuple[str, int]]:
 
 
 def _common_prefix_length(old: list[str], new: list[str]) -> int:
-    for index, (old_token, new_token) in enumerate(zip(old, new, strict=False)):
-        if old_token != new_token:
-            return index
-    return min(len(old), len(new))
+    return sum(takewhile(bool, map(eq, old, new)))
 
 
 def edit_size(before: str, after: str) -> int:

@@ -9,19 +9,9 @@ from typing import Any
 from offleash.records.columns import structured
 from offleash.records.problem import Message, Schema
 from offleash.records.tool_use import calls_of, calls_of_message
-from offleash.replies.call_formats import Call, scan, value_of
+from offleash.replies.call_formats import Call as Call
+from offleash.replies.call_formats import scan, value_of
 from offleash.replies.reasoning import reasoning_bounds, reply_of, split_reasoning
-
-__all__ = [
-    "MOST_CALLS",
-    "Call",
-    "calls_in",
-    "every_call",
-    "manual",
-    "parsed_message",
-    "tries_to_call",
-    "with_tool_calls",
-]
 
 MOST_CALLS = 8
 _MARKS = (

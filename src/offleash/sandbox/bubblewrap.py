@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from threading import Lock
-from typing import Any, Self
+from typing import Any
 
 from offleash.errors import OffleashError
 
@@ -71,10 +71,8 @@ class SandboxProcess:
             self._process = self._start(sandbox, program, errors)
             if self._read(_SECONDS_TO_START) != {"ready": True}:
                 errors.seek(0)
-                lines = errors.read(4096).decode(errors="replace").strip().splitlines() or [
-                    "it gave no reason"
-                ]
-                raise _cannot_start(lines[-1])
+                lines = errors.read(4096).decode(errors="replace").strip().splitlines()
+                raise _cannot_start(lines[-1] if lines else "it gave no reason")
         except BaseException:
             self._resources.close()
             raise
@@ -97,12 +95,6 @@ class SandboxProcess:
     def close(self) -> None:
         with self._closing:
             self._resources.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
 
     def _start(self, sandbox: Sandbox, program: str, errors: Any) -> subprocess.Popen[bytes]:
         with ExitStack() as opened:
@@ -163,11 +155,9 @@ def _compiled_programs() -> bytes:
 
 
 def _bubblewrap(sandbox: Sandbox, programs: int) -> list[str]:
-    # The process limit does not apply to root, even in a namespace.
-    as_nobody = (
-        ["setpriv", "--reuid", _NOBODY, "--regid", _NOBODY, "--clear-groups"] if os.getuid() == 0 else []
-    )
-    command = [_executable(as_nobody[0]), *as_nobody[1:]] if as_nobody else []
+    command = []
+    if os.getuid() == 0:  # The process limit does not apply to root, even in a namespace.
+        command += [_executable("setpriv"), "--reuid", _NOBODY, "--regid", _NOBODY, "--clear-groups"]
     command += [_executable("bwrap"), "--unshare-all", "--unshare-user", "--disable-userns", "--as-pid-1"]
     command += ["--die-with-parent", "--hostname", "sandbox", "--uid", "1000", "--gid", "1000"]
     for path in map(Path, _SYSTEM):

@@ -37,10 +37,6 @@ class RetryableError(Exception):
     """A server failure that may go away after a pause."""
 
 
-def client_arguments(url: str) -> dict[str, Any]:
-    return {"base_url": url, **client_options(url, api_key_from_env(SERVER_KEY))}
-
-
 def listed_models(url: str, key: str) -> list[dict[str, Any]] | None:
     """Return the server's model cards, which may be none, or None if it does not answer at all."""
     try:
@@ -69,7 +65,8 @@ class Server(ABC):
     ) -> None:
         """With a `socket`, requests for `url` go through that Unix socket."""
         self.name = f"unix:{socket}" if socket else redacted_url(url)
-        self._keys = [*keys_in_url(url), api_key_from_env(SERVER_KEY)]
+        key = api_key_from_env(SERVER_KEY)
+        self._keys = [*keys_in_url(url), key]
         self.card: dict[str, Any] = {}
         """The server's description of its base model."""
         self.context = 0
@@ -77,7 +74,8 @@ class Server(ABC):
         # vLLM closes an idle connection after five seconds.
         limits = httpx.Limits(max_connections=None, max_keepalive_connections=32, keepalive_expiry=2)
         self._http = httpx.AsyncClient(
-            **client_arguments(url),
+            base_url=url,
+            **client_options(url, key),
             timeout=httpx.Timeout(timeout, connect=min(timeout, _SECONDS_TO_CONNECT)),
             limits=limits,
             transport=httpx.AsyncHTTPTransport(uds=str(socket), limits=limits) if socket else None,

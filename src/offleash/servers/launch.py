@@ -7,6 +7,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, Self
@@ -99,11 +100,9 @@ class VllmProcess:
         with httpx.Client(transport=httpx.HTTPTransport(uds=str(self.socket)), trust_env=False) as http:
             while time.monotonic() < deadline:
                 self.check_alive()
-                try:
+                with suppress(httpx.TransportError):
                     if http.get(f"{self.url}/health").is_success:
                         return
-                except httpx.TransportError:
-                    pass
                 time.sleep(0.2)
         raise OffleashError(
             f"vLLM was not ready in {timeout:g} s. See {self._log}, or raise --server-timeout."

@@ -41,8 +41,9 @@ class TestSession:
                 raise
         while self._collected:
             test = self._collected.pop(0)
-            if isinstance(test, _WithCandidate):
-                test.function(test.candidate())
+            if isinstance(test, tuple):
+                function, candidate = test
+                function(candidate())
             elif test not in self.already_run:
                 from .pytest_runner import run_test
 
@@ -72,7 +73,7 @@ class TestSession:
         return noting
 
     def collect_with(self, candidate: Callable[[], Any]) -> Callable[[Any], None]:
-        return lambda function: self._collected.append(_WithCandidate(function, candidate))
+        return lambda function: self._collected.append((function, candidate))
 
     def collect_class(self, kind: Any) -> Any:
         if any(name.startswith("test") or name == "runTest" for name in dir(kind)):
@@ -93,11 +94,6 @@ class TestSession:
         if is_ours and isinstance(error, ImportError):
             give_verdict(None, f"The tests cannot run: {why}")
         give_verdict(False, why, self.part, self._where if error is self._error else [])
-
-
-class _WithCandidate:
-    def __init__(self, function: Any, candidate: Callable[[], Any]) -> None:
-        self.function, self.candidate = function, candidate
 
 
 class _Statement:
