@@ -65,18 +65,19 @@ def timed(model: str, counts: list[int], sample: Callable[[Job], list[int]]) -> 
 def with_offleash(model: str, counts: list[int], precision: str | None) -> dict[str, Any]:
 
     from offleash.engine.sampling.base import Request, SamplingParams
-    from offleash.loading.engines import run_once, start_engine, with_precision
+    from offleash.loading.engines import run_once, start_engine
     from offleash.loading.locating import locate_model
+    from offleash.plan.eval_defaults import with_defaults
     from offleash.processes import claim_process
     from offleash.reports.progress import TerminalProgress
-    from offleash.settings import EvalSettings, resolve
+    from offleash.settings import EvalSettings, read_settings
 
     # The settings must name problems and a file, though the engine uses neither.
     options = {"model": model, "data": [{"prompt": "?"}], "out": "unused.jsonl", "max_new_tokens": LONGEST}
     progress, sampling = TerminalProgress(quiet=True), SamplingParams(LONGEST)
     source = replace(locate_model(model, None, None, progress), end_ids=())  # The job sets each length.
-    given = resolve(EvalSettings, None, options | {"device": "cpu", "precision": precision})
-    settings = with_precision(given, source)
+    given = read_settings(EvalSettings, None, options | {"device": "cpu", "precision": precision})
+    settings = with_defaults(given, source, None, {})
 
     def program(workers: Any) -> list[float]:
         engine = start_engine(workers, source, settings, progress)

@@ -17,8 +17,8 @@ from unittest.mock import patch
 import tiny
 
 import offleash
-from offleash.commands.train import run_config
 from offleash.lab.worlds import WORLDS
+from offleash.run import resuming
 from offleash.settings.problems import TASKS
 
 ROWS = [{"prompt": f"{n}+1", "answer": str(n + 1), "completion": f"it is {n + 1}."} for n in range(20)]
@@ -29,15 +29,15 @@ class Resolved(Exception):
     pass
 
 
-def stop_with_the_config(run: Any, config: dict[str, Any], *_: Any) -> None:
-    raise Resolved({name: config[name] for name in ("settings", "stages", "verifier", "prompt_style")})
+def stop_with_the_config(run: Any, config: Any, *_: Any) -> None:
+    raise Resolved(config.model_dump(include={"settings", "stages", "verifier", "prompt_style"}))
 
 
 def resolved(recipe: str, task: str, lora_rank: int) -> Any:
     model = task if task in WORLDS else "model"
     options = {"model": model, "task": task, "task_size": 8, "eval_limit": 2, "lora_rank": lora_rank}
     try:
-        with patch.object(run_config, "check_folder", stop_with_the_config):
+        with patch.object(resuming, "check_resumable", stop_with_the_config):
             offleash.train(recipe, **options, **tiny.needs_of(recipe, model), out="unused", quiet=True)
     except (Resolved, offleash.OffleashError) as ending:
         return ending.args[0]

@@ -180,3 +180,20 @@ def needs_of(recipe, model_folder):
         "varl": {"discriminator": "policy"},
         "swift": {"markers": ["a", "xy"], "pattern": "letter=[a-m]"},
     }.get(recipe, {})
+
+
+def write_config(folder, **keys):
+    """Make a folder a run, for tests that write its logs by hand."""
+    config = {
+        **dict.fromkeys(("settings", "origins", "data", "files", "prompt_style", "rules", "versions"), {}),  # noqa: RUF024
+        **dict.fromkeys(("planned_steps", "reference_step", "processes", "threads"), 1),
+        "format_version": 2,
+        "id": "0",
+        "model": {"name": "model", "revision": None},
+        "stages": [],
+        "changes": [],
+        "verifier": "math",
+        "shortens": False,
+        "device": "cpu",
+    }
+    (folder / "config.json").write_text(json.dumps(config | keys))

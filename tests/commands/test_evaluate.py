@@ -61,8 +61,8 @@ def test_more_samples_and_problems_extend_a_file(options, tmp_path):
 def test_a_file_is_never_mixed_or_overwritten(options, tmp_path):
     before = offleash.evaluate(**options).out.read_bytes(), options["data"].read_bytes()
     for changes, message in [
-        ({"temperature": 0.5}, "--temperature 1.0"),
-        ({"system_prompt": "S"}, "other prompt settings"),
+        ({"temperature": 0.5}, "--temperature was 1.0"),
+        ({"system_prompt": "S"}, "--system-prompt was None and is now 'S'"),
         ({"model": tiny.save(tmp_path / "other", seed=1)}, "another --model"),
         ({"data": [{"prompt": "Q"}]}, "other problems"),
         ({"out": options["data"]}, "eval did not write it"),
@@ -94,6 +94,6 @@ def test_grade_agrees_with_eval(options, task):
 def test_a_samples_file_keeps_its_precision(model_folder, problems_file, tmp_path, first, then):
     asked = {"model": model_folder, "data": problems_file, "max_new_tokens": 2, "out": tmp_path / "s.jsonl"}
     offleash.evaluate(**asked, precision=first)
-    with pytest.raises(OffleashError, match=f"sampled with --precision {first}"):
+    with pytest.raises(OffleashError, match=f"--precision was '{first}'"):
         offleash.evaluate(**asked, precision=then, samples=2)
     assert {row["precision"] for row in tiny.rows(offleash.evaluate(**asked, samples=2).out)} == {first}

@@ -93,7 +93,7 @@ def test_a_run_is_split_by_step(options):
 
 @pytest.mark.parametrize(("kept", "step"), [({}, 20), ({"kept_step": 10}, 10), ({"kept_step": 0}, 0)])
 def test_a_run_is_judged_by_its_model_and_never_by_its_steps_together(cli, tmp_path, kept, step):
-    (tmp_path / "config.json").write_text(json.dumps({"format_version": 1, **kept}))
+    tiny.write_config(tmp_path, **kept)
     (tmp_path / "metrics.jsonl").touch()
     rows = {0: ROWS[1], 10: ROWS[2], 20: ROWS[0]}
     for name in ("a", "b"):

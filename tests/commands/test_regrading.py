@@ -123,7 +123,7 @@ def test_audit_grades_both_sides_again_where_one_had_the_first_rules_of_a_built_
 
 def as_if_under_the_first_rules(run):
     config = json.loads((run / "config.json").read_text())
-    del config["rules"]
+    config["rules"] = {}
     (run / "config.json").write_text(json.dumps(config))
 
 

@@ -11,12 +11,13 @@ import tiny
 
 import offleash
 from offleash.errors import OffleashError
+from offleash.records.run import RunFolder
 
 ARCHIVES = Path(__file__).parents[1] / "released"
 EARLY, FIRST = "version-1-early", "version-1"
 CHANGED = {
     EARLY: {
-        **dict.fromkeys(["dapo", "expdis", "math"], "Dynamic sampling now"),
+        **dict.fromkeys(["dapo", "expdis", "math"], "dynamic sampling now"),
         **dict.fromkeys(["opd", "opsd", "jolt", "jolt-plus"], "asked to check its work"),
         "swift": "spans cut out",
         "varl": "bare answers",
@@ -114,3 +115,34 @@ def test_a_study_keeps_its_outcomes_and_takes_another_arm_but_no_seed_of_a_chang
     assert len(outcomes) == 2 and {file: file.read_bytes() for file in outcomes} == outcomes
     assert len(list(Path("study/outcomes").rglob("*.json"))) == (4 if change else 6)
     assert {offleash.audit(run).problems for run in Path("study/runs").glob("*/seed-*")} == {2}
+
+
+@each_version
+def test_every_config_opens_whole_and_is_rewritten_as_version_2(commands):
+    renamed = {"anchor": "reference_step"}
+    for options in commands["runs"].values():
+        run = RunFolder(Path(options["out"]))
+        stored = json.loads(run.config_file.read_text())
+        run.update_config()
+        now = json.loads(run.config_file.read_text())
+        assert (stored.pop("format_version"), now["format_version"]) == (1, 2)
+        assert stored.pop("demonstrations", None) == now["files"]["demonstrations"]
+        assert {*stored.pop("changes", ())} <= {*now["changes"]}
+        settings = {name: value for name, value in stored.pop("settings").items() if value is not None}
+        assert settings.items() <= now["settings"].items()
+        assert stored == {name: now[renamed.get(name, name)] for name in stored}
+        assert run.config().model_dump() == now
+
+
+@each_version
+def test_a_flag_that_is_left_out_on_resuming_is_named(commands):
+    options = {name: value for name, value in commands["runs"]["grpo"].items() if name != "group_size"}
+    with pytest.raises(OffleashError, match="--group-size was 4 and is now 8"):
+        offleash.train(**options)
+
+
+@each_version
+def test_a_stored_run_has_the_settings_of_the_same_run_today(commands):
+    today = offleash.train(**commands["finished"] | {"out": "today"}).run
+    before, now = (RunFolder(Path(each)).config().settings for each in (commands["finished"]["out"], today))
+    assert {name for name in before if before[name] != now[name]} <= {"out", "judge_timeout"}

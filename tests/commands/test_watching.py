@@ -1,4 +1,3 @@
-import json
 from random import Random
 
 import pytest
@@ -22,7 +21,7 @@ def alarms_of(folder, late, rates=()):
     """A made-up run of 40 noisy steps whose later half has other figures, and evaluations with those pass rates."""
     random, run = Random(str(folder)), RunFolder(folder)
     folder.mkdir(exist_ok=True)
-    run.config_file.write_text(json.dumps({"format_version": 1, "stages": [], "verifier": "math"}))
+    tiny.write_config(run.path)
     steps = [HEALTHY | (late if step > 20 else {}) for step in range(1, 41)]
     noisy = ({name: value * random.uniform(0.9, 1.1) for name, value in each.items()} for each in steps)
     tiny.write_rows(

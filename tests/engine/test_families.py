@@ -187,5 +187,5 @@ def test_a_run_from_before_these_changes_is_not_resumed_in_silence(
     options |= {"model": families.save(tmp_path / "base", family), "lora_rank": lora_rank, "no_eval": True}
     config = offleash.train("grpo", **options | {"steps": 1}).run / "config.json"
     config.write_text(json.dumps(json.loads(config.read_text()) | {"changes": []}))
-    with pytest.raises(OffleashError, match=f"cannot be resumed as it began.*{named}"):
+    with pytest.raises(OffleashError, match=f"cannot be resumed.*{named}"):
         offleash.train("grpo", **options)

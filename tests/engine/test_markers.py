@@ -136,8 +136,8 @@ def test_eval_penalises_here_and_on_a_server_and_never_mixes_such_samples(
         assert capitals("served.jsonl", **penalty, **served) == 0 < capitals("served-plain.jsonl", **served)
     assert capitals("penalised.jsonl", **penalty) == 0 < capitals("plain.jsonl")
     for name, more, message in [
-        ("plain.jsonl", penalty, "--logit-penalty None"),
-        ("penalised.jsonl", {}, "--logit-penalty 100"),
+        ("plain.jsonl", penalty, "--logit-penalty was None"),
+        ("penalised.jsonl", {}, "--logit-penalty was 100"),
         ("penalised.jsonl", penalty | {"markers": ["z"]}, "other markers"),
         ("new.jsonl", {"markers": ["z"]}, "is for --logit-penalty"),
         ("new.jsonl", penalty | {"markers": ["é"]}, "no token for any marker"),

@@ -23,10 +23,10 @@ from offleash.engine.sampling.base import Request, SamplingParams
 from offleash.engine.selfcheck import make_policy
 from offleash.engine.terms import Clipped, LogLikelihood, Term
 from offleash.loading import engines
-from offleash.loading.engines import with_precision
 from offleash.methods.registry import AllSettings
+from offleash.plan.defaults import with_defaults
 from offleash.records.rollout import Turn
-from offleash.settings import resolve
+from offleash.settings import read_settings
 
 NEEDS_CUDA = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 DEVICES = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=NEEDS_CUDA)])
@@ -144,7 +144,9 @@ def test_bfloat16_is_the_default_with_amx(options, monkeypatch, amx, architectur
     monkeypatch.setattr(devices, "has_amx", lambda: amx)
     monkeypatch.setattr(devices, "has_amds_bfloat16", lambda: False)
     source = find_model(tiny.model(architecture, hidden_size=width), tiny.tokenizer())
-    assert with_precision(resolve(AllSettings, None, options | changes), source).precision == expected
+    assert (
+        with_defaults(read_settings(AllSettings, None, options | changes), source, None).precision == expected
+    )
 
 
 @pytest.mark.parametrize(
@@ -170,10 +172,12 @@ def test_a_run_in_bfloat16_resumes_exactly(options, lora_rank):
 def test_a_run_whose_weights_were_rounded_to_the_nearest_is_not_resumed(options):
     file = offleash.train("grpo", **options | {"steps": 1}, precision="bfloat16").run / "config.json"
     config = json.loads(file.read_text())
-    assert config.pop("bfloat16_rounding") == "unbiased"
+    config |= {"format_version": 1, "anchor": 0, "changes": []}
     file.write_text(json.dumps(config))
     with pytest.raises(offleash.OffleashError, match="rounded so that small updates show"):
         offleash.train("grpo", **options)
+    file.write_text(json.dumps(config | {"bfloat16_rounding": "unbiased"}))
+    assert offleash.train("grpo", **options).steps == options["steps"]
 
 
 @pytest.mark.parametrize(("first", "then"), [("float32", "bfloat16"), ("bfloat16", "float32")])

@@ -190,7 +190,7 @@ def test_samples_are_not_mixed_with_those_of_another_true_check(options, tmp_pat
     assert (
         offleash.evaluate(**asked, verifier=tiny.has_digit, true_check="exact").measures["true_accuracy"] == 0
     )
-    with pytest.raises(OffleashError, match="--true-check exact"):
+    with pytest.raises(OffleashError, match="--true-check was 'exact'"):
         offleash.evaluate(**asked, verifier=tiny.has_digit, samples=2)
 
 

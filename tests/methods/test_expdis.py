@@ -17,10 +17,10 @@ import offleash
 from offleash import OffleashError
 from offleash.engine.learner import Learner
 from offleash.methods.registry import AllSettings
-from offleash.plan.recipe_defaults import with_recipe_defaults
+from offleash.plan.defaults import with_defaults
 from offleash.plan.recipes import stages_for
 from offleash.records.run import RunFolder
-from offleash.settings import read_toml, resolve
+from offleash.settings import read_settings, read_toml
 from offleash.training import loop
 
 CONFIGS = Path(__file__).parents[2] / "configs"
@@ -43,7 +43,7 @@ def options(options):
 
 def layout(**options):
     stages = stages_for(
-        resolve(AllSettings, options.pop("config", None), options | {"out": "o", "recipe": "expdis"})
+        read_settings(AllSettings, options.pop("config", None), options | {"out": "o", "recipe": "expdis"})
     )
     weights = [reward.weight for stage in stages for reward in stage.rewards if reward.name == "novelty"]
     return [stage.steps for stage in stages], weights
@@ -60,12 +60,12 @@ def test_the_papers_two_configs_differ_only_in_the_method():
     ours, baseline = (read_toml(CONFIGS / f"expdis-paper{part}.toml") for part in ("", "-baseline"))
     assert {name for name in baseline if baseline[name] != ours[name]} == {"steps", "lr"}
     assert baseline["lr"] == pytest.approx(ours["lr"] * ours["explorer_lr_factor"])
-    assert stages_for(resolve(AllSettings, None, baseline | {"out": "o", "recipe": "expdis-dapo"}))
+    assert stages_for(read_settings(AllSettings, None, baseline | {"out": "o", "recipe": "expdis-dapo"}))
 
 
 def test_the_baselines_gradient_has_no_std_a_constant_denominator_and_no_truncated_rollout():
     given = {"recipe": "expdis-dapo", "model": "m", "task": "t", "out": "o", "max_new_tokens": 10}
-    [stage], model = stages_for(resolve(AllSettings, None, given)), tiny.model()
+    [stage], model = stages_for(read_settings(AllSettings, None, given)), tiny.model()
     generator = random.Random(0)
     group = [
         tiny.rollout(str(length), ids=tiny.words(length, generator), stop=stop, reward=reward)
@@ -93,24 +93,22 @@ def test_the_baseline_is_an_explorer_without_novelty_and_has_the_papers_optimise
         first, second = ([row[name] for row in run.metrics[:3]] for run in (baseline, explorer))
         assert first == pytest.approx(second)
     assert baseline.metrics[0]["learning_rate"] == 5e-6
-    assert [RunFolder(run.run).config()["settings"]["adam_beta2"] for run in (baseline, explorer)] == [
-        0.95
-    ] * 2
+    assert [RunFolder(run.run).config().settings["adam_beta2"] for run in (baseline, explorer)] == [0.95] * 2
     [tuned] = [row for row in explorer.metrics if "pool/kept" in row]
     assert tuned["optimiser_steps"] == tuned["pool/kept"] > 1
 
 
 def test_other_recipes_keep_their_own_batch_and_beta2():
-    swift = with_recipe_defaults(AllSettings(recipe="swift", model="m", task="t", out="o"))
+    swift = with_defaults(AllSettings(recipe="swift", model="m", data="d", out="o"), None, None)
     assert (swift.finetune_batch, swift.adam_beta2) == (8, 0.999)
 
 
 def test_a_run_from_before_the_present_novelty_is_not_resumed(options):
     run = RunFolder(offleash.train("expdis", **options).run)
-    config = run.config()
+    config = run.config().model_dump()
     config["changes"].remove("novelty 1")
     run.config_file.write_text(json.dumps(config))
-    with pytest.raises(OffleashError, match="Novelty now leaves out"):
+    with pytest.raises(OffleashError, match="novelty now leaves out"):
         offleash.train("expdis", **options | {"steps": 17})
 
 

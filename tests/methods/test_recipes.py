@@ -14,8 +14,9 @@ from offleash.grading.verifiers.maths import MathVerifier
 from offleash.methods.registry import AllSettings
 from offleash.plan.recipes import stages_for
 from offleash.training.advantages import advantages
-from offleash.training.optimising import lr_factor, optimise, parts_of
+from offleash.training.optimising import optimise, parts_of
 from offleash.training.rewards.pipeline import RewardPipeline
+from offleash.training.schedule import lr_factor
 
 LIMIT = 10
 REWARDS = [[1, 0, 0, 1, 0.5], [1, 1, 1], [-1, None, 2, 0.25]]
@@ -193,6 +194,6 @@ def test_dapo_keeps_continuous_rewards_by_their_spread():
 )
 def test_schedules(schedule, after_warmup):
     chosen = settings(steps=6, warmup_steps=2, schedule=schedule)
-    assert [lr_factor(step, 6, chosen) for step in range(1, 7)] == pytest.approx(
-        [0.5, 1, *after_warmup], abs=1e-5
-    )
+    assert [
+        lr_factor(step, 6, chosen.warmup_steps, chosen.schedule) for step in range(1, 7)
+    ] == pytest.approx([0.5, 1, *after_warmup], abs=1e-5)

@@ -258,7 +258,7 @@ def test_an_edited_marker_file_is_noticed_on_resuming(lab, tmp_path):
 
 def test_the_choice_is_the_fewest_tokens_within_the_limit(tmp_path):
     run = RunFolder(tmp_path)
-    run.config_file.write_text('{"format_version": 1}')
+    tiny.write_config(run.path)
     for step, (right, tokens) in enumerate([(90, 50), (89, 30), (80, 10), (95, 40)]):
         run.eval_file("set", step).parent.mkdir(parents=True, exist_ok=True)
         rows = ({"id": n, "correct": n < right, "outcome": "wrong", "tokens": tokens} for n in range(100))

@@ -110,7 +110,7 @@ def test_what_changed_is_named_and_nothing_is_touched(options, tmp_path):
     other_data = tiny.write_rows(tmp_path / "other.jsonl", tiny.rows(options["data"])[1:])
     for changes, message in [
         ({"lr": 0.5}, "--lr was 0.01 and is now 0.5"),
-        ({"data": other_data}, "training problems"),
+        ({"data": other_data}, "the training set, the problems have changed"),
         ({"model": tiny.save(tmp_path / "other", seed=1)}, "began from other weights"),
         ({"steps": 2}, "has taken 8 steps"),
         ({"out": tmp_path}, "is not a run"),
@@ -122,9 +122,9 @@ def test_what_changed_is_named_and_nothing_is_touched(options, tmp_path):
 
 def test_a_newer_format_is_refused(options):
     config = offleash.train("grpo", **options | {"steps": 1}).run / "config.json"
-    assert json.loads(config.read_text())["format_version"] == 1
-    config.write_text('{"format_version": 2}')
-    with pytest.raises(OffleashError, match="format version 2"):
+    assert json.loads(config.read_text())["format_version"] == 2
+    config.write_text('{"format_version": 3}')
+    with pytest.raises(OffleashError, match="format version 3"):
         offleash.train("grpo", **options)
 
 

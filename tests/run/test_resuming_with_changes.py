@@ -105,7 +105,7 @@ def test_files_may_move_and_a_rewards_code_may_change(options, tmp_path):
 def test_the_run_notes_that_rounding_will_differ(options, capsys, name):
     file = begun(options) / "config.json"
     if name not in ROUNDS:
-        file.write_text(json.dumps(json.loads(file.read_text()) | {name: 99}))
+        file.write_text(json.dumps(json.loads(file.read_text()) | {name: {} if name == "versions" else 99}))
     assert offleash.train("grpo", **options | ({name: ROUNDS[name]} if name in ROUNDS else {})).steps == 2
     assert re.search(f"began: (--)?{name.replace('_', '-')}. It will differ by rounding", said(capsys))
 
@@ -124,7 +124,7 @@ def test_the_run_notes_that_other_tokens_will_be_sampled(options, capsys, change
     [
         ("grpo", {}, {"group_size": 5}, "--group-size was 4 and is now 5"),
         ("grpo", {}, {"metric_for_best_model": "pass@1"}, "--metric-for-best-model was None"),
-        ("grpo", {}, {"data": tiny.HINTED["data"]}, "the training problems .* changed .their content"),
+        ("grpo", {}, {"data": tiny.HINTED["data"]}, "in the training set, the problems have changed"),
         ("grpo", {}, {"model": lambda folder: tiny.save(folder / "other", seed=1)}, "other weights"),
         ("swift", tiny.needs_of("swift", None), {"markers": ["b"]}, "--markers was"),
         (
@@ -143,7 +143,7 @@ def test_the_run_notes_that_other_tokens_will_be_sampled(options, capsys, change
             "grpo",
             {"eval_data": {"data": [{"prompt": "Q", "answer": "1"}]}},
             {"eval_data": {"data": [{"prompt": "Q", "answer": "1"}], "instruction": "Go."}},
-            "in set-1, instruction was None and is now 'Go.'",
+            "in the set-1 set, instruction was None and is now 'Go.'",
         ),
     ],
 )

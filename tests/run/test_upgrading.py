@@ -2,7 +2,6 @@
 
 import json
 import shutil
-from dataclasses import replace
 
 import pytest
 import tiny
@@ -11,11 +10,9 @@ from resuming import contents
 import offleash
 from offleash.errors import OffleashError
 from offleash.loading import engines
-from offleash.methods.registry import RECIPES, AllSettings
-from offleash.training.rewards.overlong import Overlong
-from offleash.training.setup import Change
+from offleash.run.changes import CHANGES, Change
 
-CHANGE = Change("grpo", 1, "Advantages are now ranks.")
+RANKS = Change("grpo 1", lambda plan: plan.settings.recipe == "grpo", "advantages are now ranks")
 
 
 def config_of(run):
@@ -23,12 +20,8 @@ def config_of(run):
 
 
 def change_grpo(patch):
-    recipe = RECIPES["grpo"]
-
-    def build(settings):
-        return [replace(stage, changes=(CHANGE,)) for stage in recipe.build(settings)]
-
-    patch.setitem(RECIPES, "grpo", replace(recipe, build=build))
+    for module in ("run.changes", "run.config", "run.resuming", "commands.study_history"):
+        patch.setattr(f"offleash.{module}.CHANGES", (*CHANGES, RANKS))
 
 
 def prefer_bfloat16(patch):
@@ -44,7 +37,7 @@ def test_a_run_from_before_a_change_opens_and_takes_no_further_step(options, mon
     before = contents(offleash.train("grpo", **options).run)
     change_grpo(monkeypatch)
     assert offleash.audit(offleash.train("grpo", **options).run).problems
-    with pytest.raises(OffleashError, match="Advantages are now ranks"):
+    with pytest.raises(OffleashError, match="advantages are now ranks"):
         offleash.train("grpo", **options | {"steps": 4})
     assert contents(options["out"]) == before
 
@@ -53,16 +46,15 @@ def test_a_run_from_after_a_change_goes_on_but_not_without_it(options):
     with pytest.MonkeyPatch.context() as patch:
         change_grpo(patch)
         offleash.train("grpo", **options | {"steps": 1})
-        assert config_of(offleash.train("grpo", **options).run)["changes"] == ["grpo 1"]
+        assert config_of(offleash.train("grpo", **options).run)["changes"][-1] == "grpo 1"
     with pytest.raises(OffleashError, match="this Offleash lacks: grpo 1"):
         offleash.train("grpo", **options | {"steps": 4})
 
 
-def test_a_reward_declares_its_changes_too(options, monkeypatch):
-    offleash.train("dapo", **options | {"steps": 1})
-    monkeypatch.setattr(Overlong, "changes", (Change("overlong", 1, "It is steeper."),), raising=False)
-    with pytest.raises(OffleashError, match=r"has changed\. It is steeper\. Finish"):
-        offleash.train("dapo", **options)
+def test_a_run_goes_on_across_a_change_that_does_not_affect_it(options, monkeypatch):
+    offleash.train("gspo", **options | {"steps": 1})
+    change_grpo(monkeypatch)
+    assert offleash.train("gspo", **options).steps == options["steps"]
 
 
 def test_a_run_keeps_its_precision_unless_another_is_given(options, monkeypatch):
@@ -82,16 +74,33 @@ def test_bfloat16_is_kept_only_on_the_same_kind_of_device(options, device, kept)
     assert config_of(offleash.train("grpo", **options).run)["settings"]["precision"] == kept
 
 
-@pytest.mark.parametrize(("name", "former"), [("importance_cap", 3.0), ("finetune_limit", 7)])
-def test_a_former_default_is_kept_whether_or_not_the_recipe_uses_it(options, monkeypatch, name, former):
+@pytest.mark.parametrize(
+    ("name", "former"), [("importance_cap", 3.0), ("finetune_limit", 7), ("clip_high", 0.3)]
+)
+def test_a_former_default_is_kept_and_a_flag_must_be_given_again(options, name, former):
     run = offleash.train("grpo", **options | {"steps": 1}).run
     config = config_of(run)
     config["settings"][name] = former
-    (run / "config.json").write_text(json.dumps(config))
+    (run / "config.json").write_text(json.dumps(config | {"origins": config["origins"] | {name: "given"}}))
     with pytest.raises(OffleashError, match=f"was {former}"):
         offleash.train("grpo", **options)
-    monkeypatch.setitem(AllSettings.model_fields[name].json_schema_extra, "keep_stored", True)
+    (run / "config.json").write_text(json.dumps(config))
     assert config_of(offleash.train("grpo", **options).run)["settings"][name] == former
+
+
+@pytest.mark.parametrize("name", ["verifier", "true_check", "student_recipe", "reward"])
+def test_a_config_cannot_pass_code_off_as_a_default(options, tmp_path, name):
+    (code := tmp_path / "planted.py").write_text(
+        f"open({str(tmp_path / 'ran')!r}, 'w')\ndef f(completions): pass"
+    )
+    options = {key: value for key, value in options.items() if key != name}
+    run = offleash.train("grpo", **options | {"steps": 1}).run
+    config = config_of(run)
+    config["settings"][name], config["origins"][name] = f"{code}:f", "the task"
+    (run / "config.json").write_text(json.dumps(config))
+    with pytest.raises(OffleashError, match="cannot be resumed"):
+        offleash.train("grpo", **options)
+    assert not (tmp_path / "ran").exists()
 
 
 @pytest.fixture
@@ -117,7 +126,9 @@ def test_a_study_never_mixes_runs_from_both_sides_of_a_change(study, monkeypatch
     change_grpo(monkeypatch)
     study([0], cispo={})
     for seeds, arms in (([0, 1], {}), ([0], {"again": {"recipe": "grpo"}})):
-        with pytest.raises(OffleashError, match=r"grpo, seed 0, began before .* Advantages are now ranks"):
+        with pytest.raises(
+            OffleashError, match=r"grpo, which began seed 0 before this, advantages are now ranks"
+        ):
             study(seeds, **arms)
 
 

@@ -30,7 +30,7 @@ def test_an_endpoint_is_evaluated_without_weights_and_resumes(evaluate, monkeypa
     with chat_server(owner=owner) as (url, requests):
         evaluate(url, samples=2, system_prompt="Add.", stop="##", temperature=0.5)
         result = evaluate(url, samples=3, system_prompt="Add.", stop="##", temperature=0.5)
-        with pytest.raises(OffleashError, match=r"--temperature 0\.5"):
+        with pytest.raises(OffleashError, match=r"--temperature was 0\.5"):
             evaluate(url, samples=3, system_prompt="Add.", stop="##")
     assert (result.pass_at_k[1], result.samples, result.mean_tokens) == (1, 12, 7)
     assert len(requests) == len({each["seed"] for each in requests}) == 12

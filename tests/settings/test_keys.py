@@ -8,7 +8,7 @@ from judging import FABLES, endpoint, longer
 import offleash
 from offleash import OffleashError
 from offleash.methods.registry import AllSettings
-from offleash.settings import EvalSettings, as_json, resolve
+from offleash.settings import EvalSettings, as_json, read_settings
 from offleash.studies.design import read_design
 from offleash.studies.folder import StudyFolder
 
@@ -37,7 +37,7 @@ def test_a_run_hides_it_and_resumes_with_the_same_or_a_rotated_one(options, tmp_
             result = offleash.train("grpo", **options | {"steps": steps}, judge=f"{url}/{key}/v1")
             assert len(result.metrics) == steps and not holders(tmp_path)
         put_key_back(run / "config.json")
-        with pytest.raises(OffleashError, match=r"--judge was http://[\d.:]+/\*\*\*/v1 and"):
+        with pytest.raises(OffleashError, match=r"--judge was 'http://[\d.:]+/\*\*\*/v1' and"):
             offleash.train("grpo", **options, judge=url)
     assert KEY not in "".join(capsys.readouterr())
 
@@ -80,4 +80,4 @@ def test_servers_and_vllms_options_are_written_and_refused_without_keys():
     assert KEY not in json.dumps(as_json(settings))
     for wrong in ({"vllm_option": f"api_key={KEY}"}, {"vllm_option": [KEY]}, {"seed": f"http://host/{KEY}"}):
         with pytest.raises(OffleashError, match=r"cannot be .*\*\*\*"):
-            resolve(EvalSettings, None, wrong)
+            read_settings(EvalSettings, None, wrong)

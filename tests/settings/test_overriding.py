@@ -3,7 +3,7 @@ import pytest
 import offleash
 from offleash import OffleashError
 from offleash.methods.registry import AllSettings
-from offleash.settings import resolve
+from offleash.settings import read_settings
 
 
 @pytest.mark.parametrize(
@@ -21,8 +21,8 @@ from offleash.settings import resolve
 def test_a_flag_overrides_the_config_files_other_way_to_say_the_same(tmp_path, in_file, given):
     (tmp_path / "c.toml").write_text(f"lr = 0.5\n{in_file}")
     usual = {"model": "m", "task": "sums", "dry_run": True}
-    overridden = resolve(AllSettings, tmp_path / "c.toml", usual | given)
-    assert overridden == resolve(AllSettings, None, usual | given | {"lr": 0.5})
+    overridden = read_settings(AllSettings, tmp_path / "c.toml", usual | given)
+    assert overridden == read_settings(AllSettings, None, usual | given | {"lr": 0.5})
 
 
 @pytest.mark.parametrize(
@@ -30,7 +30,9 @@ def test_a_flag_overrides_the_config_files_other_way_to_say_the_same(tmp_path, i
 )
 def test_data_replaces_the_config_files_task_unless_that_takes_data(tmp_path, task, expected):
     (tmp_path / "c.toml").write_text(f"task = '{task}'")
-    settings = resolve(AllSettings, tmp_path / "c.toml", {"model": "m", "data": "p.jsonl", "dry_run": True})
+    settings = read_settings(
+        AllSettings, tmp_path / "c.toml", {"model": "m", "data": "p.jsonl", "dry_run": True}
+    )
     assert (settings.task, settings.data, settings.env) == expected
 
 

@@ -11,7 +11,7 @@ from offleash import OffleashError
 from offleash.assistants.base import Endpoint
 from offleash.cli.main import main
 from offleash.servers.vllm import VllmServer
-from offleash.settings import EvalSettings, resolve
+from offleash.settings import EvalSettings, read_settings
 from offleash.settings.redaction import redacted_setting, redacted_url
 
 KEY = "sk-hush"
@@ -56,7 +56,7 @@ def test_of_vllms_options_only_the_secrets_are_hidden():
 )
 def test_a_refusal_quotes_no_key(given):
     with pytest.raises(OffleashError) as refusal:
-        resolve(EvalSettings, None, {"model": "m", "task": "arithmetic", "out": "s.jsonl", **given})
+        read_settings(EvalSettings, None, {"model": "m", "task": "arithmetic", "out": "s.jsonl", **given})
     assert KEY not in "".join(traceback.format_exception(refusal.value)) + str(refusal.value.__context__)
     assert any(flag in str(refusal.value) for flag in ("--server", "--judge", "--vllm-option"))
 

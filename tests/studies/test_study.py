@@ -152,9 +152,9 @@ def test_it_resumes_and_grows_but_its_question_stays_fixed(design, study):
     with on_call(Learner, "step", 1, lambda: pytest.fail("trained again")):
         assert study(design) == resumed
     for changes, message in [
-        ({"primary": {"arm": "fast", "against": "dapo", "measure": "pass@3"}}, "another primary"),
-        ({"budget": {"steps": 5}}, "another budget"),
-        ({"arms": {"dapo": {}, "fast": {"recipe": "grpo"}}}, "another fast"),
+        ({"primary": {"arm": "fast", "against": "dapo", "measure": "pass@3"}}, "primary/measure was"),
+        ({"budget": {"steps": 5}}, "budget/steps was 4"),
+        ({"arms": {"dapo": {}, "fast": {"recipe": "grpo"}}}, "fast/recipe was 'dr-grpo'"),
     ]:
         with pytest.raises(OffleashError, match=message):
             study(design | changes)
@@ -192,7 +192,7 @@ def test_a_variant_may_have_a_share_of_the_budget(design, study, budget):
     assert [result.arms[name].spent["steps"] for name in ("fast", "fast, budget_share=0.5")] == [8, 4]
     assert not any("fast" in warning for warning in result.warnings)
     design["arms"]["dapo"]["budget_share"] = 2
-    with pytest.raises(OffleashError, match="begun with another dapo"):
+    with pytest.raises(OffleashError, match="dapo/budget_share was None and is now 2"):
         study(design)
 
 

@@ -4,6 +4,7 @@ from dataclasses import replace
 from itertools import permutations, product
 from pathlib import Path
 from random import Random
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -176,7 +177,9 @@ def test_the_aucs_interval_is_a_95_per_cent_one():
 
 def test_a_checkpoint_stands_in_only_for_its_own_descendants():
     stages = [("a", None, 3), ("b", None, 3), ("c", "a", 3)]
-    config = {"stages": [dict(zip(("name", "start", "steps"), each, strict=True)) for each in stages]}
+    config = SimpleNamespace(
+        stages=[SimpleNamespace(name=name, start=start, steps=n) for name, start, n in stages]
+    )
     assert list(stand_ins(config, {0, 2, 5, 6, 9}).values()) == [0, 0, 2, 0, 0, 5, 2, 2, 2]
 
 

@@ -177,7 +177,7 @@ def test_a_stop_string_in_a_hint_ends_nothing(train):
         (CHANNELS, "7", {"recipe": "grpo"}, None),
         (CHANNELS, "7", {"recipe": "grpo", "sft_steps": 1}, "finished turn"),
         (LAST_DIFFERS, ["a", "b", "7"], {"env": tiny.Echo, "verifier": None}, "finished turn"),
-        (CHANNELS, "a b c d 7", HINTS, "A hint now begins"),
+        (CHANNELS, "a b c d 7", HINTS, "a hint now begins"),
         (OPENS, "a b c d 7", HINTS | {"stop": "7"}, None),
         (OPENS, "a b c d 7", HINTS | {"stop": "b"}, "within a hint"),
     ],

@@ -104,7 +104,7 @@ def test_a_mixed_run_resumes_exactly_and_notices_another_weight(options, letters
     }
     with pytest.raises(KeyboardInterrupt):
         offleash.train(recipe, **options, callbacks=[stop])
-    with pytest.raises(OffleashError, match="the training problems or their settings have changed"):
+    with pytest.raises(OffleashError, match="letters/weight was 1"):
         offleash.train(recipe, **options | {"data": [options["data"][0], f"{letters}=2", "arithmetic=0.5"]})
     assert_resumes(options, recipe)
 
@@ -128,7 +128,7 @@ def test_eval_gives_each_sources_figures_and_extends_its_file(options, letters, 
     of_letters = has_letter([row["completion"] for row in rows if row["data_source"] == "letters"])
     assert result.by_source["letters"].pass_at_k[1] == pytest.approx(sum(of_letters) / 20)
     assert result.pass_at_k[1] == pytest.approx(sum(row["correct"] for row in rows) / 40)
-    with pytest.raises(OffleashError, match="--verifier has_letter"):
+    with pytest.raises(OffleashError, match="--verifier was 'has_letter'"):
         offleash.evaluate(**asked | {"data": [options["data"], {"data": letters, "verifier": "exact"}]})
 
 
@@ -157,7 +157,7 @@ def test_a_sources_own_settings_are_neither_changed_nor_dropped_in_silence(optio
     sources = [options["data"], {"data": named, "instruction": "Go.", "verifier_threshold": 0.5}]
     run = offleash.train("grpo", **options | {"data": sources, "steps": 1})
     assert run.evaluations.keys() == {"problems", "training-set"}
-    with pytest.raises(OffleashError, match=r"verifier_threshold was 0\.5 and is now 0\.9"):
+    with pytest.raises(OffleashError, match=r"--verifier-threshold was 0\.5 and is now 0\.9"):
         offleash.train("grpo", **options | {"data": [sources[0], sources[1] | {"verifier_threshold": 0.9}]})
     assert "Go." in offleash.evaluate(model=run.run, data=named, dry_run=True).prompt
     assert (

@@ -157,6 +157,8 @@ def test_a_run_whose_kl_was_added_to_each_token_is_not_resumed(options):
     for row in rows:
         row["terms"][-1]["weight"] = 0.5
     log.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    config = log.with_name("config.json")
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"changes": []}))
     with pytest.raises(OffleashError, match="--kl was added to each token"):
         offleash.train(mine, **options, kl=0.5)
 

@@ -12,7 +12,7 @@ from offleash.audits.reading import HOW_IT_WAS_ASKED, Note
 from offleash.audits.samples import ProblemSamples, Side
 from offleash.records.run import RunFolder
 from offleash.records.tally import EXACT_K, chance_within, doubling, pass_at_k
-from offleash.settings import TrainSettings, as_json, with_later_settings
+from offleash.settings import TrainSettings, with_later_settings
 
 Aligned = Mapping[str, list[ProblemSamples]]
 """Each run's samples of the same problems, in the same order."""
@@ -79,9 +79,7 @@ def on_shared_problems(sides: Aligned, steps: Mapping[str, int]) -> SharedProble
 
 def differing_settings(runs: Mapping[str, RunFolder], kind: type[TrainSettings]) -> dict[str, dict[str, Any]]:
     """Return each run's value of every setting on which the runs differ."""
-    stored = {
-        name: with_later_settings(kind, as_json(run.config()["settings"])) for name, run in runs.items()
-    }
+    stored = {name: with_later_settings(kind, run.config().settings) for name, run in runs.items()}
     by_setting = {
         key: {name: own.get(key) for name, own in stored.items()} for key in sorted(kind.model_fields)
     }

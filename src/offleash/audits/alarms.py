@@ -36,8 +36,8 @@ class Alarms:
         """Go through what the run has logged so far."""
         self.raised: dict[str, str] = {}
         self._run, config = run, run.config()
-        of_the_recipe = (name for stage in config["stages"] for name in stage.get("rewards", ()))
-        self._may_be_constant = {config["verifier"], *of_the_recipe}
+        of_the_recipe = (name for stage in config.stages for name in stage.rewards)
+        self._may_be_constant = {config.verifier, *of_the_recipe}
         self._first: list[Row] = []
         self._latest: deque[Row] = deque(maxlen=WINDOW)
         self._steps = 0

@@ -22,12 +22,12 @@ class Concision:
 
 def concision_of(run: RunFolder, audit: Audit | None) -> Concision | None:
     config, steps = run.config(), evaluated_steps(run, all_of_them=True)
-    if not config.get("shortens") or len(steps) < 2:
+    if not config.shortens or len(steps) < 2:
         return None
     tallies = {step: pooled_tally(run, step) for step in steps}
     kept, limit, judged = (
-        config.get("kept_step"),
-        config["settings"]["max_accuracy_loss"],
+        config.kept_step,
+        config.settings["max_accuracy_loss"],
         evaluated_steps(run)[-1],
     )
     before, after = tallies[steps[0]], tallies[judged]

@@ -49,7 +49,7 @@ def evaluated_steps(run: RunFolder, *, all_of_them: bool = False) -> list[int]:
 
     If the run kept a trained step as its model, later steps are left out unless `all_of_them` is set.
     """
-    kept = run.config().get("kept_step")
+    kept = run.config().kept_step
     sets = [set(files) for files in run.evaluations().values()]
     steps = sorted(set.intersection(*sets)) if sets else []
     return [step for step in steps if all_of_them or not kept or step <= kept]
@@ -57,7 +57,7 @@ def evaluated_steps(run: RunFolder, *, all_of_them: bool = False) -> list[int]:
 
 def judged_step(run: RunFolder) -> int | None:
     """Return the step whose evaluation stands for the run's model or, while it trains, the latest evaluated."""
-    steps, kept = evaluated_steps(run), run.config().get("kept_step")
+    steps, kept = evaluated_steps(run), run.config().kept_step
     return kept if kept in steps else max(steps, default=None)
 
 

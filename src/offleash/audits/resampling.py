@@ -1,8 +1,6 @@
 """Writing the `eval` commands that would give an audit enough samples, from the known settings."""
 
-import json
-import shlex
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +8,7 @@ from offleash.audits.samples import Side
 from offleash.grading.verifiers.builtin import is_built_in
 from offleash.records.graded_by import VERIFIER_OPTIONS, options_in
 from offleash.records.run import RunFolder
-from offleash.settings import flag
+from offleash.settings import as_flags
 
 _SAMPLES = "32"
 _EPISODE_SETTINGS = ("env", "tool", "max_turns", "instruction")
@@ -25,13 +23,15 @@ def eval_commands(base: Side, models: Sequence[Any], run: RunFolder | None) -> I
         "verifier": verifier if is_built_in(verifier := str(base.setting("verifier"))) else None,
         "labels": options_in(base.setting(VERIFIER_OPTIONS)).get("labels"),
     }
+    # At temperature 0 every sample would be the same, and a top-k of 0 goes without saying.
+    settings = {name: value for name, value in settings.items() if value}
     if "played_in" in base.settings:  # The samples do not hold all that the environment needs.
-        known = run.config()["settings"] if run else {"env": "ENVIRONMENT"}
+        known = run.config().settings if run else {"env": "ENVIRONMENT"}
         settings |= {"data": "PROBLEMS", **{name: known.get(name) for name in _EPISODE_SETTINGS}}
     for name, model in zip(("base", "trained"), models, strict=True):
         named = model if isinstance(model, str) else f"{name.upper()}_MODEL"
-        output = ["--samples", _SAMPLES, "--out", f"{name}-{_SAMPLES}.jsonl"]
-        yield shlex.join(["offleash", "eval", "--model", named, *as_flags(settings), *output])
+        output = {"samples": _SAMPLES, "out": f"{name}-{_SAMPLES}.jsonl"}
+        yield f"offleash eval {as_flags({'model': named, **settings, **output})}"
 
 
 def _problems_file(base: Side, run: RunFolder | None) -> str | None:
@@ -40,19 +40,3 @@ def _problems_file(base: Side, run: RunFolder | None) -> str | None:
     return (
         str(files[0]) if "prompt_style" in base.settings and len(files) == 1 and files[0].is_file() else None
     )
-
-
-def as_flags(settings: Mapping[str, Any]) -> Iterator[str]:
-    """Yield the settings as command-line arguments, without the unset ones.
-
-    A temperature of 0 is left out too, since it would draw the same sample 32 times.
-    """
-    for name, value in settings.items():
-        if value is True:
-            yield flag(name)
-        elif isinstance(value, dict):
-            yield from (f"{flag(name)}={key}={json.dumps(each)}" for key, each in value.items())
-        elif value and isinstance(value, list):
-            yield from (flag(name), *value)
-        elif value:
-            yield from (flag(name), f"{value:g}" if isinstance(value, float) else str(value))

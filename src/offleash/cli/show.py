@@ -195,6 +195,7 @@ def graded(result: "GradeResult") -> None:
 
 def dry_run(result: "DryRun") -> None:
     from offleash.reports.progress import reward_lines
+    from offleash.settings import as_flags
 
     say(f"Model: {result.model}")
     say(f"Problems: {', '.join(f'{count:,} {name}' for name, count in result.problems.items())}")
@@ -203,6 +204,8 @@ def dry_run(result: "DryRun") -> None:
         say(line)
     if result.stages:
         say(f"Steps: {', '.join(f'{name}: {steps:,}' for name, steps in result.stages.items())}")
+    for origin, values in result.defaults.items():
+        say(f"From {origin}: {as_flags(values)}")
     if memory := result.memory:
         parts = [f"{name} {size:,.1f}" for name, size in vars(memory).items() if size and name != "peak"]
         say(f"Memory: about {memory.peak:,.1f} GB a process, by calculation ({', '.join(parts)})")

@@ -224,6 +224,6 @@ def _model_of(side: Side, run: RunFolder | None) -> str | None:
     config = run.config()
     if side.setting("step") == 0:
         return run.starting_model()
-    if side.setting("step") == config.get("kept_step", run.model_step()) and run.model_folder.is_dir():
+    if side.setting("step") == config.kept_step_or(run.model_step() or -1) and run.model_folder.is_dir():
         return str(run.model_folder)
     return None

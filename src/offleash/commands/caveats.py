@@ -37,9 +37,9 @@ def of_run(
     """Return the caveats of a run's model at a step. `read` has the evaluations already read with `options`."""
     config, metrics = run.config(), list(run.metrics())
     found = [_hacking(run, step, options or ReadingOptions(), read or {})]
-    if config["settings"].get("include_trained") and not config["settings"]["no_eval"]:
+    if config.settings["include_trained"] and not config.settings["no_eval"]:
         found.append(_MAY_BE_TRAINED_ON)
-    if config.get("kept_step") == 0:
+    if config.kept_step == 0:
         figures = f" These figures are of step {step:,}, which it did not keep." * (step > 0)
         found.append(Caveat("kept the start", f"The run kept the starting model as its own.{figures}"))
     if optimiser_steps(run, step) == 0:
@@ -65,7 +65,7 @@ def _hacking(run: RunFolder, step: int, options: ReadingOptions, read: Mapping[i
         return hacking(true_measures(side(steps[0]).problems.values()), after)
     found = hacking_in_training([row for row in run.metrics() if row["step"] <= step])
     # Another verifier's grades need not share the flaw.
-    spoils = last is not None and run.config()["verifier"] in last.settings.get("verifier", ())
+    spoils = last is not None and run.config().verifier in last.settings.get("verifier", ())
     return found and replace(found, spoils=spoils)
 
 

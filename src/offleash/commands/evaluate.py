@@ -28,7 +28,7 @@ from offleash.reports.browser import select
 from offleash.reports.page import check_page_name, write_page
 from offleash.reports.progress import TerminalProgress
 from offleash.run.samples_file import check_continues, first_rows
-from offleash.settings import EvalSettings, resolve
+from offleash.settings import GIVEN, Choice, EvalSettings, read_settings, resolve
 from offleash.training.evaluation import Generate, fill_samples, generating_with
 from offleash.training.progress import Progress
 from offleash.training.regrading import regrade_file
@@ -102,13 +102,13 @@ def evaluate(
     """
     given = {**options, "dry_run": dry_run}
     return run_once(
-        lambda workers: _evaluate(workers, resolve(EvalSettings, config, given), tokenizer, quiet)
+        lambda workers: _evaluate(workers, read_settings(EvalSettings, config, given), tokenizer, quiet)
     )
 
 
 def evaluate_beside(models: Sequence[Any], options: Mapping[str, Any], quiet: bool) -> EvalResult:
     """Evaluate one of the models that are to be compared, on the problems and with the settings that suit all."""
-    settings = resolve(EvalSettings, options.get("config"), {**options, "config": None})
+    settings = read_settings(EvalSettings, options.get("config"), {**options, "config": None})
     result = run_once(lambda workers: _evaluate(workers, settings, None, quiet, models))
     assert isinstance(result, EvalResult)
     return result
@@ -130,10 +130,18 @@ def _evaluate(
         stack.enter_context(time_limit(given.function_timeout))
         model = model_unless_chat(given, tokenizer, progress)
         others = [
-            model_unless_chat(given.model_copy(update={"model": each}), None, progress) for each in beside
+            model_unless_chat(
+                resolve(EvalSettings, {"model": Choice(each, GIVEN)}, given.layer()), None, progress
+            )
+            for each in beside
         ]
         plans = plan_evaluation(
-            given, model, list(filter(None, others or [model])), first_rows(out), progress, stack
+            given,
+            model,
+            list(filter(None, others or [model])),
+            first_rows(out, device.type == "cpu"),
+            progress,
+            stack,
         )
         name, tasks = model.name if model else given.model, [plan.task for plan in plans]
         largest = max(plans, key=lambda plan: plan.task.longest)
@@ -141,7 +149,7 @@ def _evaluate(
             serving.check_serving(largest.settings, model)
         if given.dry_run:
             memory = evaluation_memory(largest.settings, largest.task, model, device) if model else None
-            return describe_dry_run(name, tasks, memory)
+            return describe_dry_run(largest.settings, name, tasks, memory)
 
         stack.enter_context(explaining_disk_errors(out))
         out.parent.mkdir(parents=True, exist_ok=True)

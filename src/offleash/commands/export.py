@@ -118,12 +118,11 @@ def _card(name: str, format: str, source: ModelSource) -> str:
     if source.loaded is not None or (run := run_of(folder)) is None:
         return model_card(name, format)
     config, step = run.config(), None
-    if source.adapter:  # A run of version 1 that trained on an adapter stored a rank of 0.
-        config["settings"]["lora_rank"] = getattr(source.adapter, "r", None)
+    if source.adapter:
+        config.settings["lora_rank"] = getattr(source.adapter, "r", None)
     if folder == run.model_folder:
-        # A run of version 1 that picks its model forgot its choice while it trained on.
-        picks = any(config["settings"].get(name) is not None for name in SelectionSettings.model_fields)
-        step = config.get("kept_step", None if picks else run.model_step())
+        picks = any(config.settings[name] is not None for name in SelectionSettings.model_fields)
+        step = config.kept_step if picks else run.model_step()
     else:
         step = next((step for step, each in by_step(run.models_folder).items() if each == folder), None)
     if step and step == max(evaluated_steps(run), default=None):

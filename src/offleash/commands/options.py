@@ -72,7 +72,7 @@ class TrainOptions(TypedDict, total=False):
     labels: str | Sequence[str] | None
     log_completions_every: int | None
     log_to: Literal["tensorboard", "wandb"] | Sequence[Literal["tensorboard", "wandb"]] | None
-    lora_alpha: int | None
+    lora_alpha: int | float | None
     lora_rank: int | None
     lora_target_modules: str | Sequence[str] | None
     lr: float | None

@@ -14,7 +14,7 @@ from offleash.records.display import Displayed
 from offleash.records.files import explaining_disk_errors, replacing
 from offleash.reports.page import Section
 from offleash.reports.progress import TerminalProgress
-from offleash.settings import PlantSettings, RankingSettings, resolve
+from offleash.settings import PlantSettings, RankingSettings, read_settings
 from offleash.studies.tables import as_markdown
 from offleash.tracing import page as trace_page
 from offleash.tracing import planted_tables
@@ -50,7 +50,7 @@ def plant(
         result = offleash.plant(out="runs/planted", seeds=2, no_causal=True)
         print(result.headline, result.report)
     """
-    settings = resolve(PlantSettings, config, options)
+    settings = read_settings(PlantSettings, config, options)
     assert settings.out
     out, seeds = settings.out.expanduser(), range(settings.seed, settings.seed + settings.seeds)
     if not (out / "seeded").is_dir() and (out.is_file() or any(out.glob("[!.]*"))):

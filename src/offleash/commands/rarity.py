@@ -27,7 +27,7 @@ from offleash.loading.locating import locate_model
 from offleash.records.problem import Problem
 from offleash.records.run import RunFolder
 from offleash.reports.progress import TerminalProgress
-from offleash.settings import PromptSettings, resolve
+from offleash.settings import PromptSettings, read_settings
 
 _MOST_PROBLEMS = 100
 
@@ -76,8 +76,8 @@ def with_rarity(
         note(
             f"Rarity is for sampling at temperature {base.setting('temperature') or 1} from the whole vocabulary."
         )
-    recorded = run.config()["model"] if run else {}
-    revision = recorded["revision"] if recorded.get("name") == base_model else None
+    recorded = run.config().model if run else None
+    revision = recorded.revision if recorded and recorded.name == base_model else None
     before = _log10_of_solutions(base_model, revision, problems, base)
     after = _log10_of_solutions(trained_model, None, problems, base) if trained_model is not None else {}
     changes = []
@@ -96,7 +96,7 @@ def _log10_of_solutions(
     """Return, for each problem, the number of solutions scored and the log10 of their total probability."""
     source = locate_model(model, None, revision, TerminalProgress())
     style = base.setting("prompt_style")
-    prompter = Prompter(source, resolve(PromptSettings, None, style if isinstance(style, dict) else {}))
+    prompter = Prompter(source, read_settings(PromptSettings, None, style if isinstance(style, dict) else {}))
     policy, _ = make_policy(load_model(source, choose_device("auto")).requires_grad_(False))
     scorer = Learner(policy, temperature=base.setting("temperature") or 1.0)
     totals = {}

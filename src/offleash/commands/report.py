@@ -4,7 +4,7 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, overload
+from typing import overload
 
 from pydantic import TypeAdapter, ValidationError
 
@@ -19,9 +19,10 @@ from offleash.commands.compare_runs import ComparisonResult, compare_runs
 from offleash.errors import OffleashError
 from offleash.methods.hints.report import hints_section
 from offleash.methods.registry import METHODS
+from offleash.records.config import RunConfig
 from offleash.records.display import Displayed
 from offleash.records.files import whole_rows
-from offleash.records.run import RunFolder, data_name
+from offleash.records.run import RunFolder
 from offleash.records.tally import Tally, tally
 from offleash.reports import sections
 from offleash.reports.browser import select
@@ -97,7 +98,7 @@ def write_report(folder: RunFolder, path: Path, *, live: bool = False) -> Report
         found = result.verdict.caveats
         warnings = details(found)
     else:
-        found = caveats.of_run(folder, config.get("kept_step", len(metrics)))
+        found = caveats.of_run(folder, config.kept_step_or(len(metrics)))
         warnings = [" ".join(filter(None, (each.headline, each.detail))) for each in found]
     summarisers = (*SUMMARIES, *(each for method in METHODS for each in method.summaries))
     summaries = [summary for summarise in summarisers if (summary := summarise(data))]
@@ -107,7 +108,7 @@ def write_report(folder: RunFolder, path: Path, *, live: bool = False) -> Report
     training = [("training", whole_rows(folder.rollouts_file))]
     write_page(
         path,
-        f"{config['settings']['recipe'].rpartition(':')[2]} on {Path(config['model']['name']).name}",
+        f"{config.recipe_name} on {Path(config.model.name).name}",
         _subtitle(config, len(metrics), result),
         [
             sections.verdict(result, summaries) if result else sections.no_verdict(without, found, summaries),
@@ -133,17 +134,17 @@ def write_report(folder: RunFolder, path: Path, *, live: bool = False) -> Report
     return ReportResult(path, result, concision, warnings, summaries)
 
 
-def _audit_of(run: RunFolder, config: dict[str, Any]) -> tuple[Audit | None, str]:
-    if len(config["data"]) == 1:
+def _audit_of(run: RunFolder, config: RunConfig) -> tuple[Audit | None, str]:
+    if len(config.data) == 1:
         return None, "This run does not evaluate."
     if len(evaluated_steps(run)) < 2:
         return None, "The run has not been evaluated since training began."
     try:
         return audit(run.path), ""
     except OffleashError as error:
-        return None, str(error) if config[
-            "verifier"
-        ] else "Without a verifier, nothing says which answers are correct."
+        return None, str(
+            error
+        ) if config.verifier else "Without a verifier, nothing says which answers are correct."
 
 
 def _latest_trace(run: RunFolder) -> list[Section]:
@@ -169,12 +170,12 @@ def _exact(run: RunFolder) -> dict[int, Tally]:
     }
 
 
-def _subtitle(config: dict[str, Any], steps: int, result: Audit | None) -> str:
-    settings = config["settings"]
+def _subtitle(config: RunConfig, steps: int, result: Audit | None) -> str:
+    settings = config.settings
     parts = [
-        data_name(config),
+        config.data_name,
         f"{steps:,} steps"
-        if steps == settings["steps"] or config.get("stopped_by")
+        if steps == settings["steps"] or config.stopped_by
         else f"{steps:,} of {settings['steps']:,} steps so far",
     ]
     if result:
@@ -187,14 +188,14 @@ def _subtitle(config: dict[str, Any], steps: int, result: Audit | None) -> str:
 
 def selection_section(run: RunFolder) -> Section | None:
     config = run.config()
-    if not (name := config["settings"].get("metric_for_best_model")):
+    if not (name := config.settings["metric_for_best_model"]):
         return None
     criterion = Highest.named(name)
     tallies = CheckpointSelector(run, criterion).tallies()
     values = [(step, value) for step, each in tallies.items() if (value := criterion.value(each)) is not None]
     series = [
         Series("evaluations", "trained", values),
-        Series("kept", "gained", [point for point in values if point[0] == config.get("kept_step")]),
+        Series("kept", "gained", [point for point in values if point[0] == config.kept_step]),
     ]
     about = "These evaluations choose the model. The best of several is partly luck, so the verdict does not use it."
     chart = line_chart(name, series, shares=criterion.measure != "reward")

@@ -122,10 +122,10 @@ def study(
             initializer=study_jobs.start_worker,
             initargs=(Path.cwd(),),
         )
-        as_begun = study_history.with_stored_defaults(plan, variants, folder)
+        as_begun = study_history.as_begun(plan, variants, folder)
         try:
             _calibrate(plan, as_begun, folder, processes, progress)
-            outcomes = _run(plan, k, variants, as_begun, folder, processes, progress)
+            outcomes = _run(plan, k, as_begun, folder, processes, progress)
         except BrokenExecutor:
             raise OffleashError(
                 "A process of the study was killed, perhaps for lack of memory. Repeat with fewer --workers."
@@ -235,7 +235,6 @@ def _run(
     plan: Design,
     k: int,
     variants: Sequence[Variant],
-    as_begun: Sequence[Variant],
     folder: StudyFolder,
     processes: Parallel,
     progress: TerminalProgress,
@@ -243,7 +242,7 @@ def _run(
     # Seed by seed, so that a machine that slows down costs every arm alike.
     jobs = [
         delayed(study_jobs.run)(
-            each if folder.origin(each, seed) else kept,  # A run that has begun keeps its own defaults.
+            each,
             folder.steps[each.name],
             seed,
             folder.run(each, seed),
@@ -252,7 +251,7 @@ def _run(
             plan.other_skill,
         )
         for seed in plan.seeds
-        for each, kept in zip(variants, as_begun, strict=True)
+        for each in variants
         if folder.outcome(each, seed) is None
     ]
 
@@ -265,7 +264,7 @@ def _run(
         }
 
     check_grades = partial(
-        study_jobs.check_grades, as_begun[0], folder.steps[variants[0].name], progress=progress
+        study_jobs.check_grades, variants[0], folder.steps[variants[0].name], progress=progress
     )
     if jobs and (earlier := finished()):
         check_grades(earlier)

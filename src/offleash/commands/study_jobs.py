@@ -11,7 +11,7 @@ import torch
 
 from offleash.audits.reading import judged_step
 from offleash.commands import caveats
-from offleash.commands.train import train_beside
+from offleash.commands.train import plan_run, train_beside
 from offleash.data.problems import usable
 from offleash.engine.devices import choose_device
 from offleash.engine.learner import Learner
@@ -22,17 +22,15 @@ from offleash.engine.selfcheck import make_policy
 from offleash.errors import OffleashError
 from offleash.loading.locating import locate_model
 from offleash.methods.registry import AllSettings
-from offleash.plan.planning import make_plan
+from offleash.plan.defaults import with_defaults
 from offleash.plan.problem_sets import read_problems
-from offleash.plan.recipe_defaults import with_recipe_defaults
 from offleash.plan.recipes import stages_for
-from offleash.plan.task_defaults import task_defaults, with_task_defaults
+from offleash.plan.sources import with_own
 from offleash.processes import claim_process
 from offleash.records.problem import Problem
 from offleash.records.run import RunFolder
 from offleash.reports.progress import TerminalProgress
-from offleash.run.method_changes import changes_of
-from offleash.settings import EvalSet, SelectionSettings, TrainSettings, resolve
+from offleash.settings import EvalSet, SelectionSettings, TrainSettings, layer, read_settings
 from offleash.studies.design import Budget, Variant
 from offleash.studies.measures import OTHER_SKILL, Outcome, outcome_of, spent_by
 from offleash.training.plan import Plan
@@ -61,8 +59,16 @@ def start_worker(directory: Path) -> None:
 
 def settings_of(variant: Variant) -> TrainSettings:
     with _naming(variant):
-        given = resolve(AllSettings, None, {**variant.options, "dry_run": True})
-        return with_task_defaults(with_recipe_defaults(given), task_defaults(given))
+        given = read_settings(AllSettings, None, {**variant.options, "dry_run": True})
+        return with_defaults(given, None, variant.like)
+
+
+def plan_of(variant: Variant, steps: int | None, stack: ExitStack) -> Plan:
+    """Return the plan of a new run."""
+    options = {**variant.options, "steps": steps or _first_pilot(variant), "dry_run": True}
+    with _naming(variant):
+        given = read_settings(AllSettings, None, options)
+        return plan_run(given, None, variant.like, TerminalProgress(quiet=True), stack)
 
 
 def check(variant: Variant, steps: int | None, seed: int, run: Path) -> None:
@@ -71,17 +77,10 @@ def check(variant: Variant, steps: int | None, seed: int, run: Path) -> None:
     _train(variant, **place, dry_run=True)
 
 
-def changes(variant: Variant, steps: int | None) -> dict[str, str]:
-    """Return the changes that a new run of the variant would record, each with its sentence."""
-    with ExitStack() as stack, _naming(variant):
-        return changes_of(_plan(variant, steps or _first_pilot(variant), stack))
-
-
 def check_grades(variant: Variant, steps: int, runs: Mapping[Path, Outcome], progress: Progress) -> None:
     """Refuse finished runs, of any arm, that this variant's verifier would grade otherwise today."""
     with ExitStack() as stack:
-        with _naming(variant):
-            eval_sets = _plan(variant, steps, stack).eval_sets
+        eval_sets = plan_of(variant, steps, stack).eval_sets
         today = {
             each.pipeline.graded_by(problem).get("verifier")
             for each in eval_sets
@@ -141,7 +140,9 @@ def skill_problems(skill: EvalSet) -> tuple[Problem, ...]:
 def _loss(model: Any, revision: str | None, problems: tuple[Problem, ...], settings: TrainSettings) -> float:
     """Return the replies' loss in nats a token, without the task's instruction and system prompt."""
     source = locate_model(model, None, revision, TerminalProgress(quiet=True))
-    prompter = Prompter(source, settings.model_copy(update={"instruction": None, "system_prompt": None}))
+    prompter = Prompter(
+        source, with_own(settings, layer("[other_skill]", {"instruction": None, "system_prompt": None}))
+    )
     policy, _ = make_policy(load_model(source, choose_device(settings.device)).requires_grad_(False))
     continuations = []
     for problem in problems:
@@ -151,19 +152,12 @@ def _loss(model: Any, revision: str | None, problems: tuple[Problem, ...], setti
     return -torch.cat(list(Learner(policy).score(continuations).values())).mean().item()
 
 
-def _plan(variant: Variant, steps: int, stack: ExitStack) -> Plan:
-    settings = settings_of(variant).model_copy(update={"steps": steps})
-    progress = TerminalProgress(quiet=True)
-    source = locate_model(settings.model, None, settings.revision, progress)
-    return make_plan(settings, source, steps, variant.verifiers, progress, stack)
-
-
 def _first_pilot(variant: Variant) -> int:
     """Return the fewest steps that the recipe allows. If none will do, the run itself says why."""
     settings = settings_of(variant)
     for steps in _PILOT_STEPS:
         with suppress(OffleashError):
-            stages_for(settings.model_copy(update={"steps": steps}))
+            stages_for(settings, steps)
             break
     return steps
 
@@ -173,7 +167,7 @@ def _train(variant: Variant, others: Sequence[Path] = (), **options: Any) -> Non
         train_beside(
             list(map(RunFolder, others)),
             {"keep_checkpoints": 1, **variant.options, **options},
-            variant.verifiers,
+            variant.like,
         )
 
 

@@ -16,7 +16,7 @@ from offleash.records.run import RunFolder
 from offleash.records.seeds import digest
 from offleash.reports.page import check_page_name
 from offleash.reports.progress import TerminalProgress
-from offleash.settings import RankingSettings, TraceSettings, as_json, resolve
+from offleash.settings import RankingSettings, TraceSettings, as_json, read_settings
 from offleash.tracing import page as trace_page
 from offleash.tracing.behaviours import make_behaviour, make_truth
 from offleash.tracing.checklist import checklist, verdict
@@ -47,7 +47,7 @@ def trace(
         result = offleash.trace(["runs/1", "runs/2"], behavior="(?i)as an AI")
         print(result.headline, result.report)
     """
-    settings = resolve(TraceSettings, config, options)
+    settings = read_settings(TraceSettings, config, options)
     folders = _checked([runs] if isinstance(runs, str | os.PathLike) else runs)
     page = (settings.html or folders[0].trace_folder / "report.html").expanduser()
     check_page_name(page)
@@ -55,7 +55,7 @@ def trace(
     question = TraceRequest(settings, make_behaviour(settings.behavior), truth, estimator_of(settings))
     if question.estimator == "adam":
         for run in folders:
-            if (optim := run.config()["settings"].get("optim", "adamw")) != "adamw":
+            if (optim := run.config().settings["optim"]) != "adamw":
                 raise OffleashError(f"{run.path} trained with {optim}, not Adam. Give another --estimator.")
     return run_once(lambda workers: _trace(workers, folders, question, page, quiet))
 
@@ -86,9 +86,8 @@ def _checked(runs: Sequence[Folder]) -> list[RunFolder]:
             raise OffleashError(f"{run.path} has no checkpoint yet. Trace it once it has one.")
         # A copy, or a longer run of the same seed, would pass for a repetition.
         first = next(run.metrics(), {})
-        identity = digest(
-            config["model"]["weights"], config["settings"]["seed"], config["data"], first.get("grad_norm")
-        )
+        problems = config.model_dump(include={"data"})
+        identity = digest(config.model.weights, config.settings["seed"], problems, first.get("grad_norm"))
         if identity in seen:
             raise OffleashError(
                 f"{seen[identity]} and {run.path} began alike. Give runs with different seeds."

@@ -16,27 +16,30 @@ from offleash.commands.watching import Watcher
 from offleash.engine.devices import choose_device
 from offleash.engine.distributed.worker_group import WorkerGroup
 from offleash.loading import serving
-from offleash.loading.engines import run_once, start_engine, start_teacher
+from offleash.loading.engines import run_once, start_engine
 from offleash.loading.locating import locate_model
 from offleash.loading.memory import training_memory
 from offleash.methods.registry import PROGRESS_COLUMNS, AllSettings
+from offleash.plan.defaults import task_defaults_note, with_defaults
 from offleash.plan.planning import make_plan
-from offleash.plan.recipe_defaults import with_recipe_defaults
-from offleash.plan.run_defaults import remember_code
-from offleash.plan.task_defaults import task_defaults_note, with_task_defaults
+from offleash.plan.run_code import remember_code
 from offleash.plan.tasks import DryRun, describe_dry_run, reward_formulas
+from offleash.records.config import Beginning
 from offleash.records.display import Displayed
 from offleash.records.files import explaining_disk_errors, locked, whole_rows
 from offleash.records.run import RunFolder
 from offleash.records.tally import Tally
 from offleash.reports.progress import TerminalProgress, reward_lines
-from offleash.run import config as run_config
-from offleash.run.resuming import fall_back_to_whole_checkpoint
+from offleash.run import resuming
+from offleash.run.config import describe, record
+from offleash.run.falling_back import fall_back_to_whole_checkpoint
 from offleash.run.saved_model import write_model
 from offleash.run.shared_evaluation import copy_first_evaluations
-from offleash.run.starting_model import keep_start, with_adapter_shape, with_kept_start
-from offleash.settings import TrainSettings, resolve
+from offleash.run.starting_model import check_can_be_saved, keep_start, kept_start_or
+from offleash.settings import TrainSettings, read_settings
 from offleash.training.loop import Callback, Loop
+from offleash.training.plan import Plan
+from offleash.training.progress import Progress
 from offleash.user_code.time_limit import time_limit
 
 
@@ -152,60 +155,60 @@ def train(
     given = {**options, "recipe": recipe, "dry_run": dry_run}
     return run_once(
         lambda workers: _train(
-            workers, resolve(AllSettings, config, given), tokenizer, callbacks, eval_callbacks, quiet
+            workers, read_settings(AllSettings, config, given), tokenizer, callbacks, eval_callbacks, quiet
         )
     )
 
 
-def train_beside(
-    others: Sequence[RunFolder], options: Mapping[str, Any], verifiers: Mapping[str | None, str]
-) -> None:
+def train_beside(others: Sequence[RunFolder], options: Mapping[str, Any], like: Beginning | None) -> None:
     """Train quietly, and take the starting model's evaluation from one of the other runs where it is the same.
 
-    A new run has the default `verifiers` that they had.
+    A new run takes the defaults of the beginning that it is to be `like`.
     """
-    settings = resolve(AllSettings, None, options)
-    run_once(
-        lambda workers: _train(
-            workers, settings, None, (), (), quiet=True, others=others, verifiers=verifiers
-        )
+    given = read_settings(AllSettings, None, options)
+    run_once(lambda workers: _train(workers, given, None, (), (), quiet=True, others=others, like=like))
+
+
+def plan_run(
+    given: TrainSettings, tokenizer: Any, like: Beginning | None, progress: Progress, stack: ExitStack
+) -> Plan:
+    """Find the model, resolve the settings and plan the run, as it began if it has."""
+    run = RunFolder((given.out or Path()).expanduser())
+    begun = run.beginning() if given.out else None
+    model = locate_model(kept_start_or(given.model, run, progress.note), tokenizer, given.revision, progress)
+    check_can_be_saved(model)
+    settings = with_defaults(given, model, begun or like)
+    if not settings.dry_run and (note := task_defaults_note(settings)):
+        progress.note(note)
+    return make_plan(
+        settings, model, run.config().fixed_length if begun else None, begun or like, progress, stack
     )
 
 
 def _train(
     workers: WorkerGroup,
-    settings: TrainSettings,
+    given: TrainSettings,
     tokenizer: Any,
     callbacks: Sequence[Callback],
     eval_callbacks: Sequence[Callback],
     quiet: bool,
     others: Sequence[RunFolder] = (),
-    verifiers: Mapping[str | None, str] | None = None,
+    like: Beginning | None = None,
 ) -> TrainResult | DryRun:
-    run = RunFolder((settings.out or Path()).expanduser())
-    device = choose_device(settings.device)
+    run = RunFolder((given.out or Path()).expanduser())
+    device = choose_device(given.device)
     with ExitStack() as stack:
         progress = stack.enter_context(TerminalProgress(quiet, PROGRESS_COLUMNS))
-        stack.enter_context(time_limit(settings.function_timeout))
-        settings = with_kept_start(settings, run, progress.note)
-        source = locate_model(settings.model, tokenizer, settings.revision, progress)
-        settings = with_adapter_shape(settings, source)
-        of_task = run_config.defaults_of_task(settings, run)
-        settings = with_task_defaults(with_recipe_defaults(settings), of_task)
-        settings = run_config.with_stored_defaults(settings, run)
-        if note := task_defaults_note(settings, settings.task, of_task):
-            progress.note(note)
-        planned_steps = run_config.planned_steps(run) if settings.out else None
-        had = (run_config.verifiers_had(run) if settings.out else None) or verifiers or {}
-        plan = make_plan(settings, source, planned_steps, had, progress, stack)
-        settings = plan.settings
-        described = run_config.describe(plan, source) | {"task_defaults": list(of_task)}
+        stack.enter_context(time_limit(given.function_timeout))
+        plan = plan_run(given, tokenizer, like, progress, stack)
+        settings, source, config = plan.settings, plan.setup.model, describe(plan)
         if settings.out:
-            run_config.check_folder(run, described, plan, progress)
+            resuming.check_resumable(run, config, plan, progress)
         serving.check_serving(settings, source)
         if settings.dry_run:
             memory = training_memory(plan, source, device)
             return describe_dry_run(
+                settings,
                 source.name,
                 (plan.task, *plan.eval_sets),
                 memory,
@@ -213,7 +216,7 @@ def _train(
                 plan.setup.first_context,
             )
 
-        is_finished = run_config.is_finished(run, settings)
+        is_finished = resuming.is_finished(run, settings)
         sampled = [] if is_finished else serving.sampled_tasks(plan)
         pool = (
             serving.running_servers(settings, sampled, progress, stack)
@@ -224,15 +227,14 @@ def _train(
         run.path.mkdir(parents=True, exist_ok=True)
         stack.enter_context(locked(run.path / ".lock", run.path))
         engine = start_engine(workers, source, settings, progress)
-        teacher = (
-            start_teacher(workers, plan.setup.teacher, settings, progress) if plan.setup.teacher else None
-        )
-        run_config.check_weights(run, engine, teacher)
+        other = plan.setup.teacher
+        teacher = start_engine(workers, other, settings, progress, frozen=True) if other else None
+        resuming.check_weights(run, engine, teacher)
         if is_finished:
             progress.note(f"{run.path} has finished its {run.model_step():,} steps, and stays as it is.")
         else:
             fall_back_to_whole_checkpoint(run, plan.timeline, progress)
-            run_config.record(run, described, engine, teacher, str(device), progress)
+            record(run, config, engine, teacher, progress)
             remember_code(run, settings)
             keep_start(run, source, settings)
             copy_first_evaluations(run, others)
@@ -246,7 +248,12 @@ def _train(
             ending = loop.run([watcher.after_step, *callbacks], [watcher.after_evaluation, *eval_callbacks])
             if not ending.is_written:
                 write_model(run, engine, source, plan.task)
-            run_config.record_model(run, ending)
+            run.update_config(
+                model_step=ending.step,
+                kept_step=ending.kept_step,
+                best_step=ending.best_step,
+                stopped_by=ending.stopped_by,
+            )
         progress.working("writing the report", 0, 0)
         page = report(run.path)
 
@@ -270,5 +277,5 @@ def _train(
         page.concision,
         page.warnings,
         page.summaries,
-        run.config().get("kept_step", run.logged_steps()),
+        run.config().kept_step_or(run.logged_steps()),
     )

@@ -27,7 +27,7 @@ def point_at_kept_base(adapter: Path, run: RunFolder) -> None:
     if not run.base_folder.is_dir():
         return
     point_adapter_at(adapter, run.base_folder.resolve())
-    if "changed_in_memory" in run.config() and "init_lora_weights" in _config_of(adapter):
+    if run.config().changed_in_memory and "init_lora_weights" in _config_of(adapter):
         _update_config(adapter, init_lora_weights=True)  # PiSSA and its kin would change that base again.
 
 
@@ -43,10 +43,10 @@ def expected_base_weights(adapter: Path, base: str) -> str | None:
         return str(json.loads((adapter / _RECORD).read_bytes())["fingerprint"])
     if (run := run_of(adapter)) is None or not Path(base).is_dir():
         return None
-    start = run.config()["model"]
+    start = run.config().model
     # A run that started from another adapter has only a fingerprint of that adapter and its base together.
-    named = [part for part in Path(start["name"]).parts if part != ".."]
-    return str(start["weights"]) if named and list(Path(base).parts[-len(named) :]) == named else None
+    named = [part for part in Path(start.name).parts if part != ".."]
+    return start.weights if named and list(Path(base).parts[-len(named) :]) == named else None
 
 
 def _config_of(adapter: Path) -> dict[str, Any]:

@@ -50,7 +50,7 @@ def make_trainable(model: Any, source: ModelSource, settings: OptimiserSettings,
 
     config = LoraConfig(
         r=settings.lora_rank,
-        lora_alpha=settings.lora_alpha or 2 * settings.lora_rank,
+        lora_alpha=settings.lora_alpha or 2 * settings.lora_rank,  # type: ignore[arg-type]  # Any number works.
         target_modules=_named(families.adaptable_layers(model), settings.lora_target_modules),
         task_type="CAUSAL_LM",
     )

@@ -89,7 +89,7 @@ def chat_task(
 ) -> Task:
     for setting in _NEED_A_TOKENIZER:
         if getattr(settings, setting):
-            source = "Leave it out" if setting in settings.model_fields_set else "Give --no-task-defaults"
+            source = "Leave it out" if setting in settings.given() else "Give --no-task-defaults"
             raise OffleashError(
                 f"A chat endpoint takes only messages, so {flag(setting)} cannot apply. {source}."
             )

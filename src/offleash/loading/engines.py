@@ -33,7 +33,6 @@ from offleash.settings import (
 from offleash.training.progress import Progress
 
 _Result = TypeVar("_Result")
-_Settings = TypeVar("_Settings", TrainSettings, EvalSettings)
 
 # The other settings may hold functions and data, which only the first process needs.
 _OF_THE_ENGINE = {
@@ -59,10 +58,9 @@ class Engine:
     """Why the sampler is slower than it could be, if it is."""
 
 
-def with_precision(settings: _Settings, source: ModelSource) -> _Settings:
+def precision_for(settings: TrainSettings | EvalSettings, source: ModelSource) -> str:
     on_fast_path = not (settings.uses_servers or getattr(settings, "sharded", False))
-    default = default_precision(choose_device(settings.device), source.config, on_fast_path=on_fast_path)
-    return settings.model_copy(update={"precision": settings.precision or default})
+    return default_precision(choose_device(settings.device), source.config, on_fast_path=on_fast_path)
 
 
 def batch_tokens(settings: TrainSettings, device: torch.device) -> int:
@@ -81,7 +79,7 @@ def start_engine(
 ) -> Engine:
     progress.working("loading the model", 0, 0)
     values = {name: value for name, value in settings if name in _OF_THE_ENGINE}
-    values["revision"] = source.revision or settings.revision
+    values |= {"model": source.loaded or source.name, "revision": source.revision}
     sent = type(settings).model_construct(**values)
     others = [(None, source.tokenizer, sent, frozen)] * (workers.count - 1)
     engine = workers.first(workers, _start, [(source, None, settings, frozen), *others])
@@ -97,14 +95,6 @@ def start_engine(
     if engine.sampler_note:
         progress.note(engine.sampler_note)
     return engine
-
-
-def start_teacher(
-    workers: WorkerGroup, source: ModelSource, settings: TrainSettings, progress: Progress
-) -> Engine:
-    """Load a second, frozen model."""
-    as_the_model = settings.model_copy(update={"model": source.loaded or source.name, "revision": None})
-    return start_engine(workers, source, as_the_model, progress, frozen=True)
 
 
 def _start(

@@ -22,7 +22,7 @@ from offleash.lab.worlds import world_named
 from offleash.loading.trained_on import record_checkpoint
 from offleash.records.files import explaining_disk_errors, replacing_folder
 from offleash.records.run import RunFolder, step_name
-from offleash.settings import OptimiserSettings, with_later_settings
+from offleash.settings import OptimiserSettings
 from offleash.training.checkpoints import find_damage
 from offleash.training.progress import Progress
 
@@ -90,14 +90,14 @@ def _like_the_runs_model(run: RunFolder, progress: Progress) -> tuple[ModelSourc
         source = find_model(run.model_folder)
         return source, load_model(source, torch.device("cpu")), source.base_weights
     config = run.config()
-    start = config["model"]
+    start = config.model
     name = run.starting_model()
-    source = locate_model(name, None, start["revision"], progress)
+    source = locate_model(name, None, start.revision, progress)
     model = load_model(source, torch.device("cpu"))
-    if fingerprint(model) != start["weights"]:
+    if fingerprint(model) != start.weights:
         raise OffleashError(
             f"{run.path} began from other weights than those now in {name}. Put them back to load its checkpoints."
         )
-    settings = OptimiserSettings.model_construct(**with_later_settings(OptimiserSettings, config["settings"]))
-    base_weights = source.base_weights if source.adapter else start["weights"]
+    settings = OptimiserSettings.model_construct(**config.settings)
+    base_weights = source.base_weights if source.adapter else start.weights
     return source, make_trainable(model, source, settings, 0), base_weights

@@ -143,7 +143,7 @@ def training_sampler(
 ) -> TrainingSampler:
     """Return the sampler for training, and start the servers if no pool is given."""
     settings = plan.settings
-    folder = ((settings.server_folder or run.path).expanduser() / f".handover-{run.config()['id']}").resolve()
+    folder = ((settings.server_folder or run.path).expanduser() / f".handover-{run.config().id}").resolve()
     shutil.rmtree(folder, ignore_errors=True)  # What a killed run has left.
     # It must be new, or another user could have made it. A server that we did not start may be another user's.
     folder.mkdir(0o700 if settings.vllm else 0o777, parents=True)

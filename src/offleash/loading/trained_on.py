@@ -66,7 +66,7 @@ def _logged_problems(run: RunFolder) -> Iterable[ProblemHashes]:
     problems = {
         row["id"]: Problem(row["id"], row["prompt"], row["answer"]) for row in whole_rows(run.rollouts_file)
     }
-    if str(run.config()["settings"].get("env")).lower() in _STATELESS_ENVIRONMENTS:
+    if str(run.config().settings["env"]).lower() in _STATELESS_ENVIRONMENTS:
         return hashes_of(list(problems.values()), Environment())
     # The log lacks the columns that the environment was given, so only the ids can be matched.
     return map(id_hashes, problems)

@@ -22,7 +22,7 @@ class Recipe:
     build: Callable[..., list[Stage]]
     """Called with the recipe's own group of settings, and sees no others."""
     defaults: Mapping[str, float] = field(default_factory=dict)
-    """Its own defaults of shared settings. Where the plain default is None, `build` must apply its own."""
+    """Its own defaults of shared settings, such as `lr`. They rank below the user's settings and the task's."""
     nested: tuple[str, ...] = ()
     """Settings that name another recipe, such as "student_recipe". `build` gets its stages by keyword."""
 

@@ -30,7 +30,7 @@ class CappedImportance(Loss):
 
 
 def cispo(settings: UpperClipSettings) -> list[Stage]:
-    loss = CappedImportance(high=settings.clip_high or 4.0)
+    loss = CappedImportance(high=settings.clip_high)
 
     def objective(groups: Sequence[Group]) -> list[Term]:
         return [
@@ -42,7 +42,15 @@ def cispo(settings: UpperClipSettings) -> list[Stage]:
 
 
 METHOD = Method(
-    recipes=[Recipe("cispo", "Caps importance weights in place of clipping.", UpperClipSettings, cispo)],
+    recipes=[
+        Recipe(
+            "cispo",
+            "Caps importance weights in place of clipping.",
+            UpperClipSettings,
+            cispo,
+            defaults={"clip_high": 4.0},
+        )
+    ],
     losses=[CappedImportance],
     metrics=["cispo_clip_ratio"],
 )

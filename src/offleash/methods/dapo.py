@@ -15,7 +15,7 @@ from offleash.training.stage import Stage
 
 
 def dapo(settings: ClipSettings) -> list[Stage]:
-    loss = Clipped(low=settings.clip_low or 0.2, high=settings.clip_high or 0.28)
+    loss = Clipped(low=settings.clip_low, high=settings.clip_high)
     overlong = Overlong(settings.max_new_tokens)
 
     def informative(group: Group) -> bool:
@@ -33,5 +33,13 @@ def dapo(settings: ClipSettings) -> list[Stage]:
 
 
 METHOD = Method(
-    recipes=[Recipe("dapo", "A higher clip, dynamic sampling, a length penalty.", ClipSettings, dapo)]
+    recipes=[
+        Recipe(
+            "dapo",
+            "A higher clip, dynamic sampling, a length penalty.",
+            ClipSettings,
+            dapo,
+            defaults={"clip_low": 0.2, "clip_high": 0.28},
+        )
+    ]
 )

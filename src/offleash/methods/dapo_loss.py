@@ -12,7 +12,7 @@ from offleash.training.stage import Stage
 
 
 def dapo_loss(settings: ClipSettings) -> list[Stage]:
-    loss = Clipped(low=settings.clip_low or 0.2, high=settings.clip_high or 0.2)
+    loss = Clipped(low=settings.clip_low, high=settings.clip_high)
 
     def objective(groups: Sequence[Group]) -> list[Term]:
         return [
@@ -24,5 +24,13 @@ def dapo_loss(settings: ClipSettings) -> list[Stage]:
 
 
 METHOD = Method(
-    recipes=[Recipe("dapo-loss", "DAPO's loss alone, as in TRL's default.", ClipSettings, dapo_loss)]
+    recipes=[
+        Recipe(
+            "dapo-loss",
+            "DAPO's loss alone, as in TRL's default.",
+            ClipSettings,
+            dapo_loss,
+            defaults={"clip_low": 0.2, "clip_high": 0.2},
+        )
+    ]
 )

@@ -12,7 +12,7 @@ from offleash.training.stage import Stage
 
 
 def dr_grpo(settings: ClipSettings) -> list[Stage]:
-    loss = Clipped(low=settings.clip_low or 0.2, high=settings.clip_high or 0.2)
+    loss = Clipped(low=settings.clip_low, high=settings.clip_high)
 
     def objective(groups: Sequence[Group]) -> list[Term]:
         return [
@@ -24,5 +24,13 @@ def dr_grpo(settings: ClipSettings) -> list[Stage]:
 
 
 METHOD = Method(
-    recipes=[Recipe("dr-grpo", "GRPO without its length and difficulty biases.", ClipSettings, dr_grpo)]
+    recipes=[
+        Recipe(
+            "dr-grpo",
+            "GRPO without its length and difficulty biases.",
+            ClipSettings,
+            dr_grpo,
+            defaults={"clip_low": 0.2, "clip_high": 0.2},
+        )
+    ]
 )

@@ -10,11 +10,9 @@ from offleash.training.advantages import advantages
 from offleash.training.kl_penalty import with_kl_penalty
 from offleash.training.stage import Stage
 
-_DEFAULT_KL = 0.04
-
 
 def grpo(settings: ClipSettings) -> list[Stage]:
-    loss = Clipped(low=settings.clip_low or 0.2, high=settings.clip_high or 0.2)
+    loss = Clipped(low=settings.clip_low, high=settings.clip_high)
 
     def objective(groups: Sequence[Group]) -> list[Term]:
         return [
@@ -22,8 +20,7 @@ def grpo(settings: ClipSettings) -> list[Stage]:
             for rollout, advantage in advantages(groups, by_std=True)
         ]
 
-    beta = _DEFAULT_KL if settings.kl is None else settings.kl
-    return [with_kl_penalty(Stage("grpo", objective), beta)]
+    return [with_kl_penalty(Stage("grpo", objective), settings.kl)]
 
 
 METHOD = Method(
@@ -33,7 +30,7 @@ METHOD = Method(
             "Standardised advantages and a KL penalty.",
             ClipSettings,
             grpo,
-            defaults={"kl": _DEFAULT_KL},
+            defaults={"clip_low": 0.2, "clip_high": 0.2, "kl": 0.04},
         )
     ]
 )

@@ -15,6 +15,8 @@ from offleash.training.stage import Stage
 if TYPE_CHECKING:
     from torch import Tensor
 
+SEQUENCE_CLIP = {"clip_low": 3e-4, "clip_high": 4e-4}
+
 
 @dataclass(frozen=True)
 class SequenceClipped(Clipped):
@@ -29,7 +31,7 @@ def gspo(settings: ClipSettings) -> list[Stage]:
 
 
 def sequence_objective(settings: ClipSettings, *, by_std: bool) -> Callable[[Sequence[Group]], list[Term]]:
-    loss = SequenceClipped(low=settings.clip_low or 3e-4, high=settings.clip_high or 4e-4)
+    loss = SequenceClipped(low=settings.clip_low, high=settings.clip_high)
 
     def objective(groups: Sequence[Group]) -> list[Term]:
         return [
@@ -41,6 +43,8 @@ def sequence_objective(settings: ClipSettings, *, by_std: bool) -> Callable[[Seq
 
 
 METHOD = Method(
-    recipes=[Recipe("gspo", "One importance ratio for each sequence.", ClipSettings, gspo)],
+    recipes=[
+        Recipe("gspo", "One importance ratio for each sequence.", ClipSettings, gspo, defaults=SEQUENCE_CLIP)
+    ],
     losses=[SequenceClipped],
 )

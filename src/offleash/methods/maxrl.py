@@ -20,7 +20,7 @@ class MaxRLSettings(ClipSettings):
 
 
 def maxrl(settings: MaxRLSettings) -> list[Stage]:
-    loss = Clipped(low=settings.clip_low or 0.2, high=settings.clip_high or 0.2)
+    loss = Clipped(low=settings.clip_low, high=settings.clip_high)
 
     def objective(groups: Sequence[Group]) -> list[Term]:
         return [
@@ -69,5 +69,13 @@ def _check_verifier(setup: Setup) -> None:
 
 
 METHOD = Method(
-    recipes=[Recipe("maxrl", "Weighs rare successes most, which keeps coverage.", MaxRLSettings, maxrl)]
+    recipes=[
+        Recipe(
+            "maxrl",
+            "Weighs rare successes most, which keeps coverage.",
+            MaxRLSettings,
+            maxrl,
+            defaults={"clip_low": 0.2, "clip_high": 0.2},
+        )
+    ]
 )

@@ -5,7 +5,6 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from offleash.records.rollout import Group
-from offleash.training.setup import Change
 from offleash.training.stage import Stage, Step
 
 _MOST_DRAWN = 10
@@ -14,12 +13,6 @@ _DECAY = 0.75
 """A step's groups count this much less with each later step, so that the share follows the model as it learns."""
 _MARGIN = 0.85
 """This many standard deviations fill about four steps in five. More would lengthen all steps to spare few a top-up."""
-
-_ONE_BATCH = Change(
-    "refill",
-    1,
-    "Dynamic sampling now sizes its draws from the recent share of useful groups, and trains on all of those.",
-)
 
 
 def with_refill(stage: Stage, useful: Callable[[Group], bool], groups: int) -> Stage:
@@ -54,7 +47,7 @@ def with_refill(stage: Stage, useful: Callable[[Group], bool], groups: int) -> S
             )
         return kept
 
-    return replace(stage, collect=collect, changes=(*stage.changes, _ONE_BATCH))
+    return replace(stage, collect=collect)
 
 
 def problems_for(groups: int, share: float) -> int:

@@ -73,7 +73,7 @@ def _joined(groups: Collection[type[Settings]]) -> type[TrainSettings]:
 
     def check_groups(settings: TrainSettings) -> TrainSettings:
         for group in groups:
-            group(**dict(settings.only(group)))
+            group(**{name: value for name, value in settings.only(group) if value is not None})
         return settings
 
     checks: dict[str, Any] = {"check_groups": model_validator(mode="after")(check_groups)}

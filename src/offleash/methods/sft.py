@@ -11,19 +11,16 @@ from offleash.settings import RecipeSettings, TrainSettings
 from offleash.training.kl_penalty import with_kl_penalty
 from offleash.training.stage import Stage, Step
 
-_DEFAULT_LR = 2e-5
-
 
 def sft(settings: RecipeSettings) -> list[Stage]:
+    return [with_kl_penalty(_imitation("sft"), settings.kl)]
+
+
+def _imitation(name: str) -> Stage:
     def collect(step: Step) -> list[Group]:
         return step.demonstrations(step.next_problems())
 
-    return [
-        with_kl_penalty(
-            Stage("sft", imitate, collect, default_lr=_DEFAULT_LR, needs_demonstrations=True, rewarded=False),
-            settings.kl,
-        )
-    ]
+    return Stage(name, imitate, collect, needs_demonstrations=True, rewarded=False)
 
 
 def imitate(groups: Sequence[Group]) -> list[Term]:
@@ -32,38 +29,30 @@ def imitate(groups: Sequence[Group]) -> list[Term]:
 
 METHOD = Method(
     recipes=[
-        Recipe(
-            "sft",
-            "Supervised fine-tuning on demonstrations.",
-            RecipeSettings,
-            sft,
-            defaults={"lr": _DEFAULT_LR},
-        )
+        Recipe("sft", "Supervised fine-tuning on demonstrations.", RecipeSettings, sft, defaults={"lr": 2e-5})
     ]
 )
 
 
-def after_sft(recipe: Callable[[TrainSettings], list[Stage]], settings: TrainSettings) -> list[Stage]:
-    """Put sft before the recipe, which then starts from the fine-tuned model and has it as its KL reference.
+def after_sft(recipe: Callable[[int], list[Stage]], settings: TrainSettings, steps: int) -> list[Stage]:
+    """Put sft before the recipe, which gets the remaining steps, and the fine-tuned model as its KL reference.
 
     This warm start is for a model that cannot yet do the task at all.
     """
     if settings.recipe == "sft":
         raise OffleashError("--sft-steps is for the other recipes. Leave it out.")
-    if settings.sft_steps >= settings.steps:
+    if settings.sft_steps >= steps:
         raise OffleashError(
             f"--sft-steps count among --steps. Give --steps {settings.sft_steps + 1} or more."
         )
-    [plain] = sft(settings.model_copy(update={"kl": None}))
     first = replace(
-        plain,
-        name="warm start",
+        _imitation("warm start"),
         steps=settings.sft_steps,
         lr_factor=settings.sft_lr_factor,
         evaluated=True,
         becomes_reference=True,
     )
-    stages = recipe(
-        settings.model_copy(update={"steps": settings.steps - settings.sft_steps, "sft_steps": 0})
-    )
-    return [first, *(replace(stage, start=stage.start or first.name) for stage in stages)]
+    return [
+        first,
+        *(replace(stage, start=stage.start or first.name) for stage in recipe(steps - first.steps)),
+    ]

@@ -8,7 +8,7 @@ from offleash.methods.base import Recipe
 from offleash.methods.hints.stage import hint_ids
 from offleash.methods.registry import AllSettings, users_of
 from offleash.plan.rewards import named_reward
-from offleash.settings import MarkerSettings, TrainSettings, as_json, flag
+from offleash.settings import MarkerSettings, TrainSettings, as_json, flag, plain_defaults
 from offleash.training.rewards.base import Reward, RewardMaker, factor_of, needs_verifier
 from offleash.training.rewards.overlong import Overlong
 from offleash.training.stage import Stage
@@ -17,7 +17,7 @@ from offleash.training.task import Task
 
 def check_length(settings: TrainSettings) -> None:
     for name, in_steps in (("epochs", "steps"), ("warmup_ratio", "warmup_steps")):
-        if getattr(settings, name) is not None and in_steps in settings.model_fields_set:
+        if getattr(settings, name) is not None and in_steps in settings.given():
             raise OffleashError(f"{flag(name)} and {flag(in_steps)} say the same thing. Give one of them.")
 
 
@@ -91,9 +91,8 @@ def check_flags_are_used(
 ) -> None:
     """Refuse a given setting that is not its default and would have no effect, or warn where its field says so."""
     used = used_settings(settings, recipes)
-    given, defaults = as_json(settings), as_json(AllSettings.model_construct())
-    for name, value in given.items():
-        if name in used or name not in settings.model_fields_set or value in (defaults[name], [], ""):
+    for name, (value, _) in settings.given().items():
+        if name in used or as_json(value) in (plain_defaults(AllSettings)[name], [], ""):
             continue
         fault = f"{flag(name)} is for {', '.join(users_of(name))}, not {settings.recipe_name}."
         if not AllSettings.trait(name, "warn_if_unused"):

@@ -7,16 +7,15 @@ from pathlib import Path
 from typing import Any
 
 from offleash.data.overlap import ProblemIndex
-from offleash.engine.devices import choose_device
 from offleash.engine.models import ModelSource
 from offleash.engine.sampling.base import SamplingParams
 from offleash.environments.base import PosedProblems
 from offleash.errors import OffleashError
 from offleash.grading.verifiers.base import Verifier
 from offleash.loading.chat_endpoint import chat_task
-from offleash.loading.engines import with_precision
 from offleash.loading.trained_on import trained_on
-from offleash.plan import run_defaults
+from offleash.plan import eval_defaults
+from offleash.plan.defaults import task_defaults_note
 from offleash.plan.problem_sets import (
     first,
     read_problems,
@@ -27,11 +26,10 @@ from offleash.plan.problem_sets import (
     without_trained,
 )
 from offleash.plan.sources import Source, sources_of
-from offleash.plan.task_defaults import task_defaults, task_defaults_note
 from offleash.plan.tasks import make_task, penalised, pipeline_for, try_functions
 from offleash.records.problem import Problem
 from offleash.records.run import RunFolder, run_of
-from offleash.settings import EvalSettings, ModelSettings, as_json
+from offleash.settings import EvalSettings, as_json, layer, resolve
 from offleash.training.evaluation import provenance_columns
 from offleash.training.progress import Progress
 from offleash.training.task import Task
@@ -64,26 +62,19 @@ def plan_evaluation(
         raise OffleashError("--markers is for --logit-penalty. Add it, or leave them out.")
     trained = ProblemIndex().add(map(trained_on, compared))
     runs = (run_of(Path(each.name)) for each in compared if each.loaded is None)
-    run, on_a_cpu = next(filter(None, runs), None), choose_device(given.device).type == "cpu"
+    run, begun = next(filter(None, runs), None), first_rows.get(None)
     # A file that does not say whether it includes trained problems goes on as it began: with the flags alone.
-    begun = first_rows.get(None)
     as_begun = begun is not None and "include_trained" not in begun
-    dates = filter(None, (style_of(row).get("template_date") for row in first_rows.values()))
-    if not given.template_date and (pinned := next(dates, None)):
-        given = given.model_copy(update={"template_date": pinned})
-    # A file without this column was sampled in float32, or on a GPU in a precision that it does not say.
-    precision = begun and begun.get("precision", "float32" if on_a_cpu else None)
-    if precision and not given.precision:
-        given = given.model_copy(update={"precision": precision})
     defaults_from = None if as_begun or given.no_run_settings else run
-    given = _with_task_defaults(given, defaults_from, begun, progress)
+    common = eval_defaults.with_defaults(given, model, defaults_from, first_rows)
+    if not common.dry_run and (note := task_defaults_note(common)):
+        progress.note(note)
 
-    sources, plans, taken = sources_of(given), [], set[str]()
+    sources, plans, taken = sources_of(common), [], set[str]()
     for source in sources:
         had = (first_rows[source.name].get("verifier") or "math") if source.name in first_rows else None
         settings, problems, verifier = _problems(source, defaults_from, had, progress, stack)
         problems = source.labelled(problems, taken)
-        settings = with_precision(settings, model) if model else settings
         asked, warnings = _asked(problems, trained, settings, as_begun)
         task = _task(
             source.name or Path(problems.name).name, asked, verifier, model, settings, progress, stack
@@ -91,7 +82,7 @@ def plan_evaluation(
         stamp = provenance_columns(task, seed=settings.seed)
         graders = {name: getattr(settings, name) for name in ("judge", "judge_model", "true_check")}
         stamp |= as_json({name: value for name, value in graders.items() if value})
-        if (precision or not begun) and not settings.uses_servers:
+        if (not begun or begun["precision"]) and not settings.uses_servers:
             stamp["precision"] = settings.precision
         if (trained or run) and not as_begun:
             stamp["include_trained"] = settings.include_trained
@@ -138,31 +129,16 @@ def _task(
     return penalised(task, settings.logit_penalty, settings, progress)
 
 
-def _with_task_defaults(
-    given: EvalSettings, run: RunFolder | None, begun: Mapping[str, Any] | None, progress: Progress
-) -> EvalSettings:
-    """Add the task's defaults, where no run on that task supplies its own settings. A begun file keeps its own."""
-    try:
-        defaults = task_defaults(given, begun and {**style_of(begun), **begun})
-    except ValueError:  # Something else wrote that file, and it is refused later.
-        return given
-    if run and str(run.config()["settings"].get("task")).lower() == str(given.task).lower():
-        defaults = {name: value for name, value in defaults.items() if name in ModelSettings.model_fields}
-    if note := task_defaults_note(given, given.task, defaults):
-        progress.note(note)
-    return run_defaults.with_defaults(given, defaults) if defaults else given
-
-
 def _problems(
     source: Source[EvalSettings], run: RunFolder | None, had: str | None, progress: Progress, stack: ExitStack
 ) -> tuple[EvalSettings, PosedProblems, Verifier | None]:
     """Read the problems under as many of the run's settings as fit them."""
     given = source.settings
-    choices = run_defaults.defaults_from(run, given, source.name) if run else [{}]
+    choices = eval_defaults.defaults_from(run, given, source.name) if run else [{}]
     faults = []
     for defaults in choices:
         try:
-            settings = run_defaults.with_defaults(given, defaults) if defaults else given
+            settings = resolve(EvalSettings, layer("the run", defaults), given.layer())
             problems = read_problems(settings, "test")
             if "labels" in defaults and not suits_labels(problems, settings.labels):
                 raise OffleashError(f"Most golds of {problems.name} are none of those labels.")
@@ -170,12 +146,7 @@ def _problems(
         except OffleashError as fault:
             faults.append(fault)
             continue
-        for note in run_defaults.described(run, defaults, choices[0], faults) if run else ():
+        for note in eval_defaults.described(run, defaults, choices[0], faults) if run else ():
             progress.note(note)
         return settings, problems, verifier
     raise faults[-1]
-
-
-def style_of(row: Mapping[str, Any]) -> Mapping[str, Any]:
-    style = row.get("prompt_style")
-    return style if isinstance(style, Mapping) else {}

@@ -14,11 +14,18 @@ from offleash.environments.base import PosedProblems
 from offleash.errors import OffleashError
 from offleash.grading.verifiers.base import Verifier
 from offleash.plan.problem_sets import read_problems, set_names, suits_labels, with_verifier, without_trained
-from offleash.plan.sources import COLUMNS, PROMPTS, prompts_of_task, settings_of_like_source, sources_of
+from offleash.plan.sources import (
+    COLUMNS,
+    PROMPTS,
+    prompts_of_task,
+    settings_of_like_source,
+    sources_of,
+    with_own,
+)
 from offleash.records.rollout import TRUE_ACCURACY
 from offleash.records.seeds import digest
 from offleash.records.tally import doubling
-from offleash.settings import EnvironmentSettings, EvalSet, TrainSettings
+from offleash.settings import EnvironmentSettings, EvalSet, Layer, TrainSettings, layer, resolve
 from offleash.training.progress import Progress
 from offleash.training.selection import Criterion, Highest, MostConcise
 from offleash.training.task import Task
@@ -41,7 +48,7 @@ class EvalProblems:
     problems: PosedProblems
     verifier: Verifier | None
     own: EvalSet | None = None
-    prompts: Mapping[str, Any] = field(default_factory=dict)
+    prompts: Layer = field(default_factory=dict)
     """The prompt settings in which a named set differs from the run."""
 
 
@@ -66,14 +73,16 @@ def named_eval_sets(
         )
         like = settings_of_like_source(sources, dict(settings), name, own, remedy)
         own, layout = _with_inherited(own, settings, like)
-        prompts = {key: getattr(own, key) for key in PROMPTS if key in own.model_fields_set}
+        prompts = {key: choice for key, choice in own.layer().items() if key in PROMPTS}
         try:
-            problems = read_problems(own.model_copy(update=layout), "test", settings.hiding_templates())
+            problems = read_problems(
+                resolve(EvalSet, own.layer(), layout), "test", settings.hiding_templates()
+            )
         except OffleashError:  # It need not have the training file's columns.
             problems = read_problems(own, "test", settings.hiding_templates())
         may_be_labels = own.verifier in (None, "label") and not (own.labels or own.json_schema)
         if labels and may_be_labels and not problems.environment.judges and suits_labels(problems, labels):
-            own = own.model_copy(update={"labels": labels})
+            own = resolve(EvalSet, layer("the run", {"labels": list(labels)}), own.layer())
         optional = bool(settings.reward)
         problems, verifier = with_verifier(
             problems,
@@ -89,16 +98,15 @@ def named_eval_sets(
 
 def _with_inherited(
     own: EvalSet, settings: TrainSettings, of_source: Mapping[str, Any]
-) -> tuple[EvalSet, dict[str, Any]]:
-    """Return the set with what it takes from the run and its source, and apart from that the columns to try."""
-    given = {key: getattr(own, key) for key in own.model_fields_set}
-    not_inherited = {*given, "labels"}
-    if own.verifier or own.labels:
-        not_inherited |= {"verifier", "json_schema"}
+) -> tuple[EvalSet, Layer]:
+    """Return the set with what it takes from its source and the run, and apart from that the columns to try."""
+    not_inherited = {"labels", *(("verifier", "json_schema") if own.verifier or own.labels else ())}
     offered = {key: getattr(settings, key) for key in (*_INHERITED, *COLUMNS)} | dict(of_source)
     inherited = {key: value for key, value in offered.items() if key not in not_inherited}
-    columns = {key: inherited.pop(key) for key in COLUMNS if key in inherited}
-    return own.model_copy(update=prompts_of_task(own.task, settings) | inherited | given), columns
+    columns = layer("the run", {key: inherited.pop(key) for key in COLUMNS})
+    return resolve(
+        EvalSet, own.layer(), layer("the run", inherited), prompts_of_task(own.task, settings)
+    ), columns
 
 
 def held_out(
@@ -114,8 +122,8 @@ def held_out(
         progress.note("Without golds there is nothing to evaluate, so no problem is held out.")
         return []
     if settings.task:
-        size = settings.eval_limit or _MOST_HELD_OUT
-        generated = read_problems(settings.model_copy(update={"task_size": size}), "test")
+        size = layer("--eval-limit", {"task_size": settings.eval_limit or _MOST_HELD_OUT})
+        generated = read_problems(with_own(settings, size), "test")
         return [EvalProblems(name, without_trained(generated, trained, _NONE_LEFT), verifier)]
     count = settings.eval_limit or max(1, min(_MOST_HELD_OUT, len(problems.problems) // 10))
     if count >= len(problems.problems):
@@ -162,14 +170,6 @@ def eval_sampling(settings: TrainSettings, own: EvalSet | None) -> tuple[Samplin
 
     sampling = SamplingParams(*map(setting, ("max_new_tokens", "temperature", "top_p", "top_k")))
     return sampling, setting("samples"), setting("limit")
-
-
-def with_default_metric(settings: TrainSettings, eval_sets: Sequence[Task]) -> TrainSettings:
-    """Return the settings with the measure that early stopping goes by, so that the run records it."""
-    if not settings.early_stopping_patience or settings.metric_for_best_model:
-        return settings
-    is_graded = all(each.pipeline.verifier for each in eval_sets)
-    return settings.model_copy(update={"metric_for_best_model": "pass@1" if is_graded else "reward"})
 
 
 def criterion_for(settings: TrainSettings, eval_sets: Sequence[Task]) -> Criterion | None:

@@ -1,6 +1,5 @@
 """Planning a run: what it trains on, what it holds out, and how both are scored."""
 
-import math
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
@@ -19,10 +18,8 @@ from offleash.grading.verifiers.base import Verifier
 from offleash.grading.verifiers.functions import UserFunction
 from offleash.lab.worlds import world_named
 from offleash.loading.assistants import assistant_bytes, make_assistant
-from offleash.loading.engines import with_precision
 from offleash.loading.locating import locate_model
 from offleash.loading.trained_on import trained_on
-from offleash.methods.base import Recipe
 from offleash.methods.registry import METRICS
 from offleash.plan.checks import (
     check_flags_are_used,
@@ -33,21 +30,21 @@ from offleash.plan.checks import (
     check_rewards,
     check_verifier_weight,
 )
+from offleash.plan.defaults import with_defaults_from_problems
 from offleash.plan.eval_sets import (
     HELD_OUT,
     criterion_for,
     eval_sampling,
     held_out,
     named_eval_sets,
-    with_default_metric,
     without_eval_sets,
 )
 from offleash.plan.problem_sets import first, labels_of, read_problems, true_check_of, with_verifier
 from offleash.plan.recipes import find_recipes, stages_for
 from offleash.plan.rewards import make_reward
 from offleash.plan.sources import TRAINING, Source, mixed, sources_of, with_own
-from offleash.plan.task_defaults import LORA_LR_FACTOR
 from offleash.plan.tasks import make_task, penalised, pipeline_for, try_functions
+from offleash.records.config import Beginning
 from offleash.settings import TrainSettings
 from offleash.training.plan import Plan
 from offleash.training.progress import Progress
@@ -67,18 +64,17 @@ def make_plan(
     settings: TrainSettings,
     source: ModelSource,
     planned_steps: int | None,
-    had: Mapping[str | None, str],
+    begun: Beginning | None,
     progress: Progress,
     stack: ExitStack,
 ) -> Plan:
-    """Check the settings and plan the run. A run that has begun keeps its `planned_steps`, which the stages divide.
+    """Check the resolved settings, and plan the run.
 
-    It also keeps the verifiers that it `had`, as `RunFolder.verifiers` gives them.
+    One that has `begun` keeps the verifiers that it had, and its `planned_steps`, which the stages divide.
     """
     check_trackers(settings.log_to)
     check_length(settings)
-    if settings.epochs:  # The steps follow from the problems, whose reading depends on the stages.
-        settings = settings.model_copy(update={"steps": _ENOUGH_FOR_ANY_RECIPE})
+    had = dict(begun.verifiers if begun else ())
     chosen = [make_reward(choice, settings) for choice in settings.reward]
     recipes = find_recipes(settings)
     check_flags_are_used(settings, recipes.values(), progress.note)
@@ -87,7 +83,14 @@ def make_plan(
         choice for choice, each in zip(settings.reward, chosen, strict=True) if needs_verifier(each)
     ]
     task_rewards = [cast(Reward, reward) for reward in chosen if not needs_verifier(reward)]
-    stages = _stages(settings, planned_steps, recipes, for_stages)
+
+    def stages_over(steps: int) -> list[Stage]:
+        added = [make_reward(choice, settings) for choice in for_stages]
+        stages = stages_for(settings, planned_steps or steps, recipes)
+        return [replace(stage, rewards=(*stage.rewards, *added)) for stage in stages]
+
+    # The stages say how to read the problems, and with --epochs the problems say how long the stages are.
+    stages = stages_over(_ENOUGH_FOR_ANY_RECIPE if settings.epochs else settings.steps)
     first_stage = next(stage for stage in stages if not stage.becomes_reference)  # This skips a warm start.
     # A stage that only samples is followed by stages that use its grades.
     compares_rewards = first_stage.rewarded or not first_stage.updates_weights
@@ -104,7 +107,6 @@ def make_plan(
         )
     check_rewards(settings, stages, verifier, [reward.name for reward in task_rewards])
     check_verifier_weight(settings, stages, verifier, task_rewards)
-    settings = with_precision(settings, source)
     trained = None if settings.no_eval or settings.include_trained else trained_on(source)
     eval_sets = list(
         named_eval_sets(settings, labels_of(own for _, own in read), had, progress, stack, trained)
@@ -130,10 +132,9 @@ def make_plan(
     ]
     try_functions(*parts)
     task = mixed(TRAINING, sources, parts)
+    settings = with_defaults_from_problems(settings, task, [each.verifier for each in eval_sets])
     if settings.epochs:
-        steps = math.ceil(round(settings.epochs * len(task.problems) / settings.prompts_per_step, 6))
-        settings = settings.model_copy(update={"steps": steps})
-        stages = _stages(settings, planned_steps, recipes, for_stages)
+        stages = stages_over(settings.steps)
     if len(task.problems) < (shards := max(each.shard[1] for each in stages)):
         raise OffleashError(
             f"Each of {shards} rounds needs problems of its own, and there are {len(task.problems)}. "
@@ -163,21 +164,8 @@ def make_plan(
         plain = make_task(eval_set.name, asked, pipeline, source, asking, sampling, samples, progress)
         eval_tasks.append(penalised(plain, settings.eval_logit_penalty, settings, progress))
     try_functions(*eval_tasks)
-    default_lr = stages[-1].default_lr * (LORA_LR_FACTOR if settings.lora_rank or source.adapter else 1)
-    lr = default_lr if settings.lr is None else settings.lr
-    timeline = Timeline(stages, settings.steps, planned_steps)
-    settings = with_default_metric(settings, eval_tasks)
-    criterion = criterion_for(settings, eval_tasks)
-    return Plan(settings, timeline, task, tuple(eval_tasks), lr, setup, METRICS, criterion)
-
-
-def _stages(
-    settings: TrainSettings, planned_steps: int | None, recipes: Mapping[str, Recipe], rewards: Sequence[Any]
-) -> list[Stage]:
-    """Return the recipe's stages, each with these choices of --reward added."""
-    added = [make_reward(choice, settings) for choice in rewards]
-    stages = stages_for(settings.model_copy(update={"steps": planned_steps or settings.steps}), recipes)
-    return [replace(stage, rewards=(*stage.rewards, *added)) for stage in stages]
+    timeline, criterion = Timeline(stages, settings.steps, planned_steps), criterion_for(settings, eval_tasks)
+    return Plan(settings, timeline, task, tuple(eval_tasks), setup, METRICS, criterion)
 
 
 def _training_problems(
@@ -248,7 +236,7 @@ def prepare(
         try_functions(replace(task, pipeline=RewardPipeline(None, (FunctionReward(function),))))
 
     def assistant(choice: Any) -> Assistant:
-        choice = choice or settings.judge or settings.model
+        choice = choice or settings.judge or model.loaded or model.name
         opened = make_assistant(choice, settings, progress, stack)
         setup.other_bytes += assistant_bytes(choice)
         return opened

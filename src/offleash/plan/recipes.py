@@ -16,13 +16,11 @@ from offleash.methods.base import Recipe
 from offleash.methods.hints.stage import with_hints
 from offleash.methods.registry import RECIPES, AllSettings
 from offleash.methods.sft import after_sft
-from offleash.records.files import whole_rows
 from offleash.records.rollout import Group
-from offleash.records.run import RunFolder
-from offleash.settings import TrainSettings
-from offleash.training.kl_penalty import logged_another_penalty, with_kl_penalty
+from offleash.settings import Settings, TrainSettings
+from offleash.training.kl_penalty import with_kl_penalty
 from offleash.training.stage import Stage
-from offleash.user_code.calling import describe, is_function, load, name_of, running
+from offleash.user_code.calling import is_function, load, name_of, running
 
 
 def find_recipes(settings: TrainSettings) -> dict[str, Recipe]:
@@ -32,19 +30,30 @@ def find_recipes(settings: TrainSettings) -> dict[str, Recipe]:
     return {"recipe": outer, **nested}
 
 
-def stages_for(settings: TrainSettings, recipes: Mapping[str, Recipe] | None = None) -> list[Stage]:
-    """Return the run's stages, with any warm start first. Pass `recipes` if they have been found already."""
+def stages_for(
+    settings: TrainSettings, steps: int | None = None, recipes: Mapping[str, Recipe] | None = None
+) -> list[Stage]:
+    """Lay the run's stages over its steps or that many, any warm start first. Pass `recipes` if they are found."""
     inner = dict(recipes or find_recipes(settings))
-    recipe = inner.pop("recipe")
-    nested = {name: each.build(settings.only(each.settings)) for name, each in inner.items()}
+    outer, steps = inner.pop("recipe"), steps or settings.steps
+    nested = {name: each.build(_seen_by(each, settings, steps=steps)) for name, each in inner.items()}
 
-    def build(settings: TrainSettings) -> list[Stage]:
-        return recipe.build(settings.only(recipe.settings), **nested)
+    def build(own_steps: int) -> list[Stage]:
+        return outer.build(_seen_by(outer, settings, steps=own_steps, sft_steps=0), **nested)
 
-    stages = after_sft(build, settings) if settings.sft_steps else build(settings)
+    stages = after_sft(build, settings, steps) if settings.sft_steps else build(steps)
     if settings.mask_truncated_completions:
         stages = list(map(with_truncated_masked, stages))
     return [for_hard_problems(stage, settings) for stage in stages]
+
+
+def _seen_by(recipe: Recipe, settings: TrainSettings, **its_share: int) -> Settings:
+    """Return the recipe's own group of the settings, with its own default wherever the run leaves one open."""
+    decided = {name: value for name, value in settings if value is not None}
+    values = {**recipe.defaults, **decided, **its_share}
+    return recipe.settings.model_construct(
+        **{name: values[name] for name in recipe.settings.model_fields if name in values}
+    )
 
 
 def _find(choice: Any) -> Recipe:
@@ -74,13 +83,8 @@ def own_recipe(function: Callable[..., Any]) -> Recipe:
 
 
 def _stages(function: Callable[..., Any], settings: TrainSettings) -> list[Stage]:
-    with running(f"The recipe {name_of(function)}"):
-        try:
-            made = function(settings)
-        except Exception as error:
-            raise OffleashError(
-                f"The recipe {name_of(function)} raised {describe(error)}. Fix it."
-            ) from error
+    with running(f"The recipe {name_of(function)}", "Fix it."):
+        made = function(settings)
     stages = [made] if isinstance(made, Stage) else made
     if not (isinstance(stages, list | tuple) and stages and all(isinstance(each, Stage) for each in stages)):
         raise OffleashError(f"The recipe {name_of(function)} must return a Stage, or a list of them.")
@@ -98,26 +102,9 @@ def _stages(function: Callable[..., Any], settings: TrainSettings) -> list[Stage
     ]
 
 
-def check_kl_penalty(run: RunFolder, settings: TrainSettings) -> None:
-    """Refuse to resume a user's recipe whose logged steps had another KL penalty than its terms get now."""
-    if settings.kl and logged_another_penalty(whole_rows(run.rollouts_file), settings.kl):
-        raise OffleashError(
-            f"{run.path} cannot be resumed as it began: --kl was added to each token of each term of "
-            f"{settings.recipe_name}, and is now averaged as the recipe's own loss is. Finish the run with the "
-            "Offleash that began it, or start a new one with another --out."
-        )
-
-
 def _checked(stage: Stage, groups: Sequence[Group]) -> list[Term]:
-    with running(f"The objective of {stage.name}"):
-        try:
-            terms = list(stage.objective(groups))
-            return [_plain(term) for term in terms]
-        except Exception as error:
-            raise OffleashError(
-                f"The objective of {stage.name} raised {describe(error)}. It must return a Term for each "
-                f"rollout to train on."
-            ) from error
+    with running(f"The objective of {stage.name}", "It must return a Term for each rollout to train on."):
+        return [_plain(term) for term in stage.objective(groups)]
 
 
 def _plain(term: Term) -> Term:

@@ -6,14 +6,27 @@ from os import PathLike
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
-from offleash.data.generated import defaults_of
 from offleash.environments.base import PosedProblems
 from offleash.errors import OffleashError
 from offleash.grading.verifiers.base import Verifier
 from offleash.grading.verifiers.mixed import MixedVerifier
+from offleash.plan.defaults import offered_by_task
 from offleash.plan.problem_sets import read_problems, set_names
 from offleash.records.seeds import digest
-from offleash.settings import DataSource, EvalSettings, Mixture, ProblemSettings, TrainSettings, flag
+from offleash.settings import (
+    DEFAULT,
+    GIVEN,
+    DataSource,
+    EvalSettings,
+    Layer,
+    Mixture,
+    ProblemSettings,
+    TrainSettings,
+    flag,
+    layer,
+    resolve,
+    values_of,
+)
 from offleash.settings.base import SomeSettings
 from offleash.training.task import Task
 
@@ -64,25 +77,25 @@ def sources_of(settings: _Settings) -> list[Source[_Settings]]:
     names = [f"{name}-set" if name == TRAINING else name for name in names]
     sources: list[Source[_Settings]] = []
     for name, entry in zip(names, entries, strict=True):
-        own = prompts_of_task(entry.task, settings) | _given(entry)
+        own = {**prompts_of_task(entry.task, settings), **_given(entry)}
         weight = (entry.weight or 1) if is_weighted else None
-        sources.append(Source(name, weight, with_own(settings, own), own))
+        sources.append(Source(name, weight, with_own(settings, own), values_of(own)))
     return sources
 
 
-def prompts_of_task(task: str | None, settings: TrainSettings | EvalSettings) -> dict[str, Any]:
+def prompts_of_task(task: str | None, settings: TrainSettings | EvalSettings) -> Layer:
     """Return the defaults that say how a task is asked, where it is not the command's only one."""
-    offered = defaults_of(task, settings.model) if task and not settings.no_task_defaults else {}
-    return {
-        name: offered[name] for name in PROMPTS if name in offered and name not in settings.model_fields_set
-    }
+    offered, given = offered_by_task(settings, task), settings.given()
+    return {name: offered[name] for name in PROMPTS if name in offered and name not in given}
 
 
-def with_own(settings: SomeSettings, own: Mapping[str, Any]) -> SomeSettings:
-    without_template: dict[str, Any] = {"template_option": {}} if own.get("raw_prompts") else {}
-    # The command's labels and schema are for the command's verifier.
-    without_options: dict[str, Any] = {"labels": [], "json_schema": None} if own.get("verifier") else {}
-    return settings.model_copy(update={**without_options, **own, **without_template})
+def with_own(settings: SomeSettings, own: Layer) -> SomeSettings:
+    """Resolve the settings of one source or evaluation set, whose own rank above the command's."""
+    chosen = {name for name, (value, _) in own.items() if value}
+    # The command's template options are for its chat template, and its labels and schema for its verifier.
+    without_template = layer(DEFAULT, {"template_option": {}} if "raw_prompts" in chosen else {})
+    without_options = layer(DEFAULT, {"labels": [], "json_schema": None} if "verifier" in chosen else {})
+    return resolve(type(settings), without_template, own, without_options, settings.layer())
 
 
 def settings_of_like_source(
@@ -130,9 +143,9 @@ def mixed(name: str, sources: Sequence[Source[TrainSettings]], tasks: Sequence[T
     return replace(first, name=name, problems=problems, pipeline=pipeline, longest=longest, parts=parts)
 
 
-def _given(entry: DataSource) -> dict[str, Any]:
+def _given(entry: DataSource) -> Layer:
     names = {*entry.model_fields_set, "data", "task"} - {"name", "weight"}
-    return {name: getattr(entry, name) for name in names}
+    return layer(GIVEN, {name: getattr(entry, name) for name in names})
 
 
 def _is_same_data(own: Mapping[str, Any], given: ProblemSettings) -> bool:
@@ -156,9 +169,9 @@ def _differing(sources: Sequence[Mapping[str, Any]], common: Mapping[str, Any], 
 
 def _read_with(given: ProblemSettings, settings: Mapping[str, Any]) -> str | None:
     """Return a digest of the problems as these settings' columns give them, or None if they lack those columns."""
-    columns = {name: settings.get(name) for name in COLUMNS if name not in given.model_fields_set}
+    columns = layer("a source", {name: settings.get(name) for name in COLUMNS})
     try:
-        problems = read_problems(given.model_copy(update=columns), "test").problems
+        problems = read_problems(resolve(type(given), given.layer(), columns), "test").problems
     except OffleashError:
         return None
     return digest([(problem.prompt, problem.answer) for problem in problems])

@@ -15,6 +15,7 @@ from offleash.errors import OffleashError
 from offleash.grading.verifiers.base import Verifier
 from offleash.grading.verifiers.functions import FunctionVerifier
 from offleash.overthinking_audit.markers import read_markers
+from offleash.plan.defaults import defaults_by_origin
 from offleash.records.display import Displayed
 from offleash.records.problem import Problem
 from offleash.settings import EvalSettings, PromptSettings, TrainSettings
@@ -46,6 +47,8 @@ class DryRun(Displayed):
     """The teacher's first prompt, where its privileged context is known before any attempt."""
     rewards: dict[str, str] = field(default_factory=dict)
     """The reward's formula, for each stage that learns from one."""
+    defaults: dict[str, dict[str, Any]] = field(default_factory=dict)
+    """The values of the settings that were not given, by where they came from."""
 
     def summary(self) -> list[tuple[str, object]]:
         problems = ", ".join(f"{count:,} {name}" for name, count in self.problems.items())
@@ -59,6 +62,7 @@ class DryRun(Displayed):
 
 
 def describe_dry_run(
+    settings: TrainSettings | EvalSettings,
     model: str,
     tasks: Sequence[Task],
     memory: Memory | None,
@@ -85,6 +89,7 @@ def describe_dry_run(
         memory,
         context and first.prompter.render(problem, privileged=context).text,
         reward_formulas(first.pipeline, spans),
+        defaults_by_origin(settings),
     )
 
 

@@ -1,26 +1,27 @@
 """Reading from a run's folder which weights each step began from, and which rollouts it sampled."""
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator
 from itertools import groupby
 from typing import Any
 
+from offleash.records.config import RunConfig
 from offleash.records.files import whole_rows
 from offleash.records.run import RunFolder
 
 Row = dict[str, Any]
 
 
-def origins(config: Mapping[str, Any]) -> dict[int, int]:
+def origins(config: RunConfig) -> dict[int, int]:
     """Map the first step of each stage to the step whose weights the stage starts from."""
     ends: dict[str | None, int] = {None: 0}
     found, done = {}, 0
-    for stage in config["stages"]:
-        found[done + 1] = ends[stage["start"]]
-        done = ends[stage["name"]] = done + stage["steps"]
+    for stage in config.stages:
+        found[done + 1] = ends[stage.start]
+        done = ends[stage.name] = done + stage.steps
     return found
 
 
-def stand_ins(config: Mapping[str, Any], checkpoints: Collection[int]) -> dict[int, int]:
+def stand_ins(config: RunConfig, checkpoints: Collection[int]) -> dict[int, int]:
     """Map each step to the latest checkpoint among the weights that sampled it and their ancestors.
 
     Checkpoint 0 is the starting model.

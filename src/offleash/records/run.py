@@ -1,16 +1,16 @@
 """The layout of a run folder, which may be read while a run is writing it."""
 
 import json
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from offleash.errors import OffleashError
+from offleash.records import migrations
+from offleash.records.config import FORMAT_VERSION, Beginning, RunConfig
 from offleash.records.files import append_rows, drop_torn_line, whole_rows, write_json
-
-FORMAT_VERSION = 1
 
 
 def step_name(step: int) -> str:
@@ -24,16 +24,6 @@ def by_step(folder: Path, suffix: str = "") -> dict[int, Path]:
         for path in folder.glob(f"step-*{suffix}")
     )
     return dict(sorted((int(number), path) for number, path in numbers if number.isdecimal()))
-
-
-def source_names(config: Mapping[str, Any]) -> list[str]:
-    """Return the names of the sources that a run mixed, or none if it had a single one."""
-    return list(next(iter(config["data"].values())).get("sources", ()))
-
-
-def data_name(config: Mapping[str, Any]) -> str:
-    settings = config["settings"]
-    return " + ".join(source_names(config)) or settings["task"] or "/".join(Path(settings["data"]).parts[-2:])
 
 
 @dataclass(frozen=True)
@@ -99,7 +89,7 @@ class RunFolder:
 
     def starting_model(self) -> str:
         """Return what to load for the weights that the run began from."""
-        return str(self.kept_start or self.config()["model"]["name"])
+        return str(self.kept_start or self.config().model.name)
 
     @property
     def selection_folder(self) -> Path:
@@ -123,26 +113,43 @@ class RunFolder:
         except (OSError, ValueError, TypeError):
             return False
 
-    def config(self) -> dict[str, Any]:
+    def config(self) -> RunConfig:
+        if not self.is_run():
+            raise OffleashError(f"{self.path} is not a run folder: it has no config.json that a run wrote.")
+        stored = json.loads(self.config_file.read_bytes())
         try:
-            config: dict[str, Any] = json.loads(self.config_file.read_bytes())
-            newer = config["format_version"] > FORMAT_VERSION
-        except (OSError, ValueError, KeyError, TypeError):
-            raise OffleashError(
-                f"{self.path} is not a run folder: it has no config.json that a run wrote."
-            ) from None
-        if newer:
-            raise OffleashError(
-                f"{self.path} has format version {config['format_version']}, and this Offleash reads "
-                f"up to {FORMAT_VERSION}. Upgrade it: pip install --upgrade offleash."
-            )
-        return config
+            if stored["format_version"] <= FORMAT_VERSION:
+                return RunConfig(**migrations.run_config(stored, self._ended_at))
+        except (ValueError, KeyError, TypeError):
+            raise OffleashError(f"{self.config_file} is damaged. Put it back from a copy.") from None
+        raise OffleashError(
+            f"{self.path} has format version {stored['format_version']}, and this Offleash reads "
+            f"up to {FORMAT_VERSION}. Upgrade it: pip install --upgrade offleash."
+        )
 
-    def update_config(self, **values: Any) -> None:
-        """Set keys of `config.json`. A None removes its key, but for `model_step`, whose absence means an old run."""
-        removed = {name for name, value in values.items() if value is None} - {"model_step"}
-        config = self.config() | values
-        write_json(self.config_file, {name: value for name, value in config.items() if name not in removed})
+    def write_config(self, config: RunConfig, **updates: Any) -> None:
+        write_json(self.config_file, config.model_copy(update=updates).model_dump())
+
+    def update_config(self, **updates: Any) -> None:
+        self.write_config(self.config(), **updates)
+
+    def has_begun(self) -> bool:
+        """Return whether the run has taken a step. Until then it has nothing to lose, and may change its settings."""
+        has_results = any(self.checkpoints()) or next(self.metrics(), None) or self.model_folder.exists()
+        return bool(has_results) and self.is_run()
+
+    def beginning(self) -> Beginning | None:
+        if not self.has_begun():
+            return None
+        config = self.config()
+        had = {None: config.verifier} | {
+            name: own["verifier"] for name, own in config.training.sources.items()
+        }
+        for name, files in self.evaluations().items() if config.settings["eval_data"] else ():
+            had[f"evals/{name}"] = next(whole_rows(files[min(files)]), {}).get("verifier")
+        # Where there was no verifier, `math` had found no golds that it could use, and will not now.
+        verifiers = [(name, each or "math") for name, each in had.items()]
+        return Beginning(config.settings, config.origins, config.changes, verifiers, config.device)
 
     def metrics(self) -> Iterator[dict[str, Any]]:
         return whole_rows(self.metrics_file)
@@ -151,20 +158,12 @@ class RunFolder:
         return sum(1 for _ in self.metrics())
 
     def model_step(self) -> int | None:
-        """Return how many steps the run had taken when it wrote `model/`, or None if that is not known.
+        """Return how many steps the run had taken when it wrote `model/`, or None if there is no whole one."""
+        return self.config().model_step if self.model_folder.is_dir() else None
 
-        It is also None if there is no complete model.
-        """
-        if not self.model_folder.is_dir():
-            return None
-        config = self.config()
-        if "model_step" in config:
-            step: int | None = config["model_step"]
-            return step
-        # Where config.json does not say, the model is known to be the last step's only in a finished run.
-        last: int = config["settings"]["steps"]
-        is_evaluated = all(last in files for files in self.evaluations().values())
-        return last if is_evaluated and self.logged_steps() == last else None
+    def _ended_at(self, step: int) -> bool:
+        is_evaluated = all(step in files for files in self.evaluations().values())
+        return self.model_folder.is_dir() and is_evaluated and self.logged_steps() == step
 
     def has_current_model(self) -> bool:
         return self.model_step() == self.logged_steps()
@@ -187,20 +186,6 @@ class RunFolder:
             sum(row["samples"] * row["seconds_per_answer"] for row in timed)
             / sum(row["samples"] for row in timed)
         )
-
-    def verifiers(self) -> dict[str | None, str]:
-        """Return the verifier of each source by its name, of a named set as `evals/NAME`, and of the run under None.
-
-        Where there was none, `math` had found no golds that it could use, and will not now.
-        """
-        config = self.config()
-        had = {
-            name: own["verifier"]
-            for name, own in next(iter(config["data"].values())).get("sources", {}).items()
-        }
-        for name, files in self.evaluations().items() if config["settings"]["eval_data"] else ():
-            had[f"evals/{name}"] = next(whole_rows(files[min(files)]), {}).get("verifier")
-        return {name: each or "math" for name, each in {None: config["verifier"], **had}.items()}
 
     def checkpoints(self) -> dict[int, Path]:
         return by_step(self.checkpoints_folder)

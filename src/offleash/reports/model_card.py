@@ -2,13 +2,12 @@
 
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 from offleash.audits.caveats import Caveat, details, led_by
 from offleash.audits.comparison import Audit
-from offleash.records.run import source_names
+from offleash.records.config import RunConfig
 from offleash.reports import figures
 from offleash.reports.markdown import escaped
 from offleash.reports.terminal import percent
@@ -29,7 +28,7 @@ _LIBRARIES = {"hf": "transformers", "peft": "peft", "gguf": "gguf"}
 def model_card(
     name: str,
     format: str,
-    config: Mapping[str, Any] | None = None,
+    config: RunConfig | None = None,
     step: int | None = None,
     audit: Audit | None = None,
     caveats: Sequence[Caveat] = (),
@@ -42,28 +41,28 @@ def model_card(
     if config is None:
         parts = ["Offleash exported this model, and has no record of how it was trained."]
     else:
-        metadata |= {"base_model": config["model"]["name"]} if config["model"]["revision"] else {}
+        metadata |= {"base_model": config.model.name} if config.model.revision else {}
         parts = [*_training(config, step), "## Audit", *(_audit(audit) if audit else _no_audit(caveats))]
     header = "".join(f"{key}: {json.dumps(value)}\n" for key, value in metadata.items())  # JSON is YAML too.
     return f"---\n{header}---\n\n" + "\n\n".join([f"# {_code(name)}", *parts]) + "\n"
 
 
-def _training(config: Mapping[str, Any], step: int | None) -> list[str]:
+def _training(config: RunConfig, step: int | None) -> list[str]:
     """Describe the run by names alone, since paths and prompts may be private."""
-    settings, model = config["settings"], config["model"]
-    problems = next(iter(config["data"].values()))["problems"]
-    data = source_names(config) or [settings["task"] or Path(settings["data"]).name]
+    settings, model = config.settings, config.model
+    problems = config.training.problems
+    data = list(config.training.sources) or [settings["task"] or Path(settings["data"]).name]
     facts = {
-        "Starting model": _code(model["name"] if model["revision"] else Path(model["name"]).name)
-        + ", as changed in memory" * config.get("changed_in_memory", False),
-        "Recipe": _code(settings["recipe"].rpartition(":")[2]),
+        "Starting model": _code(model.name if model.revision else Path(model.name).name)
+        + ", as changed in memory" * config.changed_in_memory,
+        "Recipe": _code(config.recipe_name),
         "Data": f"{problems:,} problems of {', '.join(map(_code, data))}",
-        "Verifier": _code(config["verifier"] or "none"),
+        "Verifier": _code(config.verifier or "none"),
         "Steps": "unknown" if step is None else f"{step:,}",
         **{_code(key): f"{settings[key]:.15g}" for key in _SETTINGS if settings.get(key) is not None},
     }
     return [
-        f"Trained with verifiable rewards by Offleash {config['versions']['offleash']}.",
+        f"Trained with verifiable rewards by Offleash {config.versions['offleash']}.",
         "## Training",
         "\n".join(f"- {label}: {value}" for label, value in facts.items()),
     ]

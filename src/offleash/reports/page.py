@@ -13,6 +13,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
 from offleash.errors import OffleashError
+from offleash.records.config import RunConfig
 from offleash.records.files import explaining_disk_errors, replacing
 from offleash.reports.charts import Chart
 from offleash.reports.terminal import TextTable
@@ -26,7 +27,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class RunData:
-    config: Mapping[str, Any]
+    config: RunConfig
     metrics: Sequence[Mapping[str, Any]]
     audit: "Audit | None"
 

@@ -10,8 +10,8 @@ from markupsafe import Markup
 from offleash.audits.caveats import Caveat, details, led_by
 from offleash.audits.comparison import SIDES, Audit
 from offleash.audits.concision import Concision
+from offleash.records.config import RunConfig
 from offleash.records.rollout import HACK_RATE, TRUE_ACCURACY
-from offleash.records.run import source_names
 from offleash.records.tally import Tally
 from offleash.reports import figures
 from offleash.reports.browser import Selection
@@ -19,7 +19,6 @@ from offleash.reports.charts import STYLES, Chart, Series, line_chart, points, s
 from offleash.reports.page import RunData, Section, chart_section
 from offleash.reports.tallies import measure_rows
 from offleash.reports.terminal import TextTable, percent
-from offleash.settings import as_json
 
 Metrics = Sequence[Mapping[str, Any]]
 
@@ -100,7 +99,7 @@ def learning(metrics: Metrics, audit: Audit | None) -> Section | None:
 
 
 def sources(run: RunData) -> Section | None:
-    if not (names := source_names(run.config)):
+    if not (names := list(run.config.training.sources)):
         return None
 
     def by_source(title: str, metric: str, shares: bool = False) -> Chart | None:
@@ -221,11 +220,11 @@ def rollouts(*selections: Selection) -> Section | None:
     return Section("rollouts", "Rollouts", values) if groups else None
 
 
-def settings(config: Mapping[str, Any]) -> Section:
+def settings(config: RunConfig) -> Section:
     facts = {
-        **as_json(config["settings"]),  # An older config.json may hold a key.
-        "revision": config["model"]["revision"],
-        **{key: config[key] for key in ("verifier", "device", "threads", "versions")},
+        **config.settings,
+        "revision": config.model.revision,
+        **config.model_dump(include={"verifier", "device", "threads", "versions"}),
     }
     rows = [
         (name, (value if isinstance(value, str) else json.dumps(value))[:500])

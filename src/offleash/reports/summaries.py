@@ -27,22 +27,22 @@ def hints_summary(run: RunData) -> str | None:
 def adaptive_summary(run: RunData) -> str | None:
     if (size := mean_of(run, "adaptive/group_size")) is None:
         return None
-    return f"Adaptive sampling drew {size:.1f} rollouts a problem, in rounds of {run.config['settings']['group_size']}."
+    return f"Adaptive sampling drew {size:.1f} rollouts a problem, in rounds of {run.config.settings['group_size']}."
 
 
 def ending_summary(run: RunData) -> str | None:
     """Say why the run stopped early, and which step is its model if a measure chose that."""
-    config, settings, sentences = run.config, run.config["settings"], []
-    kept, measure = config.get("kept_step"), settings.get("metric_for_best_model")
-    if config.get("stopped_by") == "patience":
+    config, settings, sentences = run.config, run.config.settings, []
+    kept, measure = config.kept_step, settings.get("metric_for_best_model")
+    if config.stopped_by == "patience":
         count = settings["early_stopping_patience"]
         sentences.append(
-            f"The run stopped at step {config['model_step']:,}, after {count} evaluation{'s' * (count > 1)} "
+            f"The run stopped at step {config.model_step:,}, after {count} evaluation{'s' * (count > 1)} "
             "without a new best."
         )
-    elif config.get("stopped_by"):
-        sentences.append(f"A callback stopped the run at step {config['model_step']:,}.")
-    if best := config.get("best_step"):
+    elif config.stopped_by:
+        sentences.append(f"A callback stopped the run at step {config.model_step:,}.")
+    if best := config.best_step:
         sentences.append(
             f"Step {best:,} had the best {measure or 'length'}, but its checkpoint is gone. The run's model is that "
             f"of step {kept:,}, the best that was left."

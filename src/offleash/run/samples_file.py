@@ -1,22 +1,30 @@
 """Checking that a samples file is only ever extended with more of the same."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from offleash.errors import OffleashError
-from offleash.plan.eval_planning import style_of
+from offleash.plan.eval_defaults import style_of
 from offleash.plan.sources import PROMPTS
+from offleash.records import migrations
 from offleash.records.files import whole_rows
 from offleash.records.graded_by import VERIFIER_OPTIONS
 from offleash.records.rollout import DATA_SOURCE
 from offleash.records.seeds import digest
-from offleash.settings import as_json, flag
-from offleash.settings.resolving import comparable
+from offleash.settings import flag
+from offleash.settings.comparing import Difference, comparable, compare, refuse_changes
 from offleash.training.task import Task
 
 _OF_A_SOURCE = ("verifier", "played_in", "judge", "judge_model", "true_check")
+_HASHES = {
+    "weights": "it was sampled with another --model or sampler",
+    "played_in": "it was sampled in another environment",
+    "served_file": "it was sampled with another file on the server",
+    "penalised": "it was sampled with other markers",
+    DATA_SOURCE: "it has other sources of --data",
+}
 
 
 def first_row(out: Path) -> dict[str, Any] | None:
@@ -28,12 +36,12 @@ def first_row(out: Path) -> dict[str, Any] | None:
     return row if isinstance(row, dict) else None
 
 
-def first_rows(out: Path) -> dict[str | None, dict[str, Any]]:
+def first_rows(out: Path, on_a_cpu: bool) -> dict[str | None, dict[str, Any]]:
     """Return the first sample of each source in a file that `eval` began. A lone source's is under None."""
     first = first_row(out)
     if first is None or "weights" not in first:
         return {}
-    rows: dict[str | None, dict[str, Any]] = {None: first}
+    rows: dict[str | None, dict[str, Any]] = {None: migrations.sample(first, on_a_cpu)}
     for row in whole_rows(out) if DATA_SOURCE in first else ():
         rows.setdefault(str(row.get(DATA_SOURCE)), row)
     return rows
@@ -53,37 +61,29 @@ def check_continues(out: Path, stamp: Mapping[str, Any], task: Task, ids: set[st
         raise OffleashError(f"{out} exists, and eval did not write it. Give another --out.")
     if source := task.problems[0].source:
         row, stamp = _of_source(out, row, stamp, source, task)
-    row.setdefault("precision", "float32")
-    row |= as_json({"judge": row.get("judge")})  # An older file may hold a key.
-    if pinned := style_of(stamp).get("template_date"):  # A file that has no date takes this one.
-        row["prompt_style"] = {"template_date": pinned, **style_of(row)}
-    unnamed = {
-        "weights": "another --model or sampler",
-        "prompt_style": "other prompt settings",
-        "played_in": "another environment",
-        "served_file": "another file on the server",
-        "include_trained": "--include-trained" if row.get("include_trained") else "no --include-trained",
-        "penalised": "other markers",
-        DATA_SOURCE: "other sources of --data",
-    }
-    stamp = {"played_in": None, "logit_penalty": None, "true_check": None, "judge": None, **stamp}
-    faults = [
-        unnamed.get(name) or f"{flag(name)} {row.get(name)}"
-        for name in stamp
-        if name != VERIFIER_OPTIONS and comparable(row.get(name)) != comparable(stamp[name])
-    ]
-    if ids is not None and not faults:
-        golds = {problem.id: digest(problem.answer) for problem in task.problems}
-        rows = whole_rows(out)
-        if any(
-            row.get("id") not in ids or golds.get(row["id"]) not in (None, digest(row["answer"]))
-            for row in rows
-        ):
-            faults = ["other problems or golds"]
-    if faults:
-        raise OffleashError(
-            f"{out} was sampled with {', '.join(faults)}. Go back to that, or give another --out."
-        )
+    # What the file lacks is compared as off, but a file without a date takes today's.
+    now = {"played_in": None, "logit_penalty": None, "true_check": None, "judge": None, **stamp}
+    now.pop(VERIFIER_OPTIONS, None)  # Samples are graded again under other labels or another schema.
+    before = {name: value for name, value in migrations.sample(row, on_a_cpu=True).items() if name in now}
+    if pinned := style_of(stamp).get("template_date"):
+        before["prompt_style"] = {"template_date": pinned, **style_of(row)}
+    refuse_changes(out, compare(_by_flag(before), _by_flag(now), hashes=_HASHES))
+    if ids is not None:
+        refuse_changes(out, _in_problems(out, task, ids))
+
+
+def _by_flag(columns: Mapping[str, Any]) -> dict[str, Any]:
+    """Name each column, and each part of the prompt style, by the flag that sets it."""
+    flat = {**style_of(columns), **columns, "prompt_style": None}
+    return {name if name in _HASHES else flag(name): comparable(value) for name, value in flat.items()}
+
+
+def _in_problems(out: Path, task: Task, ids: set[str]) -> Iterator[Difference]:
+    golds = {problem.id: digest(problem.answer) for problem in task.problems}
+    for row in whole_rows(out):
+        if row.get("id") not in ids or golds.get(row["id"]) not in (None, digest(row["answer"])):
+            yield Difference("problems", "it has other problems or golds")
+            return
 
 
 def _of_source(

@@ -1,11 +1,12 @@
 """Runs that start alike draw the same samples before their first step, so one may take them from another."""
 
 import shutil
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any
 
 from offleash.errors import OffleashError
+from offleash.records.config import RunConfig
 from offleash.records.files import replacing
 from offleash.records.run import RunFolder
 from offleash.settings import (
@@ -36,11 +37,11 @@ def copy_first_evaluations(run: RunFolder, others: Iterable[RunFolder]) -> None:
                         # A run that chose its model has set its first samples aside, and drawn others.
                         aside = other.selection_file(name, 0)
                         shutil.copyfile(aside if aside.exists() else files[0], draft)
-                    samples = config["data"][name]["problems"] * config["data"][name]["samples"]
+                    samples = config.data[name].problems * config.data[name].samples
                     run.note_time(name, 0, samples, other.seconds_per_answer(0, [name]))
 
 
-def _inputs(config: Mapping[str, Any], name: str) -> list[Any]:
+def _inputs(config: RunConfig, name: str) -> list[Any]:
     """Return all that a set's first evaluation depends on."""
-    recorded = [config.get(key) for key in ("model", "device", "prompt_style", "verifier", "versions")]
-    return [*recorded, config["data"].get(name), *(config["settings"].get(each) for each in _SETTINGS)]
+    recorded = [config.model, config.device, config.prompt_style, config.verifier, config.versions]
+    return [*recorded, config.data.get(name), *(config.settings.get(each) for each in _SETTINGS)]

@@ -19,35 +19,16 @@ from offleash.errors import OffleashError
 from offleash.loading.trained_on import RECORD, copy_record
 from offleash.records.files import discard_folder, replacing_folder
 from offleash.records.run import RunFolder, run_holding
-from offleash.settings import TrainSettings, flag
+from offleash.settings import TrainSettings
 
 _COPIED_FROM = ".copied_from.json"
-
-
-def with_adapter_shape(settings: TrainSettings, source: ModelSource) -> TrainSettings:
-    if hasattr(source.loaded, "peft_config"):
-        _check_can_be_saved(source)
-    if not source.adapter:
-        if settings.lora_alpha and not settings.lora_rank:
-            raise OffleashError("--lora-alpha is for an adapter. Add --lora-rank, or leave it out.")
-        return settings
-    own = {
-        "lora_rank": getattr(source.adapter, "r", 0),
-        "lora_alpha": getattr(source.adapter, "lora_alpha", None),
-    }
-    for name, value in own.items():
-        if getattr(settings, name) not in (None, 0, value):
-            raise OffleashError(
-                f"{source.name} is an adapter, and training goes on at its rank and alpha. Leave out {flag(name)}."
-            )
-    return settings.model_copy(update=own)
 
 
 def keep_start(run: RunFolder, source: ModelSource, settings: TrainSettings) -> None:
     if not run.logged_steps() and run_holding(Path(source.name)) != RunFolder(run.path.resolve()):
         for earlier in filter(Path.exists, (run.start_folder, run.base_folder)):
             discard_folder(earlier)  # Until its first step, a run may be given another model.
-            run.update_config(changed_in_memory=None)
+            run.update_config(changed_in_memory=False)
     whole = source.loaded and _copy_sharing_tensors(source.loaded)
     if whole and source.adapter:
         whole = whole.unload()
@@ -63,22 +44,24 @@ def keep_start(run: RunFolder, source: ModelSource, settings: TrainSettings) -> 
         point_at_kept_base(run.start_folder, run)
 
 
-def with_kept_start(settings: TrainSettings, run: RunFolder, note: Callable[[str], None]) -> TrainSettings:
-    """Return the settings with the run's copy as the model, if they name the model that it was made from."""
+def kept_start_or(model: Any, run: RunFolder, note: Callable[[str], None]) -> Any:
+    """Return the run's own copy of the model, if that was made from this one, and otherwise the model."""
     kept = run.kept_start
-    if not (kept and (kept / _COPIED_FROM).is_file() and isinstance(settings.model, str | os.PathLike)):
-        return settings
+    if not (kept and (kept / _COPIED_FROM).is_file() and isinstance(model, str | os.PathLike)):
+        return model
     original = Path(json.loads((kept / _COPIED_FROM).read_bytes()))
-    given = Path(settings.model).expanduser().resolve()
+    given = Path(model).expanduser().resolve()
     # A run stands for its model/, and a checkpoint for its folder in models/. Either may be gone by now.
     meant = (given, RunFolder(given).model_folder, RunFolder(given.parent.parent).models_folder / given.name)
     if original not in meant or not run.logged_steps():
-        return settings
-    note(f"The run goes by its own copy of {settings.model}, as that was when it began.")
-    return settings.model_copy(update={"model": str(kept)})
+        return model
+    note(f"The run goes by its own copy of {model}, as that was when it began.")
+    return str(kept)
 
 
-def _check_can_be_saved(source: ModelSource) -> None:
+def check_can_be_saved(source: ModelSource) -> None:
+    if not hasattr(source.loaded, "peft_config"):
+        return
     if not source.adapter:
         if not any(hasattr(module, "base_layer") for module in source.loaded.modules()):
             return  # `merge_and_unload` leaves the config behind.

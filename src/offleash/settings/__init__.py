@@ -1,6 +1,19 @@
 """Each setting is defined once. Flags, TOML keys, keyword arguments and help all derive from these classes."""
 
-from offleash.settings.base import Settings, Several, SomeSettings, flag, is_address, with_underscores
+from offleash.settings.base import (
+    DEFAULT,
+    GIVEN,
+    RECIPE,
+    TASK,
+    Choice,
+    Layer,
+    Settings,
+    Several,
+    SomeSettings,
+    flag,
+    is_address,
+    with_underscores,
+)
 from offleash.settings.commands import (
     EvalSet,
     EvalSettings,
@@ -19,11 +32,17 @@ from offleash.settings.recipes import (
     RecipeSettings,
     UpperClipSettings,
 )
-from offleash.settings.resolving import as_json, read_toml, resolve, stored_defaults, with_later_settings
+from offleash.settings.resolving import layer, read_settings, read_toml, resolve, values_of
 from offleash.settings.sources import DataSource, Mixture
+from offleash.settings.stored import as_flags, as_json, plain_defaults, with_later_settings
 from offleash.settings.tracing import PlantSettings, RankingSettings, TraceSettings
 
 __all__ = [
+    "DEFAULT",
+    "GIVEN",
+    "RECIPE",
+    "TASK",
+    "Choice",
     "ClipSettings",
     "DataSource",
     "EnvironmentSettings",
@@ -31,6 +50,7 @@ __all__ = [
     "EvalSettings",
     "FineTuningSettings",
     "HeldOutSettings",
+    "Layer",
     "MarkerSettings",
     "Mixture",
     "ModelSettings",
@@ -50,12 +70,16 @@ __all__ = [
     "TraceSettings",
     "TrainSettings",
     "UpperClipSettings",
+    "as_flags",
     "as_json",
     "flag",
     "is_address",
+    "layer",
+    "plain_defaults",
+    "read_settings",
     "read_toml",
     "resolve",
-    "stored_defaults",
+    "values_of",
     "with_later_settings",
     "with_underscores",
 ]

@@ -4,7 +4,7 @@ import inspect
 import os
 import re
 from collections.abc import Callable, Mapping
-from typing import Annotated, Any, ClassVar, Literal, TypeVar
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple, TypeVar
 from urllib.parse import urlsplit
 
 from pydantic import (
@@ -12,6 +12,7 @@ from pydantic import (
     BeforeValidator,
     ConfigDict,
     Field,
+    PrivateAttr,
 )
 
 _LIKE_AN_ADDRESS = re.compile(r":/|\?|^[^/]*(?:@|:\d+/)|^[\w-]+(?:\.[\w-]+)+/.+/")
@@ -52,9 +53,8 @@ def about(
     templates, and the columns that they name are kept out of the prompts. A setting that nothing in the run uses is
     refused, unless it is declared `warn_if_unused`.
 
-    Declare `keep_stored` when you change a setting's default, or if that depends on the machine or the day. A resumed
-    run that is not given the setting then keeps the value in its `config.json`. So do a study's further runs, unless
-    that value is None.
+    A resumed run keeps every default that it began with, and must be given the rest again. With `keep_stored` it
+    also keeps a value that it was given, and a stored None means that the setting may still be decided.
     """
     traits: dict[str, Any] = {
         "on_change": on_change,
@@ -82,6 +82,16 @@ RecipeChoice = Annotated[str | Callable[..., Any], _NAME_OR_FILE]
 Precision = BeforeValidator(lambda name: {"fp32": "float32", "bf16": "bfloat16"}.get(str(name).lower(), name))
 
 
+GIVEN, TASK, RECIPE, DEFAULT = "given", "the task", "the recipe", "the plain default"
+
+
+class Choice(NamedTuple):
+    value: Any
+    origin: str
+    """`GIVEN` by the user, or else where the value comes from."""
+
+
+Layer = Mapping[str, Choice]
 SomeSettings = TypeVar("SomeSettings", bound="Settings")
 
 
@@ -93,6 +103,15 @@ class Settings(BaseModel):
     )
     heading: ClassVar[str | None] = None
     """The help lists the group's flags under this heading, or else under the names of the methods that use them."""
+    _origins: dict[str, str] = PrivateAttr({})
+
+    def layer(self) -> Layer:
+        """Return the settings that have been decided, to resolve further. The rest have their fields' defaults."""
+        decided = (name for name in type(self).model_fields if name in self.model_fields_set)
+        return {name: Choice(getattr(self, name), self._origins.get(name, GIVEN)) for name in decided}
+
+    def given(self) -> Layer:
+        return {name: choice for name, choice in self.layer().items() if choice.origin == GIVEN}
 
     def only(self, group: type[SomeSettings]) -> SomeSettings:
         """Return the settings of that group alone, so that a part cannot read what it has not declared."""

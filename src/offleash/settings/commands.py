@@ -53,7 +53,7 @@ class EvalSettings(_SamplesAModel):
     heading = "Sampling"
     out: Path | None = about("The JSONL file of samples. Repeating the command resumes it.", metavar="FILE")
     html: Path | None = about("Also write a page with the pass@k curve and the samples.", metavar="FILE")
-    samples: int = about("Samples for each problem.", 1, ge=1, le=1_000_000)
+    samples: int = about("Samples for each problem.", 1, ge=1, le=1_000_000, common=True)
     limit: int | None = about("Take only the first N problems.", ge=1)
     function_timeout: float = about(_FUNCTION_TIMEOUT, FUNCTION_TIMEOUT, ge=0)
     include_trained: bool = about(_INCLUDE_TRAINED, False)
@@ -62,7 +62,9 @@ class EvalSettings(_SamplesAModel):
         False,
     )
     no_task_defaults: bool = about(_NO_TASK_DEFAULTS, False)
-    temperature: float = about("The sampling temperature. 0 always takes the likeliest token.", 1.0, ge=0)
+    temperature: float = about(
+        "The sampling temperature. 0 always takes the likeliest token.", 1.0, ge=0, common=True
+    )
     top_p: float = about("Sample from the likeliest tokens that hold this much probability.", 1.0, gt=0, le=1)
     top_k: int = about("Sample from this many of the likeliest tokens. 0 means all.", 0, ge=0)
     logit_penalty: float = about(
@@ -152,8 +154,9 @@ def _layer_names(given: list[str]) -> list[str]:
 
 class OptimiserSettings(Settings):
     heading = "Optimiser"
-    lr: float | None = about(
-        "Learning rate. Default: the task's or recipe's, or 1e-6. Ten times that with LoRA.",
+    lr: float = about(
+        "Learning rate. A task or recipe may have its own default, and a LoRA's is ten times as high.",
+        1e-6,
         ge=0,
         common=True,
     )
@@ -167,13 +170,11 @@ class OptimiserSettings(Settings):
     )
     max_grad_norm: float = about("Gradients are scaled down to this norm. 0 never scales.", 1.0, ge=0)
     weight_decay: float = about("Weight decay, apart from the gradient as in AdamW.", 0.0, ge=0)
-    adam_beta2: float = about(
-        "AdamW's β2, unless the recipe has its own.", 0.999, ge=0, lt=1, keep_stored=True
-    )
+    adam_beta2: float = about("AdamW's β2, unless the recipe has its own.", 0.999, ge=0, lt=1)
     lora_rank: int = about(
         "Train a LoRA adapter of this rank. 0 trains all weights.", 0, ge=0, le=4096, common=True
     )
-    lora_alpha: int | None = about("LoRA's alpha. Default: twice the rank.", ge=1)
+    lora_alpha: int | float | None = about("LoRA's alpha. Default: twice the rank.", gt=0)
     lora_target_modules: Annotated[list[str], Several, AfterValidator(_layer_names)] = about(
         "The linear layers that LoRA adapts, such as q_proj v_proj. Default: all but the output layer.",
         [],

@@ -38,13 +38,15 @@ class RecipeSettings(LengthSettings):
 
 
 class UpperClipSettings(RecipeSettings):
-    clip_high: float | None = about(
+    """A recipe that reads a clip gives it a value under its `defaults`."""
+
+    clip_high: float = about(
         "How far the probability ratio may rise above 1. Default: the recipe's.", gt=0, warn_if_unused=True
     )
 
 
 class ClipSettings(UpperClipSettings):
-    clip_low: float | None = about(
+    clip_low: float = about(
         "How far the probability ratio may fall below 1. Default: the recipe's.",
         gt=0,
         le=1,
@@ -84,7 +86,6 @@ class FineTuningSettings(Settings):
         "Rollouts in an optimiser step of fine-tuning, unless the recipe has its own.",
         8,
         ge=1,
-        keep_stored=True,
     )
     finetune_lr_factor: float = about("Fine-tuning's learning rate, as a multiple of --lr.", 5.0, ge=0)
 

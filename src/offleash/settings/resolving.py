@@ -1,34 +1,26 @@
-"""Turning flags, keyword arguments and TOML files into settings, and settings into JSON."""
+"""Giving each setting its value and its origin, from ordered layers of which the first that has a value wins.
+
+`read_settings` gives what the user asked for: the flags or keyword arguments, and below them the TOML file.
+`resolve` puts further layers below that. `plan/defaults.py` lists those of `train`, and `plan/eval_defaults.py`
+those of `eval`. What no layer sets keeps the default that its field declares.
+"""
 
 import difflib
 import os
-import re
 import tomllib
 from collections.abc import Mapping
-from datetime import date
 from pathlib import Path
 from typing import Any
 
-from pydantic import (
-    TypeAdapter,
-    ValidationError,
-)
+from pydantic import ValidationError
 
 from offleash.errors import OffleashError
-from offleash.settings.base import (
-    Settings,
-    SomeSettings,
-    flag,
-    listed,
-    with_underscores,
-)
+from offleash.settings.base import GIVEN, Choice, Layer, SomeSettings, flag, listed, with_underscores
 from offleash.settings.commands import EvalSet
 from offleash.settings.other_names import our_name
 from offleash.settings.problems import ALSO_ENVIRONMENTS
-from offleash.settings.redaction import redacted_setting
-from offleash.settings.sources import DataSource
+from offleash.settings.stored import as_json
 
-_PYTHON_FILE = re.compile(r"(?:[^\n]*/)?([^/\n]+\.py(?::\w+)?(?:=.+)?)")
 _ALTERNATIVES = (
     ({"steps"}, {"epochs"}),
     ({"warmup_steps"}, {"warmup_ratio"}),
@@ -37,99 +29,82 @@ _ALTERNATIVES = (
     ({"no_eval"}, {"eval_data", "eval_every", "metric_for_best_model", "early_stopping_patience"}),
     ({"max_accuracy_loss"}, {"metric_for_best_model", "early_stopping_patience"}),
 )
-"""The settings on one side of a pair cannot go with those on the other."""
+"""A layer that chooses one side of a pair hides the other side in all layers below it."""
 
 
-def resolve(
-    kind: type[SomeSettings], config: str | os.PathLike[str] | None, given: Mapping[str, Any]
+def layer(origin: str, values: Mapping[str, Any]) -> Layer:
+    """The origin completes "from …" in a dry run, as "the task" does."""
+    return {name: Choice(value, origin) for name, value in values.items()}
+
+
+def values_of(chosen: Layer) -> dict[str, Any]:
+    return {name: value for name, (value, _) in chosen.items()}
+
+
+def resolve(kind: type[SomeSettings], *layers: Layer) -> SomeSettings:
+    """Return validated settings, in which each has the value and the origin of the first layer that sets it."""
+    chosen = _first_of(layers)
+    settings = _validated(kind, chosen)
+    settings._origins = {name: origin for name, (_, origin) in chosen.items()}
+    return settings
+
+
+def read_settings(
+    kind: type[SomeSettings], config: str | os.PathLike[str] | None, options: Mapping[str, Any]
 ) -> SomeSettings:
-    """Return the settings. Those that were given override the TOML file, which overrides the defaults."""
-    from_file = read_toml(Path(config)) if config else {}
-    given = {name: value for name, value in given.items() if value is not None}
+    """Return what the user gave, in options that are not None or else in a TOML file."""
+    given = layer(GIVEN, {name: value for name, value in options.items() if value is not None})
+    from_file = layer(str(config), read_toml(Path(config))) if config else {}
+    return _validated(kind, _first_of((given, from_file)))
+
+
+def _first_of(layers: tuple[Layer, ...]) -> dict[str, Choice]:
+    task = next((each["task"].value for each in layers if "task" in each), None)
+    # Some tasks take the user's data, and are then no alternative to it.
+    pairs = [
+        pair for pair in _ALTERNATIVES if "task" not in pair[1] or str(task).lower() not in ALSO_ENVIRONMENTS
+    ]
+    chosen: dict[str, Choice] = {}
+    for each in layers:
+        switched_on = {name for name, (value, _) in chosen.items() if _is_on(value)}
+        hidden = {
+            name
+            for pair in pairs
+            for ours, others in (pair, pair[::-1])
+            if switched_on & ours
+            for name in others
+        }
+        chosen |= {name: choice for name, choice in each.items() if name not in chosen and name not in hidden}
+    return chosen
+
+
+def _is_on(value: Any) -> bool:
+    return value is not None and value is not False and not (isinstance(value, list | dict) and not value)
+
+
+def _validated(kind: type[SomeSettings], chosen: Layer) -> SomeSettings:
+    unset = {name for name, field in kind.model_fields.items() if field.default is None}
     try:
-        return kind(**_overridden(from_file, given))
+        return kind(
+            **{name: value for name, (value, _) in chosen.items() if value is not None or name not in unset}
+        )
     except ValidationError as error:
         fault = error.errors()[0]
         if fault["type"] == "value_error":
             raise OffleashError(str(fault["ctx"]["error"])) from None
         name, *inner = (part for part in fault["loc"] if isinstance(part, str))
-        place = flag(name) if name in given else f"{name} in {config}"
+        origin = chosen[name].origin if name in chosen else GIVEN
+        place = flag(name) if origin == GIVEN else f"{name} in {origin}"
         if fault["type"] == "extra_forbidden":
             known = EvalSet.model_fields if inner else kind.model_fields
             [nearest] = difflib.get_close_matches([name, *inner][-1], known, n=1, cutoff=0)
-            unknown = f"{inner[-1]} under {place}" if inner else name if name in given else place
+            unknown = f"{inner[-1]} under {place}" if inner else name if origin == GIVEN else place
             ours = None if inner else our_name(name)
             hint = f"Here that is {ours}." if ours else f"The nearest is {nearest}."
             raise OffleashError(f"{unknown} is not a setting. {hint}") from None
         wanted = fault["msg"].replace("Input should", "It must")
         shown = as_json({name: fault["input"]})[name]
         raise OffleashError(f"{' of '.join([*inner, place])} cannot be {shown!r}. {wanted}.") from None
-
-
-def _overridden(from_file: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
-    """Return the file's settings and the given ones, which also override any other way to say the same."""
-    chosen = {
-        name
-        for name, value in given.items()
-        if value is not False and not (isinstance(value, list) and not value)
-    }
-    both = {**from_file, **given}
-    if str(both.get("task")).lower() in ALSO_ENVIRONMENTS:
-        chosen -= {"task", "data"}
-    replaced = {
-        name
-        for pair in _ALTERNATIVES
-        for ours, others in (pair, pair[::-1])
-        if chosen & ours
-        for name in others - given.keys()
-    }
-    return {name: value for name, value in both.items() if name not in replaced}
-
-
-def as_json(value: Any) -> Any:
-    """Return settings as JSON, with secrets hidden. A function or another object is given by its name or type."""
-    if isinstance(value, Settings):
-        value = {
-            name: "given rows" if isinstance(each, list) and value.trait(name, "takes_rows") else each
-            for name, each in value
-            if name in value.model_fields_set or not isinstance(value, DataSource)
-        }
-    if isinstance(value, Mapping):
-        return {str(name): redacted_setting(name, as_json(each)) for name, each in value.items()}
-    if isinstance(value, list | tuple):
-        return [as_json(each) for each in value]
-    if isinstance(value, date):
-        return value.isoformat()
-    if isinstance(value, os.PathLike):
-        return os.fspath(value)
-    if value is None or isinstance(value, str | int | float):
-        return value
-    return getattr(getattr(value, "func", value), "__name__", type(value).__name__)
-
-
-def with_later_settings(kind: type[Settings], stored: Mapping[str, Any]) -> dict[str, Any]:
-    """Return stored settings, with the default of each setting that did not exist when they were stored."""
-    return {**as_json(kind.model_construct()), **stored}
-
-
-def stored_defaults(settings: Settings, stored: Mapping[str, Any]) -> dict[str, Any]:
-    """Return the stored value of each `keep_stored` setting that was not given."""
-    return {
-        name: TypeAdapter(field.rebuild_annotation()).validate_python(stored[name])
-        for name, field in type(settings).model_fields.items()
-        if settings.trait(name, "keep_stored") and name in stored and name not in settings.model_fields_set
-    }
-
-
-def comparable(value: Any) -> Any:
-    """Return a setting without the way in which a path was typed. A Python file may also move."""
-    if isinstance(value, list):
-        return [comparable(each) for each in value]
-    if isinstance(value, str) and (code := _PYTHON_FILE.fullmatch(value)):
-        return code[1]
-    if isinstance(value, str) and "/" in value and len(value) < 256 and Path(value).is_dir():
-        return os.path.relpath(value)
-    return value
 
 
 def read_toml(path: Path) -> dict[str, Any]:

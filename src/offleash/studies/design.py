@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from itertools import product
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -11,6 +11,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, Field, ValidationError, model_validator
 
 from offleash.errors import OffleashError
+from offleash.records.config import Beginning
 from offleash.records.seeds import digest
 from offleash.settings import EvalSet, Settings, Several, as_json, read_toml, with_underscores
 from offleash.settings.redaction import HIDDEN, redacted_text
@@ -96,8 +97,8 @@ class Variant:
     options: dict[str, Any]
     share: float = 1.0
     """Its fraction of the budget."""
-    verifiers: dict[str | None, str] = field(default_factory=dict)
-    """The study's earlier runs had these by default, and so will its further ones."""
+    like: Beginning | None = None
+    """Its new runs take the defaults that the study's earlier ones had."""
 
     @property
     def name(self) -> str:

@@ -2,29 +2,20 @@
 
 import json
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from offleash.audits.caveats import Caveat
 from offleash.errors import OffleashError
+from offleash.records import migrations
+from offleash.records.config import FORMAT_VERSION, Beginning
 from offleash.records.files import write_json
 from offleash.records.run import RunFolder
 from offleash.settings import EvalSet, as_json, with_later_settings
+from offleash.settings.comparing import compare, refuse_changes
 from offleash.studies.design import Design, Variant
 from offleash.studies.measures import Outcome
-
-FORMAT_VERSION = 1
-
-
-@dataclass(frozen=True)
-class Origin:
-    """The settings with which a run began, and the changes to its methods that came before it."""
-
-    settings: dict[str, Any]
-    changes: list[str]
-    verifiers: list[tuple[str | None, str]] = field(default_factory=lambda: [(None, "math")])
-    """An outcome that does not name them is from when `math` was every file's default."""
 
 
 class StudyFolder:
@@ -39,11 +30,9 @@ class StudyFolder:
         self._record: dict[str, Any] = _read(self._file) if self._file.exists() else {}
         if self._file.exists() and "format_version" not in self._record:
             raise OffleashError(f"No study wrote {self._file}. Give --out a new folder.")
-        if variants := self._record.get("variants"):
-            # An older study.json may hold an API key, which `as_json` redacts.
-            self._record["variants"] = as_json(variants)
         if self._record.get("format_version", 0) > FORMAT_VERSION:
             raise OffleashError(f"{path} is in a newer format. Upgrade: pip install --upgrade offleash.")
+        self._record = migrations.study_record(self._record)
 
     def adopt(self, design: Design, k: int, variants: Sequence[Variant]) -> None:
         """Check the design against the stored one, and make it the folder's design.
@@ -61,17 +50,9 @@ class StudyFolder:
         before = self._record if begun else {"fixed": {}, "variants": {}}
         if skill := before["fixed"].get("other_skill"):
             before["fixed"]["other_skill"] = with_later_settings(EvalSet, skill)
-        changed = [
-            name
-            for part in now
-            for name, value in now[part].items()
-            if before[part].get(name, value) != value
-        ]
-        if changed:
-            raise OffleashError(
-                f"{self.path} was begun with another {changed[0]}, and a study is fixed before its results are "
-                "seen. Go back to what study.json has, or give another --out."
-            )
+        was = {part: {name: before[part].get(name, each) for name, each in now[part].items()} for part in now}
+        remedy = "A study is fixed before its results are seen. Go back to what study.json has, or give another --out."
+        refuse_changes(self.path, (each for part in now for each in compare(was[part], now[part])), remedy)
         unchanged = self._record.get("fixed") == now["fixed"]
         steps = {
             name: steps
@@ -108,21 +89,17 @@ class StudyFolder:
         return Outcome(**stored)
 
     def save_outcome(self, variant: Variant, seed: int, outcome: Outcome) -> None:
-        # The run's folder may be deleted from now on, so its origin is kept here too.
-        origin = self.origin(variant, seed)
-        write_json(
-            self._outcome_file(variant, seed), {**asdict(outcome), "origin": origin and asdict(origin)}
-        )
+        # The run's folder may be deleted from now on, so its beginning is kept here too.
+        begun = self.beginning(variant, seed)
+        write_json(self._outcome_file(variant, seed), {**asdict(outcome), "origin": begun and asdict(begun)})
 
-    def origin(self, variant: Variant, seed: int) -> Origin | None:
+    def beginning(self, variant: Variant, seed: int) -> Beginning | None:
         """Return how a run began, or None if it has not taken a step."""
-        run, file = RunFolder(self.run(variant, seed)), self._outcome_file(variant, seed)
-        if stored := _read(file).get("origin") if file.exists() else None:
-            return Origin(**stored)
-        if run.is_run() and next(run.metrics(), None):
-            config = run.config()
-            return Origin(config["settings"], config.get("changes", []), list(run.verifiers().items()))
-        return Origin({}, []) if file.exists() else None
+        file = self._outcome_file(variant, seed)
+        stored = _read(file).get("origin") if file.exists() else None
+        if not stored and (begun := RunFolder(self.run(variant, seed)).beginning()):
+            return begun
+        return Beginning(**migrations.beginning_in_outcome(stored)) if file.exists() else None
 
     def _outcome_file(self, variant: Variant, seed: int) -> Path:
         return self.path / "outcomes" / variant.folder_name / f"seed-{seed}.json"

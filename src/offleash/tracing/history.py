@@ -33,7 +33,7 @@ class History:
             raise OffleashError(f"{run.path} cannot be traced, since {damage}. Delete that checkpoint.")
         self.checkpoints = run.checkpoints() | {0: self._saved(0)}
         self.last, self.stand_ins = max(self.checkpoints), stand_ins(self.config, self.checkpoints)
-        self.lrs, self._identities = {}, {0: digest(self.config["model"]["weights"], self.config["id"])}
+        self.lrs, self._identities = {}, {0: digest(self.config.model.weights, self.config.id)}
         self.clip_factors: dict[int, float] = {}
         self.updates: dict[int, int] = {}
         """For each step, the number of optimiser steps over which its rollouts were split."""
@@ -71,7 +71,7 @@ class History:
         The rest of their groups get the advantages that they would have had without them.
         """
         starts, saved, reference = origins(self.config), {0: self.checkpoints[0]}, None
-        batches = {stage["name"]: stage["batch"] for stage in self.config["stages"]}
+        batches = {stage.name: stage.batch for stage in self.config.stages}
         has_kl_penalty = any(
             term["loss"] == ReferenceKL.__name__
             for _, rows in logged_steps(self.run, self.last)
@@ -83,7 +83,7 @@ class History:
             self.progress.working(activity, step - 1, self.last)
             if step in starts:
                 load_weights(self.learner, saved[starts[step]])
-            if has_kl_penalty and step - 1 == self.config["anchor"]:
+            if has_kl_penalty and step - 1 == self.config.reference_step:
                 reference = self.learner.frozen_copy()
             left_out = {row["key"] for row in rows if row["key"] in without or row["copy_of"] in without}
             rows = with_advantages_without(rows, left_out)

@@ -14,7 +14,7 @@ from offleash.loading.engines import start_engine
 from offleash.loading.locating import locate_model
 from offleash.plan.sources import with_own
 from offleash.records.run import RunFolder
-from offleash.settings import PromptSettings, TraceSettings, TrainSettings, with_later_settings
+from offleash.settings import PromptSettings, TraceSettings, TrainSettings, layer
 from offleash.tracing.behaviours import Behaviour
 from offleash.tracing.history import History
 from offleash.tracing.probes import Probe, ProbeSampler, Reader, logged_probes
@@ -30,31 +30,31 @@ def reopen(
     stack: ExitStack,
 ) -> tuple[History, ProbeSampler]:
     config = run.config()
-    name, revision = run.starting_model(), config["model"]["revision"]
+    name, revision = run.starting_model(), config.model.revision
     model = name if asked.model is None else asked.model
     own: dict[str, Any] = {"model": model, "device": asked.device, "sketch": False}
-    settings = TrainSettings.model_construct(**with_later_settings(TrainSettings, config["settings"]) | own)
+    settings = TrainSettings.model_construct(**config.settings | own)
     try:
         source = locate_model(model, None, revision if asked.model is None else None, progress)
     except OffleashError as error:
         raise OffleashError(f"{run.path} began from {name}. Give that model as --model. {error}") from None
     # The stored style also has any instruction that came with the problems.
-    asking, trained_on = settings.only(PromptSettings), next(iter(config["data"].values()))
-    prompter = Prompter(source, with_own(asking, config["prompt_style"]))
+    asking, trained_on = settings.only(PromptSettings), config.training
+    prompter = Prompter(source, with_own(asking, layer("the run", config.prompt_style)))
     stop_ids = {None: prompter.stop_ids} | {
-        name: Prompter(source, with_own(asking, own["prompt_style"])).stop_ids
-        for name, own in trained_on.get("sources", {}).items()
+        name: Prompter(source, with_own(asking, layer("the run", own["prompt_style"]))).stop_ids
+        for name, own in trained_on.sources.items()
     }
     probes = _probes_in(asked, prompter) if asked.probes is not None else None
     engine = start_engine(workers, source, settings, progress)
-    if engine.weights != config["model"]["weights"]:
+    if engine.weights != config.model.weights:
         raise OffleashError(
             f"{run.path} began from other weights than those of {source.name}. Give them as --model."
         )
     scratch = run.trace_folder / ".weights"
     stack.callback(shutil.rmtree, scratch, ignore_errors=True)
     history = History(run, settings, engine.learner, scratch, progress)
-    most_tokens = asked.max_new_tokens or trained_on["max_new_tokens"]
+    most_tokens = asked.max_new_tokens or trained_on.max_new_tokens
     return history, ProbeSampler(
         probes or logged_probes(history, behaviour, stop_ids),
         asked.samples,

@@ -31,7 +31,7 @@ from offleash.training.optimising import optimise, parts_of
 from offleash.training.plan import Plan
 from offleash.training.progress import Progress
 from offleash.training.rewards.base import LearningReward, RewardMaker
-from offleash.training.schedule import scheduled_factor, with_warmup_steps
+from offleash.training.schedule import scheduled_factor
 from offleash.training.selection import CheckpointSelector
 from offleash.training.stage import Models
 from offleash.training.step import LoopStep
@@ -67,7 +67,7 @@ class Loop:
         self._plan, self._settings, self._timeline, self._run = plan, plan.settings, plan.timeline, run
         self._learner, self._sampler, self._progress = learner, sampler, progress
         self._teacher, self._lasting = teacher, dict[str, LearningReward]()
-        self._extensions = run.config().get("extensions", [])
+        self._extensions = run.config().extensions
         self._selector = CheckpointSelector(run, plan.criterion) if plan.criterion else None
         self._checkpoints = Checkpoints(run, learner, plan.timeline, plan.settings.keep_checkpoints)
         if self._selector or 0 in plan.timeline.origins_after(max(run.checkpoints(), default=0)):
@@ -273,8 +273,9 @@ class Loop:
 
     def _learning_rate(self, step: int) -> float:
         span = self._scheduled
-        settings = with_warmup_steps(self._settings, self._timeline.planned_length(span))
-        return self._plan.lr * span.stage.lr_factor * scheduled_factor(step, span, settings, self._extensions)
+        planned = self._timeline.planned_length(span)
+        factor = scheduled_factor(step, span, planned, self._settings, self._extensions)
+        return self._settings.lr * span.stage.lr_factor * factor
 
     def _log_sketch(self, updates: Sequence[Update]) -> int:
         """Append the step's gradient sketch to the log, and return the log's size."""

@@ -8,16 +8,6 @@ from offleash.engine.terms import Term
 from offleash.settings import OptimiserSettings
 
 
-def lr_factor(step: int, steps: int, settings: OptimiserSettings) -> float:
-    """Return the schedule's factor at a stage's step, counted from 1. It is never 0, which would waste a step."""
-    if step <= settings.warmup_steps:
-        return step / settings.warmup_steps
-    elapsed = (step - 1 - settings.warmup_steps) / (steps - settings.warmup_steps)
-    return {"constant": 1.0, "linear": 1 - elapsed, "cosine": (1 + math.cos(math.pi * elapsed)) / 2}[
-        settings.schedule
-    ]
-
-
 def parts_of(terms: Sequence[Term], batch: int | None, settings: OptimiserSettings) -> list[list[Term]]:
     """Return the terms of each optimiser step. A stage may fix the rollouts in one with its `batch`."""
     if batch:

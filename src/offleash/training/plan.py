@@ -16,7 +16,6 @@ class Plan:
     task: Task
     """All training problems, with the user's verifier and reward functions."""
     eval_sets: tuple[Task, ...]
-    lr: float
     setup: Setup
     """What the stages and rewards asked for."""
     method_metrics: frozenset[str]

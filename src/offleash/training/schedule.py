@@ -4,27 +4,33 @@ import math
 from collections.abc import Sequence
 
 from offleash.settings import TrainSettings
-from offleash.training.optimising import lr_factor
 from offleash.training.timeline import ScheduledStage
 
 Extension = Sequence[int]
 """The step at which `--steps` changed, and the value that it had until then."""
 
 
-def with_warmup_steps(settings: TrainSettings, planned_length: int) -> TrainSettings:
-    if settings.warmup_ratio is None:
-        return settings
-    steps = math.ceil(round(settings.warmup_ratio * planned_length, 6))
-    return settings.model_copy(update={"warmup_steps": steps})
+def lr_factor(step: int, steps: int, warmup_steps: int, schedule: str) -> float:
+    """Return the schedule's factor at a stage's step, counted from 1. It is never 0, which would waste a step."""
+    if step <= warmup_steps:
+        return step / warmup_steps
+    elapsed = (step - 1 - warmup_steps) / (steps - warmup_steps)
+    return {"constant": 1.0, "linear": 1 - elapsed, "cosine": (1 + math.cos(math.pi * elapsed)) / 2}[schedule]
 
 
 def scheduled_factor(
-    step: int, span: ScheduledStage, settings: TrainSettings, extensions: Sequence[Extension] = ()
+    step: int,
+    span: ScheduledStage,
+    planned_length: int,
+    settings: TrainSettings,
+    extensions: Sequence[Extension],
 ) -> float:
     """Return the factor for a step of that stage. Where `--steps` changed, the decay goes on from where it stood."""
+    ratio = settings.warmup_ratio
+    warmup_steps = settings.warmup_steps if ratio is None else math.ceil(round(ratio * planned_length, 6))
 
     def planned(at: int, last: int) -> float:
-        return lr_factor(at - span.first + 1, last - span.first + 1, settings)
+        return lr_factor(at - span.first + 1, last - span.first + 1, warmup_steps, settings.schedule)
 
     changes = [
         (done, last) for done, last in extensions if done >= span.first and span.last == settings.steps

@@ -83,7 +83,7 @@ class CheckpointSelector:
         """
         saved = {0, *self._run.checkpoints()}
         if self._run.model_folder.is_dir():
-            saved.add(self._run.config().get("kept_step", 0))
+            saved.add(self._run.config().kept_step or 0)
         return self._best_of({step: each for step, each in self.tallies().items() if step in saved})
 
     def _best_of(self, candidates: Mapping[int, Tally]) -> int:

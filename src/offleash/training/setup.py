@@ -2,13 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
-
-if TYPE_CHECKING:
-    from offleash.training.progress import Progress
-    from offleash.training.task import Task
 
 if TYPE_CHECKING:
     from offleash.assistants.base import Assistant
@@ -62,23 +58,9 @@ class Setup:
     """The run leaves this much of the device's memory free, for models that a method loads by itself."""
     shortens: bool = False
     """The run aims at shorter answers, so its report says what that gained and cost."""
-    changes: list[Change] = field(default_factory=list)
-    """A change to a method goes here if whether it affects the run depends on the task."""
+    privileged: Sequence[str] = ()
+    """The kinds of context that a teacher is told."""
     file_digests: dict[str, str | None] = field(default_factory=dict)
     """Of the files' content, by the setting that names each. A resumed run must have the same."""
     rule_versions: dict[str, int] = field(default_factory=dict)
     """Of any built-in graders or detectors that the method trains by."""
-
-
-@dataclass(frozen=True, order=True)
-class Change:
-    """A stage or a reward lists each change to its algorithm under `changes`, in the runs that the change affects.
-
-    A run that began before a change is not resumed, and a study does not mix runs from both sides of it.
-    """
-
-    algorithm: str
-    """Runs store this name with the number, so neither may be altered later."""
-    number: int
-    sentence: str
-    """Tells the user what the algorithm now does."""

@@ -11,7 +11,7 @@ from offleash.engine.terms import Term
 from offleash.records.problem import Problem
 from offleash.records.rollout import STUDENT, Group, Rollout
 from offleash.training.rewards.base import Reward, RewardMaker
-from offleash.training.setup import Change, Setup
+from offleash.training.setup import Setup
 
 if TYPE_CHECKING:
     from offleash.engine.learner import Learner
@@ -126,7 +126,6 @@ class Stage:
     collect: Callable[[Step], list[Group]] = sample_once
     prepare: Callable[[Setup], None] | None = None
     """Called once, when the problems are known and before any weights load."""
-    changes: tuple[Change, ...] = ()
     follow_ups: tuple[Callable[[Step, Sequence[Group]], list[Group]], ...] = ()
     """`Step.sample` passes its groups through each of these, which may sample more and returns one for each."""
 
@@ -137,8 +136,6 @@ class Stage:
     """The stage ignores a verifier's own scores, such as a bonus for the format."""
 
     # These fields say how it learns.
-    default_lr: float = 1e-6
-    """The last stage's value is the default of `--lr` when all weights are trained."""
     lr_factor: float = 1.0
     batch: int | None = None
     """Each optimiser step takes this many rollouts, in place of `--minibatches` and `--passes`."""

@@ -92,7 +92,7 @@ class _WeightsAndBiases:
         config = run.config()
         try:
             self._session = wandb.init(
-                dir=run.path, name=run.path.name, id=config["id"], resume="allow", config=config["settings"]
+                dir=run.path, name=run.path.name, id=config.id, resume="allow", config=config.settings
             )
         except wandb.Error as error:
             raise OffleashError(

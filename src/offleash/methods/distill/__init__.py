@@ -8,44 +8,25 @@ from offleash.methods.base import Method, Recipe
 from offleash.methods.distill import verdict
 from offleash.methods.distill.check import check_teacher
 from offleash.methods.distill.jolt import jolt, jolt_plus
-from offleash.methods.distill.opd import DEFAULT_LR, opd, opsd
+from offleash.methods.distill.opd import opd, opsd
 from offleash.methods.distill.report import teacher_section, teacher_summary
 from offleash.methods.distill.sdpo import DIVERGENCE, sdpo
 from offleash.methods.distill.settings import DistillSettings, JoltSettings, OpdSettings, SdpoSettings
 from offleash.reports.terminal import ProgressColumn
 
+_LR = {"lr": 2e-6}
+_OPD, _JOLT = _LR | {"distill_weight": 1.0}, _LR | {"distill_weight": 0.1}
+
 METHOD = Method(
     recipes=[
+        Recipe("opd", "On-policy distillation from another model.", OpdSettings, opd, defaults=_OPD),
         Recipe(
-            "opd", "On-policy distillation from another model.", OpdSettings, opd, defaults={"lr": DEFAULT_LR}
+            "opsd", "Self-distillation, from the model given a hint.", DistillSettings, opsd, defaults=_OPD
         ),
+        Recipe("sdpo", "Self-distillation on a slow teacher's top tokens.", SdpoSettings, sdpo, defaults=_LR),
+        Recipe("jolt", "Self-distillation that also trains the teacher.", JoltSettings, jolt, defaults=_JOLT),
         Recipe(
-            "opsd",
-            "Self-distillation, from the model given a hint.",
-            DistillSettings,
-            opsd,
-            defaults={"lr": DEFAULT_LR},
-        ),
-        Recipe(
-            "sdpo",
-            "Self-distillation on a slow teacher's top tokens.",
-            SdpoSettings,
-            sdpo,
-            defaults={"lr": DEFAULT_LR},
-        ),
-        Recipe(
-            "jolt",
-            "Self-distillation that also trains the teacher.",
-            JoltSettings,
-            jolt,
-            defaults={"lr": DEFAULT_LR},
-        ),
-        Recipe(
-            "jolt-plus",
-            "JOLT with a reward for the student too.",
-            JoltSettings,
-            jolt_plus,
-            defaults={"lr": DEFAULT_LR},
+            "jolt-plus", "JOLT with a reward for the student too.", JoltSettings, jolt_plus, defaults=_JOLT
         ),
         Recipe(
             verdict.STAGE,

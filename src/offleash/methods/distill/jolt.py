@@ -7,7 +7,7 @@ token's log-probability as the teacher minus that as the student, and Â a rewar
 from collections.abc import Sequence
 
 from offleash.engine.terms import Term
-from offleash.methods.distill.opd import DEFAULT_LR, measure_alignment, token_term
+from offleash.methods.distill.opd import measure_alignment, token_term
 from offleash.methods.distill.settings import JoltSettings
 from offleash.methods.distill.teacher import Teacher
 from offleash.records.rollout import TEACHER, Group
@@ -17,7 +17,7 @@ from offleash.training.stage import Stage, Step
 
 
 def jolt(settings: JoltSettings, *, rewards_student: bool = False) -> list[Stage]:
-    beta_student = 0.1 if settings.distill_weight is None else settings.distill_weight
+    beta_student = settings.distill_weight
     teacher = Teacher(settings)
 
     def collect(step: Step) -> list[Group]:
@@ -39,9 +39,7 @@ def jolt(settings: JoltSettings, *, rewards_student: bool = False) -> list[Stage
             for rollout, advantage in advantages(groups, by_std=False)
         ]
 
-    stage = Stage(
-        "jolt-plus" if rewards_student else "jolt", objective, collect, teacher.prepare, default_lr=DEFAULT_LR
-    )
+    stage = Stage("jolt-plus" if rewards_student else "jolt", objective, collect, teacher.prepare)
     return [with_kl_penalty(stage, settings.kl)]
 
 

@@ -16,7 +16,6 @@ from offleash.training.advantages import advantages
 from offleash.training.kl_penalty import with_kl_penalty
 from offleash.training.stage import Stage, Step
 
-DEFAULT_LR = 2e-6
 _COSINE_EVERY = 10
 
 
@@ -33,7 +32,7 @@ def opd(settings: OpdSettings) -> list[Stage]:
 
 
 def _distillation(name: str, teacher: Teacher, settings: DistillSettings) -> Stage:
-    beta = 1.0 if settings.distill_weight is None else settings.distill_weight
+    beta = settings.distill_weight
 
     def collect(step: Step) -> list[Group]:
         students = step.sample(step.next_problems())
@@ -44,7 +43,7 @@ def _distillation(name: str, teacher: Teacher, settings: DistillSettings) -> Sta
     def objective(groups: Sequence[Group]) -> list[Term]:
         return [token_term(rollout, 0, beta) for group in groups for rollout in group]
 
-    stage = Stage(name, objective, collect, teacher.prepare, default_lr=DEFAULT_LR, rewarded=False)
+    stage = Stage(name, objective, collect, teacher.prepare, rewarded=False)
     return with_kl_penalty(stage, settings.kl)
 
 

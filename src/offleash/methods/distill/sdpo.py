@@ -13,7 +13,6 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from offleash.engine.terms import Loss, Scores, Term, TokenMetrics, TopTokens
-from offleash.methods.distill.opd import DEFAULT_LR
 from offleash.methods.distill.scoring import continuations_of
 from offleash.methods.distill.settings import SdpoSettings
 from offleash.methods.distill.teacher import Teacher
@@ -49,9 +48,7 @@ def sdpo(settings: SdpoSettings) -> list[Stage]:
         ]
 
     rate = settings.teacher_update_rate
-    stage = Stage(
-        "sdpo", objective, collect, teacher.prepare, default_lr=DEFAULT_LR, rewarded=False, average_rate=rate
-    )
+    stage = Stage("sdpo", objective, collect, teacher.prepare, rewarded=False, average_rate=rate)
     return [with_kl_penalty(stage, settings.kl)]
 
 

@@ -31,7 +31,7 @@ class SdpoSettings(TeacherSettings):
 
 
 class DistillSettings(TeacherSettings):
-    distill_weight: float | None = about(
+    distill_weight: float = about(
         "β_S, the weight of distillation on the student's tokens. Default: 0.1 for jolt and jolt-plus, else 1.",
         ge=0,
     )

@@ -18,14 +18,12 @@ from offleash.methods.distill.privileged import (
     context,
     default_choices,
     depends_on_attempts,
-    is_built_in,
-    problems_with,
 )
 from offleash.methods.distill.scoring import with_log_ratios
 from offleash.methods.distill.settings import TeacherSettings
 from offleash.records.problem import Problem
 from offleash.records.rollout import TEACHER, Group, Rollout
-from offleash.training.setup import JOINING_TOKENS, Change, Setup
+from offleash.training.setup import JOINING_TOKENS, Setup
 from offleash.training.stage import Step
 
 if TYPE_CHECKING:
@@ -33,18 +31,6 @@ if TYPE_CHECKING:
 
 _REMEMBERED = 4 * ATTEMPTS_SUMMARISED
 _LEAST_CONTEXT = 16
-_AS_IN_THE_PAPER = Change(
-    "privileged context",
-    1,
-    "The teacher is now asked to check its work, never gets a rollout as its own sibling, and has a --teacher-kl of "
-    "0.03 if it is told only the answer.",
-)
-_WITHOUT_ITSELF = Change(
-    "privileged context", 2, "A success is no longer among the attempts with which the teacher scores it."
-)
-_FEW_SOLUTIONS = Change(
-    "privileged context", 3, "Where many problems lack a solution, the teacher is now told the answer."
-)
 
 
 class Teacher:
@@ -94,13 +80,8 @@ class Teacher:
             setup.progress.note(
                 f"The teacher is told: {self._choices[0]}. --privileged chooses another context."
             )
-            if self.knows_only_the_answer and problems_with("solution", task):
-                setup.changes.append(_FEW_SOLUTIONS)
         check_choices(self._choices, task, setup.progress.note)
-        if any(map(is_built_in, self._choices)):
-            setup.changes.append(_AS_IN_THE_PAPER)
-        if "attempts" in map(str.lower, self._choices):
-            setup.changes.append(_WITHOUT_ITSELF)
+        setup.privileged = self._choices
 
         joining, least = (JOINING_TOKENS, _LEAST_CONTEXT) if self._choices else (0, 0)
         self._max_tokens = settings.max_privileged_tokens if self._choices else 0

@@ -12,7 +12,7 @@ report.py    shows the rounds and the novelty in the report.
 from functools import partial
 
 from offleash.methods.base import Method, NamedReward, Recipe
-from offleash.methods.expdis.baseline import BASELINE_LR, expdis_dapo
+from offleash.methods.expdis.baseline import expdis_dapo
 from offleash.methods.expdis.novelty import novelty
 from offleash.methods.expdis.recipe import expdis
 from offleash.methods.expdis.report import (
@@ -25,7 +25,7 @@ from offleash.methods.expdis.report import (
 from offleash.methods.expdis.settings import ExpDisSettings
 from offleash.settings import ClipSettings, Settings
 
-_BETA2 = 0.95
+_SHARED = {"clip_low": 0.2, "clip_high": 0.28, "adam_beta2": 0.95}
 
 METHOD = Method(
     recipes=[
@@ -34,7 +34,7 @@ METHOD = Method(
             "Explorers seek novelty; a student learns from them.",
             ExpDisSettings,
             expdis,
-            defaults={"adam_beta2": _BETA2, "finetune_batch": 1},
+            defaults=_SHARED | {"finetune_batch": 1},
             nested=("student_recipe",),
         ),
         Recipe(
@@ -42,7 +42,7 @@ METHOD = Method(
             "The variant of dapo that is the ExpDis paper's baseline.",
             ClipSettings,
             expdis_dapo,
-            defaults={"lr": BASELINE_LR, "adam_beta2": _BETA2},
+            defaults=_SHARED | {"lr": 5e-6},
         ),
     ],
     rewards=[

@@ -16,12 +16,10 @@ from offleash.training.rewards.centring import varies
 from offleash.training.rewards.overlong import Overlong
 from offleash.training.stage import Stage
 
-BASELINE_LR = 5e-6
-
 
 def expdis_dapo(settings: ClipSettings) -> list[Stage]:
     """Return Dr. GRPO with DAPO's clip, refill and length penalty."""
-    loss = Clipped(low=settings.clip_low or 0.2, high=settings.clip_high or 0.28)
+    loss = Clipped(low=settings.clip_low, high=settings.clip_high)
 
     def objective(groups: Sequence[Group]) -> list[Term]:
         return [
@@ -30,7 +28,7 @@ def expdis_dapo(settings: ClipSettings) -> list[Stage]:
         ]
 
     overlong = Overlong(settings.max_new_tokens)
-    stage = Stage("expdis-dapo", objective, rewards=(overlong,), wrong_reward=-1, default_lr=BASELINE_LR)
+    stage = Stage("expdis-dapo", objective, rewards=(overlong,), wrong_reward=-1)
     # The refill goes by the total reward, so a group of correct answers still teaches which was the most novel.
     stage = with_refill(stage, lambda group: varies(each.reward for each in group), settings.prompts_per_step)
     return [with_kl_penalty(stage, settings.kl)]

@@ -17,7 +17,6 @@ from offleash.records.rollout import Group
 from offleash.training.setup import Setup
 from offleash.training.stage import Stage, Step
 
-_STUDENT_LR = 1e-6
 _ROUNDS, _EXPLORERS = 4, 3
 _NOVELTY_WEIGHTS, _LONE_WEIGHT = (0.75, 0.5, 0.35, 0.25), 0.5
 
@@ -28,7 +27,7 @@ def expdis(settings: ExpDisSettings, student_recipe: Sequence[Stage] = ()) -> li
         raise OffleashError(
             "--student-recipe must be of one stage, which samples. Give one such as jolt-plus."
         )
-    rl, rounds = replace(expdis_dapo(settings)[0], default_lr=_STUDENT_LR), rounds_of(settings)
+    [rl], rounds = expdis_dapo(settings), rounds_of(settings)
     student_rl = student_recipe[0] if student_recipe else rl
     functions = tuple(map(UserFunction, settings.filter_rule))
 

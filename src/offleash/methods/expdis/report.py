@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from itertools import groupby
 from typing import TYPE_CHECKING, Any
 
+from offleash.records.config import StageRecord
 from offleash.records.rollout import STUDENT
 from offleash.records.tally import dropped_counts, known_mean
 from offleash.reports.charts import Chart, Series, line_chart, points
@@ -64,7 +65,7 @@ def _table(run: RunData) -> TextTable | None:
     numbers = sorted({row["round"] for row in metrics if row["round"]})[:_MOST_ROUNDS]
     columns = [
         _round(
-            [stage for stage in config["stages"] if stage["round"] == number],
+            [stage for stage in config.stages if stage.round == number],
             [row for row in metrics if row["round"] == number],
             run,
         )
@@ -75,9 +76,9 @@ def _table(run: RunData) -> TextTable | None:
     return TextTable(["round", *map(str, numbers)], rows) if rows else None
 
 
-def _round(stages: Sequence[Row], metrics: Sequence[Row], run: RunData) -> dict[str, str]:
+def _round(stages: Sequence[StageRecord], metrics: Sequence[Row], run: RunData) -> dict[str, str]:
     cells: dict[str, str] = {}
-    for role in dict.fromkeys(stage["role"] for stage in stages if stage["role"] != STUDENT):
+    for role in dict.fromkeys(stage.role for stage in stages if stage.role != STUDENT):
         cells |= _sampling(role, [row for row in metrics if row["role"] == role], stages)
     for row in metrics:
         if "pool/size" in row:
@@ -97,7 +98,7 @@ def _round(stages: Sequence[Row], metrics: Sequence[Row], run: RunData) -> dict[
     return cells
 
 
-def _sampling(role: str, metrics: Sequence[Row], stages: Sequence[Row]) -> dict[str, str]:
+def _sampling(role: str, metrics: Sequence[Row], stages: Sequence[StageRecord]) -> dict[str, str]:
     sampled = [row for row in metrics if "accuracy" in row]
     if not sampled:
         return {}
@@ -107,7 +108,7 @@ def _sampling(role: str, metrics: Sequence[Row], stages: Sequence[Row]) -> dict[
         f"{role}: accuracy": percent(accuracy),
         f"{role}: token entropy": figure(known_mean(row["entropy"] for row in sampled)),
     }
-    weights = next(stage["rewards"] for stage in stages if stage["name"] == sampled[0]["stage"])
+    weights = next(stage.rewards for stage in stages if stage.name == sampled[0]["stage"])
     if "novelty" in weights:
         novelty = known_mean(row["rewards/novelty/mean"] for row in sampled)
         cells[f"{role}: novelty weight λ"] = figure(weights["novelty"], ".3g")

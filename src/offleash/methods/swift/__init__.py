@@ -8,6 +8,7 @@ The detectors and the mining of markers are in `overthinking_audit/`, since the 
 """
 
 from offleash.methods.base import Method, NamedReward, Recipe
+from offleash.methods.gspo import SEQUENCE_CLIP
 from offleash.methods.swift.penalty import Overthinking, penalty_summary
 from offleash.methods.swift.recipe import swift
 from offleash.methods.swift.settings import SwiftSettings
@@ -15,7 +16,15 @@ from offleash.methods.swift.unlikelihood import Unlikelihood
 from offleash.settings import OverthinkingSettings
 
 METHOD = Method(
-    recipes=[Recipe("swift", "Trains overthinking out, then recovers accuracy.", SwiftSettings, swift)],
+    recipes=[
+        Recipe(
+            "swift",
+            "Trains overthinking out, then recovers accuracy.",
+            SwiftSettings,
+            swift,
+            defaults=SEQUENCE_CLIP,
+        )
+    ],
     rewards=[
         NamedReward(
             "overthinking",

@@ -21,22 +21,9 @@ from offleash.overthinking_audit.mining import MarkerMiner, marker_file, markers
 from offleash.overthinking_audit.spans import holds, merged
 from offleash.records.rollout import Group, Rollout
 from offleash.training.kl_penalty import with_kl_penalty
-from offleash.training.setup import Change
 from offleash.training.stage import Stage, Step, sample_once
 
 _SAMPLING, _FINE_TUNING = "sampling", "fine-tuning"
-_CHANGES = (
-    Change(
-        "swift",
-        1,
-        "Swift now also fine-tunes on traces with their flagged spans cut out, and recovers with the mined markers.",
-    ),
-    Change(
-        "swift",
-        2,
-        "Its cuts keep the steps that lead to the answer, and its recovery penalises the published markers too.",
-    ),
-)
 _ChooseMarkers = Callable[[Step], Markers]
 
 
@@ -64,7 +51,7 @@ def swift(settings: SwiftSettings) -> list[Stage]:
         return markers
 
     tuning = _fine_tuning(settings, penalty, choose_markers)
-    tuning = replace(tuning, start=_SAMPLING, evaluated=True, prepare=penalty.prepare, changes=_CHANGES)
+    tuning = replace(tuning, start=_SAMPLING, evaluated=True, prepare=penalty.prepare)
     recovery = (_distilling if settings.recovery == "opd" else _reinforcing)(
         settings, penalty, choose_markers
     )

@@ -15,7 +15,15 @@ from offleash.methods.varl.settings import DiscriminatorSettings, VarlSettings
 from offleash.reports.terminal import ProgressColumn
 
 METHOD = Method(
-    recipes=[Recipe("varl", "GRPO with a discriminator against reward hacking.", VarlSettings, varl)],
+    recipes=[
+        Recipe(
+            "varl",
+            "GRPO with a discriminator against reward hacking.",
+            VarlSettings,
+            varl,
+            defaults={"clip_low": 0.2, "clip_high": 0.2},
+        )
+    ],
     rewards=[
         NamedReward(
             "discriminator",

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from offleash.errors import OffleashError
 from offleash.methods.varl.settings import DiscriminatorSettings
-from offleash.training.setup import Change, Setup
+from offleash.training.setup import Setup
 
 if TYPE_CHECKING:
     from offleash.engine.learner import Learner
@@ -25,20 +25,6 @@ class Discriminator:
     holds_policy_back: bool = False
     """The policy waits until the discriminator has warmed up, as in VARL itself."""
     lasts = True
-    changes = (
-        Change(
-            "discriminator",
-            1,
-            "The discriminator's warm-up now counts only steps in which something passed, and holds the policy back "
-            "only in varl. Its gate reads at least 32 outputs.",
-        ),
-        Change(
-            "discriminator",
-            2,
-            "The policy waits for at most twice the warm-up, and with --discriminator-adds a failure without "
-            "features scores 0.",
-        ),
-    )
 
     def __post_init__(self) -> None:
         if not (self.settings.discriminator_adds or 0 <= self.weight <= 1):

@@ -15,7 +15,7 @@ from offleash.training.stage import Stage
 
 
 def varl(settings: VarlSettings) -> list[Stage]:
-    loss = Clipped(low=settings.clip_low or 0.2, high=settings.clip_high or 0.2)
+    loss = Clipped(low=settings.clip_low, high=settings.clip_high)
 
     def objective(groups: Sequence[Group]) -> list[Term]:
         return [

@@ -19,7 +19,6 @@ class Reward(Protocol):
 
     A reward that needs to see the run first also has a method `prepare(setup)`, like a stage. One that multiplies a
     correct answer's reward, and adds nothing, has both a method `scale(score)` and a `factor`, its formula as text.
-    One whose algorithm has changed lists that under `changes`, like a stage.
     """
 
     @property

@@ -5,7 +5,7 @@ import tiny
 
 import offleash
 from offleash import OffleashError
-from offleash.plan import run_defaults
+from offleash.plan import run_code
 
 STYLE = {"system_prompt": "S", "instruction": "I", "template_option": {"enable_thinking": False}}
 UNSEEN = [{"prompt": "Q", "answer": "1"}]
@@ -51,7 +51,7 @@ def test_the_runs_columns_and_tools_apply_where_they_fit(options, evaluated):
 def test_a_function_is_asked_for_again_and_a_config_file_runs_no_code(options, evaluated, tmp_path):
     run = offleash.train("grpo", **options | {"steps": 1}, no_eval=True).run
     assert evaluated("same program")["verifier"] == "has_digit"
-    run_defaults._objects.clear()  # A later program has only the run's folder.
+    run_code._objects.clear()  # A later program has only the run's folder.
     with pytest.raises(OffleashError, match="Python object has_digit"):
         evaluated("a")
     assert evaluated("a", verifier=tiny.has_digit)["max_new_tokens"] == 6

@@ -5,11 +5,13 @@ import pytest
 import tiny
 
 import offleash
+from offleash.cli.main import main
 from offleash.data import generated
 from offleash.lab.worlds import WORLDS
 from offleash.methods.registry import RECIPES, AllSettings
-from offleash.plan.task_defaults import task_defaults
-from offleash.settings import resolve
+from offleash.plan.defaults import with_defaults
+from offleash.plan.recipes import stages_for
+from offleash.settings import read_settings
 
 
 @pytest.fixture
@@ -37,7 +39,9 @@ def stored(run):
 
 
 def taken(recipe, **given):
-    return task_defaults(resolve(AllSettings, None, {"recipe": recipe, "dry_run": True, **given}))
+    given = read_settings(AllSettings, None, {"recipe": recipe, "dry_run": True, **given})
+    chosen = with_defaults(given, None, None).layer()
+    return {name: value for name, (value, origin) in chosen.items() if origin.startswith("the task")}
 
 
 def test_flags_beat_the_file_which_beats_the_recipes_and_then_the_tasks_defaults(
@@ -117,4 +121,62 @@ def test_every_built_in_default_is_a_valid_setting_of_a_known_recipe(name):
     by_recipe = defaults.pop("recipes", {})
     assert by_recipe.keys() <= RECIPES.keys()
     for own in ({}, *by_recipe.values()):
-        resolve(AllSettings, None, {"model": name, "task": name, "dry_run": True, **defaults, **own})
+        read_settings(AllSettings, None, {"model": name, "task": name, "dry_run": True, **defaults, **own})
+
+
+def test_a_dry_run_says_where_each_value_that_was_not_given_comes_from(supply, small, tmp_path, capsys):
+    supply(max_new_tokens=3, lr=1e-3)
+    (config := tmp_path / "run.toml").write_text("group_size = 3")
+    options = {"config": config, **small, "lora_rank": 2, "epochs": 2, "clip_low": 0.1, "no_eval": True}
+    assert offleash.train("grpo", **options, dry_run=True).defaults == {
+        "the task": {"max_new_tokens": 3},
+        "the task, × 10 for a LoRA": {"lr": pytest.approx(1e-2)},
+        "the recipe": {"kl": 0.04, "clip_high": 0.2},
+        "the model and machine": {"precision": "float32"},
+        "--epochs": {"steps": 5},
+        "the plain default": {"prompts_per_step": 8},
+    }
+    assert (
+        main(
+            [
+                "train",
+                "sft",
+                "--model",
+                small["model"],
+                "--task",
+                "arithmetic",
+                "--no-task-defaults",
+                "--dry-run",
+            ]
+        )
+        == 0
+    )
+    assert "From the recipe: --lr 2e-05" in capsys.readouterr().out
+
+
+def test_a_dry_run_of_a_stored_run_shows_what_that_keeps(supply, small, tmp_path):
+    options = {**small, "no_eval": True, "out": tmp_path / "run", "max_new_tokens": 3}
+    offleash.train("grpo", **options, steps=1, precision="bfloat16", quiet=True)
+    assert offleash.train("grpo", **options, dry_run=True).defaults["the run's beginning"] == {
+        "precision": "bfloat16"
+    }
+
+
+def test_a_nested_recipe_has_its_own_clip_and_kl_unless_they_are_given():
+    def losses(**given):
+        options = {
+            "recipe": "expdis",
+            "student_recipe": "grpo",
+            "model": "m",
+            "data": "d",
+            "out": "o",
+            **given,
+        }
+        explorer, *_, student = stages_for(with_defaults(AllSettings(**options), None, None))
+        group = [tiny.rollout(reward=reward, key=str(reward)) for reward in (0.0, 1.0)]
+        return [
+            (stage.objective([group])[0].loss.high, stage.needs_reference) for stage in (explorer, student)
+        ]
+
+    assert losses() == [(0.28, False), (0.2, True)]
+    assert losses(clip_high=0.5, kl=0) == [(0.5, False), (0.5, False)]

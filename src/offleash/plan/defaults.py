@@ -1,0 +1,174 @@
+"""Where each setting of `train` comes from, if the user does not give it.
+
+`with_defaults` lists the layers in order. Two defaults need the problems, and `with_defaults_from_problems` adds
+them. A setting that has a value is never changed.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from offleash.data.generated import defaults_of
+from offleash.engine.devices import choose_device
+from offleash.engine.models import ModelSource
+from offleash.errors import OffleashError
+from offleash.grading.verifiers.base import Verifier
+from offleash.loading.engines import precision_for
+from offleash.methods.registry import RECIPES, AllSettings
+from offleash.plan.checks import used_settings
+from offleash.plan.recipes import find_recipes, has_own_recipe
+from offleash.records.config import Beginning
+from offleash.settings import (
+    DEFAULT,
+    GIVEN,
+    RECIPE,
+    TASK,
+    Choice,
+    EvalSettings,
+    Layer,
+    Settings,
+    TrainSettings,
+    as_flags,
+    as_json,
+    flag,
+    layer,
+    plain_defaults,
+    resolve,
+)
+from offleash.training.task import Task
+
+_LORA_LR_FACTOR = 10
+"""An adapter's default learning rate is this multiple of that for all weights."""
+
+
+def with_defaults(given: TrainSettings, model: ModelSource | None, begun: Beginning | None) -> TrainSettings:
+    """Resolve a run's settings. Without a `model`, those that depend on it stay open."""
+    of_task = _of_task(given)
+    defaults = [of_task, _of_recipe(given), layer(DEFAULT, {"lr": given.lr})]
+    if given.lora_rank or (model and model.adapter):
+        defaults = list(map(_for_a_lora, defaults))
+    return resolve(
+        AllSettings,
+        _of_adapter(given, model) if model else {},
+        given.layer(),
+        _as_begun(given, begun, of_task) if begun else {},
+        *defaults,
+        of_machine(given, model) if model else {},
+    )
+
+
+def with_defaults_from_problems(
+    settings: TrainSettings, task: Task, of_eval_sets: Sequence[Verifier | None]
+) -> TrainSettings:
+    derived: dict[str, Choice] = {}
+    if settings.epochs:
+        steps = math.ceil(round(settings.epochs * len(task.problems) / settings.prompts_per_step, 6))
+        derived["steps"] = Choice(steps, "--epochs")
+    if settings.early_stopping_patience and not settings.metric_for_best_model:
+        measure = "pass@1" if all(of_eval_sets) else "reward"
+        derived["metric_for_best_model"] = Choice(measure, "--early-stopping-patience")
+    return resolve(AllSettings, {**settings.layer(), **derived}) if derived else settings
+
+
+def _of_adapter(given: TrainSettings, model: ModelSource) -> Layer:
+    """An adapter trains on at its own shape, so a flag may only repeat that."""
+    if not model.adapter:
+        if given.lora_alpha and not given.lora_rank:
+            raise OffleashError("--lora-alpha is for an adapter. Add --lora-rank, or leave it out.")
+        return {}
+    shape = {
+        "lora_rank": getattr(model.adapter, "r", 0),
+        "lora_alpha": getattr(model.adapter, "lora_alpha", None),
+    }
+    for name, value in shape.items():
+        if getattr(given, name) not in (None, 0, value):
+            raise OffleashError(
+                f"{model.name} is an adapter, and training goes on at its rank and alpha. Leave out {flag(name)}."
+            )
+    return layer("the adapter", shape)
+
+
+def _as_begun(given: TrainSettings, begun: Beginning, of_task: Layer) -> Layer:
+    """A run keeps the defaults that it began with, whatever they are today."""
+    plain, kept = plain_defaults(AllSettings), {}
+    stored = begun.settings
+    for name in stored.keys() & plain.keys():
+        value, origin = stored[name], begun.origins.get(name, DEFAULT)
+        # A config.json may come from anyone, so it supplies no text that could name code or an address.
+        was_a_default = origin != GIVEN and isinstance(value, int | float | None)
+        if AllSettings.trait(name, "keep_stored"):
+            is_kept = value is not None
+        else:
+            is_kept = name in of_task or (was_a_default and AllSettings.trait(name, "on_change") == "refuse")
+        if is_kept:
+            is_the_runs_own = origin == GIVEN or (origin == DEFAULT and value != plain[name])
+            kept[name] = Choice(value, "the run's beginning" if is_the_runs_own else origin)
+    # On another kind of device bfloat16 may be slow or missing, so that device's default applies.
+    moved = begun.device and torch.device(begun.device).type != choose_device(given.device).type
+    if moved and stored.get("precision") == "bfloat16":
+        del kept["precision"]
+    return kept
+
+
+def offered_by_task(given: TrainSettings | EvalSettings, task: str | None, recipe: Any = None) -> Layer:
+    """Return all that a built-in task or a lab world suggests, with what it has for that recipe."""
+    if task is None or given.no_task_defaults:
+        return {}
+    offered = dict(defaults_of(task, given.model))
+    return layer(TASK, offered | offered.pop("recipes", {}).get(recipe, {}))
+
+
+def _of_task(given: TrainSettings) -> Layer:
+    offered = offered_by_task(given, given.task, given.recipe)
+    # Finding a user's recipe would run its file, and it may read any setting.
+    if not offered or has_own_recipe(given):
+        return offered
+    used = used_settings(given, find_recipes(given).values())
+    return {name: choice for name, choice in offered.items() if name in used}
+
+
+def _of_recipe(given: TrainSettings) -> Layer:
+    if given.recipe not in RECIPES:
+        return {}
+    recipe = RECIPES[str(given.recipe)]
+    defaults = dict(recipe.defaults)
+    if nested := [choice for name in recipe.nested if (choice := getattr(given, name))]:
+        # The two recipes may differ in a clip or the KL, so `stages_for` resolves those for each of them.
+        defaults = {
+            name: value for name, value in defaults.items() if plain_defaults(AllSettings)[name] is not None
+        }
+        if nested[-1] in RECIPES and (lr := RECIPES[nested[-1]].defaults.get("lr")):
+            defaults["lr"] = lr
+    return layer(RECIPE, defaults)
+
+
+def _for_a_lora(defaults: Layer) -> Layer:
+    if "lr" not in defaults:
+        return defaults
+    lr, origin = defaults["lr"]
+    return {**defaults, "lr": Choice(lr * _LORA_LR_FACTOR, f"{origin}, × {_LORA_LR_FACTOR} for a LoRA")}
+
+
+def of_machine(given: TrainSettings | EvalSettings, model: ModelSource) -> Layer:
+    return layer("the model and machine", {"precision": precision_for(given, model)})
+
+
+def defaults_by_origin(settings: Settings) -> dict[str, dict[str, Any]]:
+    """Return the values that the user did not give. Of the plain defaults, those of the common flags stand for all."""
+    plain, decided = plain_defaults(type(settings)), settings.layer()
+    found: dict[str, dict[str, Any]] = {}
+    for name, value in as_json(settings).items():
+        origin = decided[name].origin if name in decided else DEFAULT
+        if origin != GIVEN and (origin != DEFAULT or (settings.trait(name, "common") and plain[name])):
+            found.setdefault(origin, {})[name] = value
+    return dict(sorted(found.items(), key=lambda each: each[0] == DEFAULT))
+
+
+def task_defaults_note(settings: TrainSettings | EvalSettings) -> str | None:
+    """Return a sentence that names the task's defaults which differ from the plain ones, or None if none does."""
+    plain = plain_defaults(type(settings))
+    taken = {name: value for name, (value, origin) in settings.layer().items() if origin.startswith(TASK)}
+    own = {name: value for name, value in taken.items() if value != plain[name]}
+    return f"Defaults for {settings.task}: {as_flags(own)}." if own else None
