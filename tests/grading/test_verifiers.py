@@ -6,9 +6,10 @@ import pytest
 
 from offleash.grading.verifiers import workers
 from offleash.grading.verifiers.base import Attempt
-from offleash.grading.verifiers.builtin import make_verifier
+from offleash.grading.verifiers.builtin import NAMES, make_verifier
 from offleash.grading.verifiers.maths import MathVerifier
 from offleash.records.problem import Problem
+from offleash.settings.problems import BUILT_IN_VERIFIERS
 
 TOWER = r"\boxed{9^{9^{9^{9}}}}"
 
@@ -217,3 +218,7 @@ def test_reasoning_gyms_partial_credit_is_not_correct():
         True,
         False,
     ]
+
+
+def test_the_help_names_every_built_in_verifier():
+    assert set(BUILT_IN_VERIFIERS.split(", ")) == {*NAMES, "code"}

@@ -157,7 +157,7 @@ def test_a_dry_run_says_where_each_value_that_was_not_given_comes_from(supply, s
 def test_a_dry_run_of_a_stored_run_shows_what_that_keeps(supply, small, tmp_path):
     options = {**small, "no_eval": True, "out": tmp_path / "run", "max_new_tokens": 3}
     offleash.train("grpo", **options, steps=1, precision="bfloat16", quiet=True)
-    assert offleash.train("grpo", **options, dry_run=True).defaults["the run's beginning"] == {
+    assert offleash.train("grpo", **options, dry_run=True).defaults["the stored run"] == {
         "precision": "bfloat16"
     }
 

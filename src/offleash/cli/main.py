@@ -23,6 +23,7 @@ from offleash.settings import (
     TrainSettings,
 )
 from offleash.settings.other_names import our_name
+from offleash.settings.problems import BUILT_IN_VERIFIERS
 from offleash.settings.redaction import without_keys_of
 from offleash.user_code.time_limit import exit_despite_threads
 
@@ -256,7 +257,7 @@ def _add_grading(
     grading.add_argument(
         "--verifier",
         help=("Grade afresh with this" if reads_grades else "What decides whether an answer is correct")
-        + ": math, label, json, tool-call, exact, countdown, code, gym:NAME or FILE.py:FUNCTION. Default: "
+        + f": {BUILT_IN_VERIFIERS}, gym:NAME or FILE.py:FUNCTION. Default: "
         + "the samples' own grades, or else " * reads_grades
         + "the built-in one that a row names, or that suits the golds.",
     )

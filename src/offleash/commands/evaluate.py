@@ -28,7 +28,7 @@ from offleash.reports.browser import select
 from offleash.reports.page import check_page_name, write_page
 from offleash.reports.progress import TerminalProgress
 from offleash.run.samples_file import check_continues, first_rows
-from offleash.settings import GIVEN, Choice, EvalSettings, read_settings, resolve
+from offleash.settings import GIVEN, EvalSettings, Resolved, read_settings, resolve
 from offleash.training.evaluation import Generate, fill_samples, generating_with
 from offleash.training.progress import Progress
 from offleash.training.regrading import regrade_file
@@ -131,7 +131,7 @@ def _evaluate(
         model = model_unless_chat(given, tokenizer, progress)
         others = [
             model_unless_chat(
-                resolve(EvalSettings, {"model": Choice(each, GIVEN)}, given.layer()), None, progress
+                resolve(EvalSettings, {"model": Resolved(each, GIVEN)}, given.layer()), None, progress
             )
             for each in beside
         ]

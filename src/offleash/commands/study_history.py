@@ -7,7 +7,7 @@ from dataclasses import replace
 from offleash.commands import study_jobs
 from offleash.run.changes import CHANGES, FINISH_AS_BEGUN, changes_since
 from offleash.settings import EvalSettings, HeldOutSettings
-from offleash.settings.comparing import Difference, refuse_changes, within
+from offleash.settings.comparing import Mismatch, refuse_mismatches, within
 from offleash.studies.design import Design, Variant
 from offleash.studies.folder import StudyFolder
 
@@ -24,7 +24,7 @@ def check_changes(design: Design, variants: Sequence[Variant], folder: StudyFold
     }
     if (in_all := today.intersection(*keys.values())) == today:
         return
-    before: list[Difference] = []
+    before: list[Mismatch] = []
     after: set[str] = set()
     for variant in variants:
         with ExitStack() as stack:
@@ -36,7 +36,7 @@ def check_changes(design: Design, variants: Sequence[Variant], folder: StudyFold
                 if len(older) < len(design.seeds):
                     after.add(change.name)
     mixed = [each for each in before if each.name in after]
-    refuse_changes(folder.path, mixed[:1], f"Newer runs could not be compared with it. {FINISH_AS_BEGUN}")
+    refuse_mismatches(folder.path, mixed[:1], f"Newer runs could not be compared with it. {FINISH_AS_BEGUN}")
 
 
 def as_begun(design: Design, variants: Sequence[Variant], folder: StudyFolder) -> list[Variant]:

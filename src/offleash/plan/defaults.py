@@ -25,9 +25,9 @@ from offleash.settings import (
     GIVEN,
     RECIPE,
     TASK,
-    Choice,
     EvalSettings,
     Layer,
+    Resolved,
     Settings,
     TrainSettings,
     as_flags,
@@ -46,7 +46,10 @@ _LORA_LR_FACTOR = 10
 def with_defaults(given: TrainSettings, model: ModelSource | None, begun: Beginning | None) -> TrainSettings:
     """Resolve a run's settings. Without a `model`, those that depend on it stay open."""
     of_task = _of_task(given)
-    defaults = [of_task, _of_recipe(given), layer(DEFAULT, {"lr": given.lr})]
+    plain_lr = layer(
+        DEFAULT, {"lr": plain_defaults(AllSettings)["lr"]}
+    )  # As a layer, it is scaled for a LoRA too.
+    defaults = [of_task, _of_nested_recipe(given), _of_recipe(given), plain_lr]
     if given.lora_rank or (model and model.adapter):
         defaults = list(map(_for_a_lora, defaults))
     return resolve(
@@ -62,13 +65,13 @@ def with_defaults(given: TrainSettings, model: ModelSource | None, begun: Beginn
 def with_defaults_from_problems(
     settings: TrainSettings, task: Task, of_eval_sets: Sequence[Verifier | None]
 ) -> TrainSettings:
-    derived: dict[str, Choice] = {}
+    derived: dict[str, Resolved] = {}
     if settings.epochs:
         steps = math.ceil(round(settings.epochs * len(task.problems) / settings.prompts_per_step, 6))
-        derived["steps"] = Choice(steps, "--epochs")
+        derived["steps"] = Resolved(steps, "--epochs")
     if settings.early_stopping_patience and not settings.metric_for_best_model:
         measure = "pass@1" if all(of_eval_sets) else "reward"
-        derived["metric_for_best_model"] = Choice(measure, "--early-stopping-patience")
+        derived["metric_for_best_model"] = Resolved(measure, "--early-stopping-patience")
     return resolve(AllSettings, {**settings.layer(), **derived}) if derived else settings
 
 
@@ -91,25 +94,28 @@ def _of_adapter(given: TrainSettings, model: ModelSource) -> Layer:
 
 
 def _as_begun(given: TrainSettings, begun: Beginning, of_task: Layer) -> Layer:
-    """A run keeps the defaults that it began with, whatever they are today."""
+    """Return the stored values that a run keeps. A flag that it does not keep must be given again."""
     plain, kept = plain_defaults(AllSettings), {}
-    stored = begun.settings
-    for name in stored.keys() & plain.keys():
-        value, origin = stored[name], begun.origins.get(name, DEFAULT)
-        # A config.json may come from anyone, so it supplies no text that could name code or an address.
-        was_a_default = origin != GIVEN and isinstance(value, int | float | None)
-        if AllSettings.trait(name, "keep_stored"):
-            is_kept = value is not None
-        else:
-            is_kept = name in of_task or (was_a_default and AllSettings.trait(name, "on_change") == "refuse")
-        if is_kept:
-            is_the_runs_own = origin == GIVEN or (origin == DEFAULT and value != plain[name])
-            kept[name] = Choice(value, "the run's beginning" if is_the_runs_own else origin)
+    for name in begun.settings.keys() & plain.keys():
+        value, origin = begun.settings[name], begun.origins.get(name, DEFAULT)
+        if _is_kept(name, value, origin, of_task):
+            is_no_default_today = origin == GIVEN or (origin == DEFAULT and value != plain[name])
+            kept[name] = Resolved(value, "the stored run" if is_no_default_today else origin)
     # On another kind of device bfloat16 may be slow or missing, so that device's default applies.
     moved = begun.device and torch.device(begun.device).type != choose_device(given.device).type
-    if moved and stored.get("precision") == "bfloat16":
+    if moved and begun.settings.get("precision") == "bfloat16":
         del kept["precision"]
     return kept
+
+
+def _is_kept(name: str, value: Any, origin: str, of_task: Layer) -> bool:
+    if AllSettings.trait(name, "keep_stored"):
+        return value is not None
+    if name in of_task:
+        return True  # Even if it was given, since the oldest runs do not say, and began before tasks had defaults.
+    # A config.json may come from anyone, so it supplies no text, which could name code or an address.
+    is_text = not isinstance(value, int | float | None)
+    return origin != GIVEN and AllSettings.trait(name, "on_change") == "refuse" and not is_text
 
 
 def offered_by_task(given: TrainSettings | EvalSettings, task: str | None, recipe: Any = None) -> Layer:
@@ -130,25 +136,32 @@ def _of_task(given: TrainSettings) -> Layer:
 
 
 def _of_recipe(given: TrainSettings) -> Layer:
-    if given.recipe not in RECIPES:
-        return {}
-    recipe = RECIPES[str(given.recipe)]
-    defaults = dict(recipe.defaults)
-    if nested := [choice for name in recipe.nested if (choice := getattr(given, name))]:
-        # The two recipes may differ in a clip or the KL, so `stages_for` resolves those for each of them.
-        defaults = {
-            name: value for name, value in defaults.items() if plain_defaults(AllSettings)[name] is not None
-        }
-        if nested[-1] in RECIPES and (lr := RECIPES[nested[-1]].defaults.get("lr")):
-            defaults["lr"] = lr
+    defaults = RECIPES[str(given.recipe)].defaults if given.recipe in RECIPES else {}
+    if _nested_recipes(given):
+        # A clip or the KL has no plain default. It stays open, so that each of the recipes takes its own.
+        plain = plain_defaults(AllSettings)
+        defaults = {name: value for name, value in defaults.items() if plain[name] is not None}
     return layer(RECIPE, defaults)
+
+
+def _of_nested_recipe(given: TrainSettings) -> Layer:
+    """The recipe that trains the final model, such as ExpDis's --student-recipe, brings the learning rate."""
+    for name in _nested_recipes(given):
+        if name in RECIPES and (lr := RECIPES[name].defaults.get("lr")):
+            return {"lr": Resolved(lr, f"the nested recipe {name}")}
+    return {}
+
+
+def _nested_recipes(given: TrainSettings) -> list[Any]:
+    nested = RECIPES[str(given.recipe)].nested if given.recipe in RECIPES else ()
+    return [choice for name in nested if (choice := getattr(given, name))]
 
 
 def _for_a_lora(defaults: Layer) -> Layer:
     if "lr" not in defaults:
         return defaults
     lr, origin = defaults["lr"]
-    return {**defaults, "lr": Choice(lr * _LORA_LR_FACTOR, f"{origin}, × {_LORA_LR_FACTOR} for a LoRA")}
+    return {**defaults, "lr": Resolved(lr * _LORA_LR_FACTOR, f"{origin}, × {_LORA_LR_FACTOR} for a LoRA")}
 
 
 def of_machine(given: TrainSettings | EvalSettings, model: ModelSource) -> Layer:

@@ -18,13 +18,13 @@ from offleash.plan.recipes import has_own_recipe
 from offleash.records.files import whole_rows
 from offleash.records.run import RunFolder
 from offleash.settings import is_address
-from offleash.settings.comparing import Difference
+from offleash.settings.comparing import Mismatch
 from offleash.training.kl_penalty import logged_another_penalty
 from offleash.training.plan import Plan
 from offleash.training.task import Task
 
 FINISH_AS_BEGUN = "Finish it with the Offleash that began it, or start anew with another --out."
-READ_OTHERWISE = (
+READING_HAS_CHANGED = (
     "If you changed them, go back to what it had. If not, the file is now read otherwise than when the run began: "
     "a prompt gains its row's options, system message, history and passage, tests are taken from every column, and "
     "a gold that nothing can match, or that is only a placeholder, is skipped. Nor is a held-out problem trained on "
@@ -44,11 +44,11 @@ class Change:
     """What the method does since."""
 
 
-def changes_since(keys: Collection[str], plan: Plan) -> Iterator[Difference]:
+def changes_since(keys: Collection[str], plan: Plan) -> Iterator[Mismatch]:
     """Yield each change that affects the plan, and that a run which stored these keys predates."""
     for change in CHANGES:
         if change.key not in keys and change.affects(plan):
-            yield Difference(change.key, change.now)
+            yield Mismatch(change.key, change.now)
 
 
 def _recipe(*names: str) -> _Affects:

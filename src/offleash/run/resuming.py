@@ -1,6 +1,8 @@
 """Deciding whether a stored run may go on.
 
-`check_resumable` has every reason to refuse one before its weights load, and `check_weights` the rest.
+`check_resumable` has every reason to refuse one before its weights load, and `check_weights` the rest. An edit of the
+user's own code is no reason: the user knows of it, and `training/regrading.py` grades the stored evaluations again.
+Corrected built-in rules come unasked with an upgrade, so they are checked here.
 """
 
 from collections import deque
@@ -14,10 +16,10 @@ from offleash.plan.eval_defaults import style_of
 from offleash.records.config import RunConfig
 from offleash.records.files import whole_rows
 from offleash.records.run import RunFolder
-from offleash.run.changes import CHANGES, FINISH_AS_BEGUN, READ_OTHERWISE, changes_since
+from offleash.run.changes import CHANGES, FINISH_AS_BEGUN, READING_HAS_CHANGED, changes_since
 from offleash.run.samples_file import first_row
 from offleash.settings import GIVEN, DataSource, TrainSettings, flag, with_later_settings
-from offleash.settings.comparing import Difference, compare, compare_settings, refuse_changes, within
+from offleash.settings.comparing import Mismatch, compare, compare_settings, refuse_mismatches, within
 from offleash.training.evaluation import provenance_columns
 from offleash.training.plan import Plan
 from offleash.training.progress import Progress
@@ -38,20 +40,20 @@ def check_resumable(run: RunFolder, now: RunConfig, plan: Plan, progress: Progre
     if not run.has_begun():
         return
     # A changed setting may change the problems too, so the first kind of difference is the one to name.
-    harmless = refuse_changes(run.path, _in_settings(before, now, plan))
+    harmless = refuse_mismatches(run.path, _in_settings(before, now, plan))
     if before.rules != now.rules:
-        refuse_changes(run.path, _in_problems(before, now), READ_OTHERWISE)
-    refuse_changes(run.path, _in_problems(before, now))
-    refuse_changes(
+        refuse_mismatches(run.path, _in_problems(before, now), READING_HAS_CHANGED)
+    refuse_mismatches(run.path, _in_problems(before, now))
+    refuse_mismatches(
         run.path, [*_in_sources(before, now), *_in_evaluations(run, plan), *_in_files(before, now)]
     )
     _check_steps(run, now, progress)
     if is_finished(run, plan.settings):
         return  # A finished run is left as it is, whatever has changed around it.
-    refuse_changes(run.path, changes_since(before.changes, plan), FINISH_AS_BEGUN)
+    refuse_mismatches(run.path, changes_since(before.changes, plan), FINISH_AS_BEGUN)
     unknown = sorted(set(before.changes) - {change.key for change in CHANGES})
-    lacking = (Difference(key, f"it began after a change that this Offleash lacks: {key}") for key in unknown)
-    refuse_changes(run.path, lacking, "Upgrade: pip install --upgrade offleash.")
+    lacking = (Mismatch(key, f"it began after a change that this Offleash lacks: {key}") for key in unknown)
+    refuse_mismatches(run.path, lacking, "Upgrade: pip install --upgrade offleash.")
     _check_rules(run, before, now, plan, progress)
 
     if (date := now.settings["template_date"]) and not before.settings["template_date"]:
@@ -78,7 +80,7 @@ def check_weights(run: RunFolder, engine: Engine, teacher: Engine | None) -> Non
         "teacher_weights": f"it began with another teacher: {before.settings.get('teacher')}",
     }
     now = {"weights": engine.weights, "teacher_weights": teacher and teacher.weights}
-    refuse_changes(run.path, compare(before.model.model_dump(include=set(now)), now, hashes=hashes))
+    refuse_mismatches(run.path, compare(before.model.model_dump(include=set(now)), now, hashes=hashes))
 
 
 def is_finished(run: RunFolder, settings: TrainSettings) -> bool:
@@ -93,7 +95,7 @@ def is_finished(run: RunFolder, settings: TrainSettings) -> bool:
     return is_out_of_patience or config.model_step == settings.steps
 
 
-def _in_settings(before: RunConfig, now: RunConfig, plan: Plan) -> Iterator[Difference]:
+def _in_settings(before: RunConfig, now: RunConfig, plan: Plan) -> Iterator[Mismatch]:
     stored, compared = with_later_settings(AllSettings, before.settings), dict(now.settings)
     for name in now.settings:
         was_left_open = AllSettings.trait(name, "keep_stored") and stored[name] is None
@@ -107,16 +109,16 @@ def _in_settings(before: RunConfig, now: RunConfig, plan: Plan) -> Iterator[Diff
     return compare_settings(AllSettings, stored, compared)
 
 
-def _in_problems(before: RunConfig, now: RunConfig) -> Iterator[Difference]:
+def _in_problems(before: RunConfig, now: RunConfig) -> Iterator[Mismatch]:
     sets = [each.model_dump(include={"data"})["data"] for each in (before, now)]
     for name in {**before.data, **now.data}:
         if name in before.data and name in now.data:
             yield from within(f"the {name} set", compare(sets[0][name], sets[1][name], hashes=_HASHES))
         else:
-            yield Difference(name, f"the set {name} is {'new' if name in now.data else 'gone'}")
+            yield Mismatch(name, f"the set {name} is {'new' if name in now.data else 'gone'}")
 
 
-def _in_sources(before: RunConfig, now: RunConfig) -> Iterator[Difference]:
+def _in_sources(before: RunConfig, now: RunConfig) -> Iterator[Mismatch]:
     if not (before.training.sources and now.training.sources):
         return
     for name, earlier, later in zip(
@@ -126,8 +128,8 @@ def _in_sources(before: RunConfig, now: RunConfig) -> Iterator[Difference]:
         yield from within(f"the source {name}", compare_settings(DataSource, earlier, own))
 
 
-def _in_evaluations(run: RunFolder, plan: Plan) -> Iterator[Difference]:
-    """Yield what would be asked otherwise than in the samples that later evaluations are compared with."""
+def _in_evaluations(run: RunFolder, plan: Plan) -> Iterator[Mismatch]:
+    """Later evaluations are compared with the first, so they must ask their problems in the same way."""
 
     def asking(row: Mapping[str, Any]) -> dict[str, Any]:
         return {**style_of(row), "template_date": None, "environment": row.get("played_in")}
@@ -140,7 +142,7 @@ def _in_evaluations(run: RunFolder, plan: Plan) -> Iterator[Difference]:
             )
 
 
-def _in_files(before: RunConfig, now: RunConfig) -> Iterator[Difference]:
+def _in_files(before: RunConfig, now: RunConfig) -> Iterator[Mismatch]:
     hashes = {name: f"the {flag(name)} have changed" for name in now.files}
     return compare({name: before.files.get(name) for name in now.files}, now.files, hashes=hashes)
 
@@ -182,6 +184,6 @@ def _check_rules(run: RunFolder, before: RunConfig, now: RunConfig, plan: Plan, 
     if differing:
         fault = f"{corrected}, and {differing:,} of its latest {len(rows):,} rollouts now score otherwise"
         remedy = "Give --regrade to go on under today's rules, or another --out."
-        refuse_changes(run.path, [Difference("rules", fault)], remedy)
+        refuse_mismatches(run.path, [Mismatch("rules", fault)], remedy)
     same = " They score its latest rollouts as before." if rows else ""
     progress.note(f"Since the run began {corrected}, and they apply from here on.{same}")

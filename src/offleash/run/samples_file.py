@@ -14,7 +14,7 @@ from offleash.records.graded_by import VERIFIER_OPTIONS
 from offleash.records.rollout import DATA_SOURCE
 from offleash.records.seeds import digest
 from offleash.settings import flag
-from offleash.settings.comparing import Difference, comparable, compare, refuse_changes
+from offleash.settings.comparing import Mismatch, comparable, compare, refuse_mismatches
 from offleash.training.task import Task
 
 _OF_A_SOURCE = ("verifier", "played_in", "judge", "judge_model", "true_check")
@@ -67,9 +67,9 @@ def check_continues(out: Path, stamp: Mapping[str, Any], task: Task, ids: set[st
     before = {name: value for name, value in migrations.sample(row, on_a_cpu=True).items() if name in now}
     if pinned := style_of(stamp).get("template_date"):
         before["prompt_style"] = {"template_date": pinned, **style_of(row)}
-    refuse_changes(out, compare(_by_flag(before), _by_flag(now), hashes=_HASHES))
+    refuse_mismatches(out, compare(_by_flag(before), _by_flag(now), hashes=_HASHES))
     if ids is not None:
-        refuse_changes(out, _in_problems(out, task, ids))
+        refuse_mismatches(out, _in_problems(out, task, ids))
 
 
 def _by_flag(columns: Mapping[str, Any]) -> dict[str, Any]:
@@ -78,11 +78,11 @@ def _by_flag(columns: Mapping[str, Any]) -> dict[str, Any]:
     return {name if name in _HASHES else flag(name): comparable(value) for name, value in flat.items()}
 
 
-def _in_problems(out: Path, task: Task, ids: set[str]) -> Iterator[Difference]:
+def _in_problems(out: Path, task: Task, ids: set[str]) -> Iterator[Mismatch]:
     golds = {problem.id: digest(problem.answer) for problem in task.problems}
     for row in whole_rows(out):
         if row.get("id") not in ids or golds.get(row["id"]) not in (None, digest(row["answer"])):
-            yield Difference("problems", "it has other problems or golds")
+            yield Mismatch("problems", "it has other problems or golds")
             return
 
 

@@ -53,8 +53,8 @@ def about(
     templates, and the columns that they name are kept out of the prompts. A setting that nothing in the run uses is
     refused, unless it is declared `warn_if_unused`.
 
-    A resumed run keeps every default that it began with, and must be given the rest again. With `keep_stored` it
-    also keeps a value that it was given, and a stored None means that the setting may still be decided.
+    A resumed run keeps the defaults that it began with, as `plan/defaults.py` describes. A `keep_stored` setting is
+    kept from the moment that it has a value, even one that was given.
     """
     traits: dict[str, Any] = {
         "on_change": on_change,
@@ -85,13 +85,13 @@ Precision = BeforeValidator(lambda name: {"fp32": "float32", "bf16": "bfloat16"}
 GIVEN, TASK, RECIPE, DEFAULT = "given", "the task", "the recipe", "the plain default"
 
 
-class Choice(NamedTuple):
+class Resolved(NamedTuple):
     value: Any
     origin: str
     """`GIVEN` by the user, or else where the value comes from."""
 
 
-Layer = Mapping[str, Choice]
+Layer = Mapping[str, Resolved]
 SomeSettings = TypeVar("SomeSettings", bound="Settings")
 
 
@@ -108,7 +108,7 @@ class Settings(BaseModel):
     def layer(self) -> Layer:
         """Return the settings that have been decided, to resolve further. The rest have their fields' defaults."""
         decided = (name for name in type(self).model_fields if name in self.model_fields_set)
-        return {name: Choice(getattr(self, name), self._origins.get(name, GIVEN)) for name in decided}
+        return {name: Resolved(getattr(self, name), self._origins.get(name, GIVEN)) for name in decided}
 
     def given(self) -> Layer:
         return {name: choice for name, choice in self.layer().items() if choice.origin == GIVEN}

@@ -155,7 +155,7 @@ def _layer_names(given: list[str]) -> list[str]:
 class OptimiserSettings(Settings):
     heading = "Optimiser"
     lr: float = about(
-        "Learning rate. A task or recipe may have its own default, and a LoRA's is ten times as high.",
+        "Learning rate, unless the task or recipe has its own. With a LoRA, any default is ten times as high.",
         1e-6,
         ge=0,
         common=True,

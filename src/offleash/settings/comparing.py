@@ -1,7 +1,7 @@
 """Deciding whether a stored run, samples file or study may go on, and naming what differs.
 
 Each of them describes itself as JSON, once when it begins and again now. `compare` finds the differences, and
-`refuse_changes` raises those that matter.
+`refuse_mismatches` raises those that matter.
 """
 
 import os
@@ -19,7 +19,7 @@ _LONGEST_SHOWN = 200
 
 
 @dataclass(frozen=True)
-class Difference:
+class Mismatch:
     name: str
     description: str
     """A clause, such as "--seed was 0 and is now 1"."""
@@ -28,7 +28,7 @@ class Difference:
 
 def compare(
     before: Any, now: Any, name: str = "", *, hashes: Mapping[str, str] | None = None
-) -> Iterator[Difference]:
+) -> Iterator[Mismatch]:
     """Yield each value in which two JSON documents differ. A missing key counts as null.
 
     A fingerprint's values mean nothing to a user, so `hashes` has what to say instead, by its key.
@@ -40,31 +40,31 @@ def compare(
     elif before == now:
         return
     elif key in hashes:
-        yield Difference(name, hashes[key])
+        yield Mismatch(name, hashes[key])
     elif isinstance(before, Mapping) or isinstance(now, Mapping):
-        yield Difference(name, f"{name} is {'gone' if now is None else 'new'}")
+        yield Mismatch(name, f"{name} is {'gone' if now is None else 'new'}")
     else:
-        yield Difference(name, f"{name} was {_shown(before)} and is now {_shown(now)}")
+        yield Mismatch(name, f"{name} was {_shown(before)} and is now {_shown(now)}")
 
 
 def compare_settings(
     kind: type[Settings], before: Mapping[str, Any], now: Mapping[str, Any]
-) -> Iterator[Difference]:
+) -> Iterator[Mismatch]:
     """Yield the differences in the settings that `now` has, each with the `on_change` that its field declares."""
     for name, value in now.items():
         for each in compare(comparable(before.get(name)), comparable(value), flag(name)):
-            yield Difference(each.name, each.description, kind.trait(name, "on_change") or "refuse")
+            yield Mismatch(each.name, each.description, kind.trait(name, "on_change") or "refuse")
 
 
-def within(place: str, differences: Iterable[Difference]) -> Iterator[Difference]:
-    return (Difference(each.name, f"in {place}, {each.description}", each.on_change) for each in differences)
+def within(place: str, differences: Iterable[Mismatch]) -> Iterator[Mismatch]:
+    return (Mismatch(each.name, f"in {place}, {each.description}", each.on_change) for each in differences)
 
 
-def refuse_changes(
+def refuse_mismatches(
     folder: Path,
-    differences: Iterable[Difference],
+    differences: Iterable[Mismatch],
     remedy: str = "Go back to what it had, or give another --out.",
-) -> list[Difference]:
+) -> list[Mismatch]:
     """Raise if any difference would make it something else. Return those that the user should still hear of."""
     found = list(differences)
     if refused := [each.description for each in found if each.on_change == "refuse"]:

@@ -22,6 +22,7 @@ from offleash.settings.base import (
 FUNCTION_TIMEOUT = 1800.0
 """One call may score a whole step's rollouts with a slow judge, so the default limit is generous."""
 
+BUILT_IN_VERIFIERS = "math, label, json, tool-call, exact, verbatim, countdown, code"
 TASKS = ("sums", "arithmetic", "word-problems", "terminal", "bugfix", "countdown-code", "countdown")
 ALSO_ENVIRONMENTS = ("bugfix", "stories", "countdown-code")
 """With `--data`, `--task` may name these in place of `--env`."""
@@ -101,9 +102,8 @@ class ProblemSettings(EnvironmentSettings):
     )
     prompt_template: str | None = about("Build the prompt from columns, such as '{Body} {Question}'.")
     verifier: Any = about(
-        "What decides whether an answer is correct: math, label, json, tool-call, exact, verbatim, countdown, code, "
-        "gym:NAME, FILE.py:FUNCTION or none. Default: the task's or environment's, or else the one that suits "
-        "the golds.",
+        f"What decides whether an answer is correct: {BUILT_IN_VERIFIERS}, gym:NAME, FILE.py:FUNCTION or none. "
+        "Default: the task's or environment's, or else the one that suits the golds.",
         common=True,
     )
     labels: Annotated[list[Annotated[str, BeforeValidator(str), Field(min_length=1)]], Several] = about(

@@ -15,7 +15,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from offleash.errors import OffleashError
-from offleash.settings.base import GIVEN, Choice, Layer, SomeSettings, flag, listed, with_underscores
+from offleash.settings.base import GIVEN, Layer, Resolved, SomeSettings, flag, listed, with_underscores
 from offleash.settings.commands import EvalSet
 from offleash.settings.other_names import our_name
 from offleash.settings.problems import ALSO_ENVIRONMENTS
@@ -34,7 +34,7 @@ _ALTERNATIVES = (
 
 def layer(origin: str, values: Mapping[str, Any]) -> Layer:
     """The origin completes "from …" in a dry run, as "the task" does."""
-    return {name: Choice(value, origin) for name, value in values.items()}
+    return {name: Resolved(value, origin) for name, value in values.items()}
 
 
 def values_of(chosen: Layer) -> dict[str, Any]:
@@ -58,13 +58,13 @@ def read_settings(
     return _validated(kind, _first_of((given, from_file)))
 
 
-def _first_of(layers: tuple[Layer, ...]) -> dict[str, Choice]:
+def _first_of(layers: tuple[Layer, ...]) -> dict[str, Resolved]:
     task = next((each["task"].value for each in layers if "task" in each), None)
     # Some tasks take the user's data, and are then no alternative to it.
     pairs = [
         pair for pair in _ALTERNATIVES if "task" not in pair[1] or str(task).lower() not in ALSO_ENVIRONMENTS
     ]
-    chosen: dict[str, Choice] = {}
+    chosen: dict[str, Resolved] = {}
     for each in layers:
         switched_on = {name for name, (value, _) in chosen.items() if _is_on(value)}
         hidden = {

@@ -13,7 +13,7 @@ from offleash.records.config import FORMAT_VERSION, Beginning
 from offleash.records.files import write_json
 from offleash.records.run import RunFolder
 from offleash.settings import EvalSet, as_json, with_later_settings
-from offleash.settings.comparing import compare, refuse_changes
+from offleash.settings.comparing import compare, refuse_mismatches
 from offleash.studies.design import Design, Variant
 from offleash.studies.measures import Outcome
 
@@ -52,7 +52,7 @@ class StudyFolder:
             before["fixed"]["other_skill"] = with_later_settings(EvalSet, skill)
         was = {part: {name: before[part].get(name, each) for name, each in now[part].items()} for part in now}
         remedy = "A study is fixed before its results are seen. Go back to what study.json has, or give another --out."
-        refuse_changes(self.path, (each for part in now for each in compare(was[part], now[part])), remedy)
+        refuse_mismatches(self.path, (each for part in now for each in compare(was[part], now[part])), remedy)
         unchanged = self._record.get("fixed") == now["fixed"]
         steps = {
             name: steps

@@ -30,6 +30,7 @@ class Attempt:
 
     @property
     def reply(self) -> str:
+        """The completion without its reasoning, which is what most verifiers grade."""
         return reply_of(self.completion, self.in_reasoning)
 
     @property

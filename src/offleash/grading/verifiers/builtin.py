@@ -70,5 +70,5 @@ def named_verifier(verifier: Any, labels: Collection[str], json_schema: Any) -> 
 
 
 def is_built_in(name: str) -> bool:
-    """`code` is excluded, since a row may name these verifiers, and must not have its completion run."""
+    """Return whether a row of a samples file may choose this verifier. It may not choose `code`, which runs it."""
     return name in NAMES or name in WORLDS or name.startswith("gym:")
