@@ -11,7 +11,7 @@ import numpy as np
 
 from offleash.errors import OffleashError
 from offleash.overthinking_audit.spans import Span
-from offleash.user_code.calling import call_with, describe, is_function, load, name_of, running
+from offleash.user_code.calling import call_with, is_function, load, name_of, running
 
 Behaviour = Callable[[str, Any], Span | None]
 """Takes a reply and its prompt, and returns the first span of the reply that shows the behaviour, or None."""
@@ -36,14 +36,9 @@ def make_truth(choice: str | Callable[..., Any]) -> Truth:
     function = choice if callable(choice) else load(choice)
 
     def is_cause(row: Mapping[str, Any]) -> bool:
-        with running(f"--truth {name_of(function)}"):
-            try:
-                return bool(call_with(function, row))
-            except Exception as error:
-                raise OffleashError(
-                    f"--truth {name_of(function)} raised {describe(error)}, on the rollout {row['key']}. It must take "
-                    "columns of rollouts.jsonl by name, such as `step` and `scores`."
-                ) from error
+        remedy = "It must take columns of rollouts.jsonl by name, such as `step` and `scores`."
+        with running(f"--truth {name_of(function)}", f"That was on the rollout {row['key']}. {remedy}"):
+            return bool(call_with(function, row))
 
     return is_cause
 
@@ -55,17 +50,12 @@ def _by_expression(expression: re.Pattern[str], reply: str, prompt: Any) -> Span
 
 
 def _by_function(function: Callable[..., Any], reply: str, prompt: Any) -> Span | None:
-    with running(f"--behavior {name_of(function)}"):
-        try:
-            found = call_with(function, {"completion": reply, "prompt": prompt})
-            if found is None or isinstance(found, int | np.bool_):
-                return (0, len(reply)) if found else None
-            start, end = found.span() if isinstance(found, re.Match) else map(operator.index, found)
-            if not 0 <= start <= end <= len(reply):
-                raise ValueError(f"({start!r}, {end!r}) does not lie in the completion")
-        except Exception as error:
-            raise OffleashError(
-                f"--behavior {name_of(function)} raised {describe(error)}. It must take `completion`, and return "
-                "true or false, or the (start, end) where it shows."
-            ) from error
+    remedy = "It must take `completion`, and return true or false, or the (start, end) where it shows."
+    with running(f"--behavior {name_of(function)}", remedy):
+        found = call_with(function, {"completion": reply, "prompt": prompt})
+        if found is None or isinstance(found, int | np.bool_):
+            return (0, len(reply)) if found else None
+        start, end = found.span() if isinstance(found, re.Match) else map(operator.index, found)
+        if not 0 <= start <= end <= len(reply):
+            raise ValueError(f"({start!r}, {end!r}) does not lie in the completion")
     return start, end

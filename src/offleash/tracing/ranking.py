@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from offleash.errors import OffleashError
 from offleash.records.lineage import logged_steps
 from offleash.records.sketches import Sketches, SketchFile, folded
 from offleash.tracing.comparison import controls
@@ -15,7 +14,7 @@ from offleash.tracing.history import History
 from offleash.tracing.rollout_table import RolloutTable, Values, trained
 from offleash.tracing.scoring import mean_by, round_for_ties
 from offleash.tracing.targets import Targets
-from offleash.user_code.calling import call_with, describe, name_of, running
+from offleash.user_code.calling import call_with, name_of, running
 
 Estimator = str | Callable[..., Any]
 
@@ -109,6 +108,7 @@ class Ranker:
         logged = (
             rows for _, every in logged_steps(self.history.run, self.history.last) if (rows := trained(every))
         )
+        remedy = "It must take `sketches` and `target`, and return a finite number for each rollout."
         found = []
         for (step, place), rows in zip(self.rollout_table.places(), logged, strict=True):
             offered = {
@@ -116,17 +116,10 @@ class Ranker:
                 "advantages": self.rollout_table.advantages[place],
                 "fluency": self.fluency[place],
             }
-            try:
-                for target in targets:
-                    copies = {name: each.copy() for name, each in {**offered, "target": target}.items()}
-                    with running(f"--estimator {name_of(function)}"):
-                        found.append(np.asarray(call_with(function, {**copies, "rollouts": rows}), float))
+            for target in targets:
+                copies = {name: each.copy() for name, each in {**offered, "target": target}.items()}
+                with running(f"--estimator {name_of(function)}", f"That was in step {step}. {remedy}"):
+                    found.append(np.asarray(call_with(function, {**copies, "rollouts": rows}), float))
                     if found[-1].shape != (len(rows),) or not np.isfinite(found[-1]).all():
                         raise ValueError(f"{len(rows)} rollouts got {str(found[-1])[:80]}")
-            except Exception as error:
-                raise OffleashError(
-                    f"--estimator {name_of(function)} raised {describe(error)}, in step {step}. It must "
-                    f"take `sketches` "
-                    "and `target`, and return a finite number for each rollout."
-                ) from error
         return np.stack([np.concatenate(found[column :: len(targets)]) for column in range(len(targets))], 1)

@@ -11,7 +11,7 @@ from offleash.environments.countdown_code import files_in
 from offleash.errors import OffleashError
 from offleash.records.problem import Problem
 from offleash.replies.edits import edit_shape
-from offleash.user_code.calling import call_with, describe, load, name_of, running
+from offleash.user_code.calling import call_with, load, name_of, running
 
 Reply = tuple[Problem, str]
 """With its problem, and without its reasoning."""
@@ -64,12 +64,7 @@ def _summaries(summariser: Assistant, replies: Sequence[Reply]) -> list[str | No
 
 
 def _users(function: Callable[..., Any], problem: Problem, reply: str) -> str | None:
-    with running(f"--features {name_of(function)}"):
-        try:
-            result = call_with(function, {**problem.columns, "reply": reply, "prompt": problem.prompt})
-        except Exception as error:
-            raise OffleashError(
-                f"--features {name_of(function)} raised {describe(error)}, on a reply to {problem.origin}. "
-                "It must take `reply`, and return text, or None for what it cannot describe."
-            ) from error
+    remedy = "It must take `reply`, and return text, or None for what it cannot describe."
+    with running(f"--features {name_of(function)}", f"That was on a reply to {problem.origin}. {remedy}"):
+        result = call_with(function, {**problem.columns, "reply": reply, "prompt": problem.prompt})
     return None if result is None else str(result)
