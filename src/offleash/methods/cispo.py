@@ -1,14 +1,12 @@
 """CISPO (arXiv 2506.13585) caps the importance weight and not the update, so that every token has a gradient."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from offleash.engine.terms import Loss, Scores, Term, TokenMetrics
+from offleash.engine.terms import Loss, Scores, TokenMetrics
 from offleash.methods.base import Method, Recipe
-from offleash.records.rollout import Group
 from offleash.settings import UpperClipSettings
-from offleash.training.advantages import advantages
+from offleash.training.advantages import token_mean
 from offleash.training.kl_penalty import with_kl_penalty
 from offleash.training.stage import Stage
 
@@ -31,14 +29,7 @@ class CappedImportance(Loss):
 
 def cispo(settings: UpperClipSettings) -> list[Stage]:
     loss = CappedImportance(high=settings.clip_high)
-
-    def objective(groups: Sequence[Group]) -> list[Term]:
-        return [
-            Term(rollout, loss, weight=advantage, size=rollout.length)
-            for rollout, advantage in advantages(groups, by_std=True)
-        ]
-
-    return [with_kl_penalty(Stage("cispo", objective), settings.kl)]
+    return [with_kl_penalty(Stage("cispo", token_mean(loss, by_std=True)), settings.kl)]
 
 
 METHOD = Method(

@@ -1,13 +1,11 @@
 """DAPO (arXiv 2503.14476) raises the upper clip, refills batches, averages over tokens and penalises length."""
 
-from collections.abc import Sequence
-
-from offleash.engine.terms import Clipped, Term
+from offleash.engine.terms import Clipped
 from offleash.methods.base import Method, Recipe
 from offleash.methods.refill import with_refill
 from offleash.records.rollout import Group
 from offleash.settings import ClipSettings
-from offleash.training.advantages import advantages
+from offleash.training.advantages import token_mean
 from offleash.training.kl_penalty import with_kl_penalty
 from offleash.training.rewards.centring import varies
 from offleash.training.rewards.overlong import Overlong
@@ -22,13 +20,7 @@ def dapo(settings: ClipSettings) -> list[Stage]:
         """Return whether the rewards differ by more than the length penalty."""
         return varies(r.reward - (r.scores[overlong.name] or 0) for r in group if r.reward is not None)
 
-    def objective(groups: Sequence[Group]) -> list[Term]:
-        return [
-            Term(rollout, loss, weight=advantage, size=rollout.length)
-            for rollout, advantage in advantages(groups, by_std=True)
-        ]
-
-    stage = Stage("dapo", objective, rewards=(overlong,), wrong_reward=-1)
+    stage = Stage("dapo", token_mean(loss, by_std=True), rewards=(overlong,), wrong_reward=-1)
     return [with_kl_penalty(with_refill(stage, informative, settings.prompts_per_step), settings.kl)]
 
 

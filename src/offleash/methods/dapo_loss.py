@@ -1,26 +1,16 @@
 """DAPO's loss alone is the default of TRL and verl: standardised advantages, averaged over all tokens."""
 
-from collections.abc import Sequence
-
-from offleash.engine.terms import Clipped, Term
+from offleash.engine.terms import Clipped
 from offleash.methods.base import Method, Recipe
-from offleash.records.rollout import Group
 from offleash.settings import ClipSettings
-from offleash.training.advantages import advantages
+from offleash.training.advantages import token_mean
 from offleash.training.kl_penalty import with_kl_penalty
 from offleash.training.stage import Stage
 
 
 def dapo_loss(settings: ClipSettings) -> list[Stage]:
     loss = Clipped(low=settings.clip_low, high=settings.clip_high)
-
-    def objective(groups: Sequence[Group]) -> list[Term]:
-        return [
-            Term(rollout, loss, weight=advantage, size=rollout.length)
-            for rollout, advantage in advantages(groups, by_std=True)
-        ]
-
-    return [with_kl_penalty(Stage("dapo-loss", objective), settings.kl)]
+    return [with_kl_penalty(Stage("dapo-loss", token_mean(loss, by_std=True)), settings.kl)]
 
 
 METHOD = Method(

@@ -1,26 +1,16 @@
 """GRPO (arXiv 2402.03300) standardises advantages, averages over each sequence, and adds a KL penalty."""
 
-from collections.abc import Sequence
-
-from offleash.engine.terms import Clipped, Term
+from offleash.engine.terms import Clipped
 from offleash.methods.base import Method, Recipe
-from offleash.records.rollout import Group
 from offleash.settings import ClipSettings
-from offleash.training.advantages import advantages
+from offleash.training.advantages import sequence_mean
 from offleash.training.kl_penalty import with_kl_penalty
 from offleash.training.stage import Stage
 
 
 def grpo(settings: ClipSettings) -> list[Stage]:
     loss = Clipped(low=settings.clip_low, high=settings.clip_high)
-
-    def objective(groups: Sequence[Group]) -> list[Term]:
-        return [
-            Term(rollout, loss, weight=advantage / rollout.length, size=1)
-            for rollout, advantage in advantages(groups, by_std=True)
-        ]
-
-    return [with_kl_penalty(Stage("grpo", objective), settings.kl)]
+    return [with_kl_penalty(Stage("grpo", sequence_mean(loss, by_std=True)), settings.kl)]
 
 
 METHOD = Method(

@@ -1,14 +1,12 @@
 """GSPO (arXiv 2507.18071) takes one importance ratio for each sequence, and clips it tightly."""
 
-from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from offleash.engine.terms import Clipped, Scores, Term
+from offleash.engine.terms import Clipped, Scores
 from offleash.methods.base import Method, Recipe
-from offleash.records.rollout import Group
 from offleash.settings import ClipSettings
-from offleash.training.advantages import advantages
+from offleash.training.advantages import sequence_mean
 from offleash.training.kl_penalty import with_kl_penalty
 from offleash.training.stage import Stage
 
@@ -27,19 +25,8 @@ class SequenceClipped(Clipped):
 
 
 def gspo(settings: ClipSettings) -> list[Stage]:
-    return [with_kl_penalty(Stage("gspo", sequence_objective(settings, by_std=True)), settings.kl)]
-
-
-def sequence_objective(settings: ClipSettings, *, by_std: bool) -> Callable[[Sequence[Group]], list[Term]]:
     loss = SequenceClipped(low=settings.clip_low, high=settings.clip_high)
-
-    def objective(groups: Sequence[Group]) -> list[Term]:
-        return [
-            Term(rollout, loss, weight=advantage / rollout.length, size=1)
-            for rollout, advantage in advantages(groups, by_std=by_std)
-        ]
-
-    return objective
+    return [with_kl_penalty(Stage("gspo", sequence_mean(loss, by_std=True)), settings.kl)]
 
 
 METHOD = Method(

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -15,10 +15,9 @@ def with_kl_penalty(stage: Stage, beta: float | None) -> Stage:
     """Return the stage with β·KL added once to each rollout, averaged as the stage's own loss is."""
     if not beta:
         return stage
-    own: Callable[[Sequence[Group]], list[Term]] = stage.objective
 
     def objective(groups: Sequence[Group]) -> list[Term]:
-        terms = own(groups)
+        terms = stage.objective(groups)
         by_rollout = defaultdict(list)
         for term in terms:
             by_rollout[term.rollout.key].append(term)

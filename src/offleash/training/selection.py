@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol, Self
+from typing import Self
 
 from offleash.records.files import whole_rows
 from offleash.records.run import RunFolder, by_step
@@ -13,20 +13,13 @@ from offleash.records.tally import Tally, tally
 _ROUNDING = 1e-9
 
 
-class Criterion(Protocol):
-    @property
-    def eval_set(self) -> str | None:
-        """Return the one set that counts, or None if all are pooled."""
-
-    def choose(self, tallies: Mapping[int, Tally]) -> int: ...
-
-
 @dataclass(frozen=True)
 class Highest:
     """The earliest step with the highest value of a measure."""
 
     measure: str
     eval_set: str | None = None
+    """The one set that counts, or None if all are pooled."""
 
     @classmethod
     def named(cls, typed: str) -> Self:
@@ -54,6 +47,9 @@ class MostConcise:
         least = tallies[0].pass_at_k.get(1, 0) - self.points / 100 - _ROUNDING
         within = [step for step, each in tallies.items() if each.pass_at_k.get(1, 0) >= least]
         return min(within, key=lambda step: (tallies[step].mean_tokens, -step))
+
+
+Criterion = Highest | MostConcise
 
 
 class CheckpointSelector:

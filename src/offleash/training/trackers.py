@@ -4,7 +4,7 @@ import html
 import importlib.util
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
-from typing import Any, Protocol
+from typing import Any
 
 from offleash.errors import OffleashError
 from offleash.records.problem import prompt_text
@@ -17,16 +17,8 @@ _MOST_SAMPLES = 32
 _Table = Sequence[Sequence[Any]]
 
 
-class _Service(Protocol):
-    def log(self, step: int, figures: Mapping[str, float]) -> None: ...
-
-    def log_table(self, step: int, rows: _Table) -> None: ...
-
-    def close(self) -> None: ...
-
-
 class Tracker:
-    def __init__(self, services: Sequence[_Service]) -> None:
+    def __init__(self, services: Sequence["_Service"]) -> None:
         self._services = services
 
     def log(self, step: int, values: Mapping[str, Any]) -> None:
@@ -52,12 +44,8 @@ def check_trackers(names: Sequence[str]) -> None:
 @contextmanager
 def tracking(names: Sequence[str], run: RunFolder, resumed_step: int) -> Iterator[Tracker]:
     with ExitStack() as stack:
-        yield Tracker(
-            [
-                stack.enter_context(closing(_SERVICES[name](run, resumed_step)))
-                for name in dict.fromkeys(names)
-            ]
-        )
+        services = (_SERVICES[name](run, resumed_step) for name in dict.fromkeys(names))
+        yield Tracker([stack.enter_context(closing(service)) for service in services])
 
 
 def _is_figure(name: str, value: Any) -> bool:
@@ -114,7 +102,5 @@ class _WeightsAndBiases:
         self._session.finish()
 
 
-_SERVICES: dict[str, type[_TensorBoard | _WeightsAndBiases]] = {
-    "tensorboard": _TensorBoard,
-    "wandb": _WeightsAndBiases,
-}
+_Service = _TensorBoard | _WeightsAndBiases
+_SERVICES: dict[str, type[_Service]] = {"tensorboard": _TensorBoard, "wandb": _WeightsAndBiases}

@@ -4,10 +4,12 @@ On-policy distillation learns from another model (`opd`) or from the student wit
 the teacher, SDPO matches the top tokens of a moving average of the student, and `check-teacher` trains nothing.
 """
 
+from functools import partial
+
 from offleash.methods.base import Method, Recipe
 from offleash.methods.distill import verdict
 from offleash.methods.distill.check import check_teacher
-from offleash.methods.distill.jolt import jolt, jolt_plus
+from offleash.methods.distill.jolt import jolt
 from offleash.methods.distill.opd import opd, opsd
 from offleash.methods.distill.report import teacher_section, teacher_summary
 from offleash.methods.distill.sdpo import DIVERGENCE, sdpo
@@ -16,6 +18,7 @@ from offleash.reports.terminal import ProgressColumn
 
 _LR = {"lr": 2e-6}
 _OPD, _JOLT = _LR | {"distill_weight": 1.0}, _LR | {"distill_weight": 0.1}
+_jolt_plus = partial(jolt, rewards_student=True)
 
 METHOD = Method(
     recipes=[
@@ -26,7 +29,7 @@ METHOD = Method(
         Recipe("sdpo", "Self-distillation on a slow teacher's top tokens.", SdpoSettings, sdpo, defaults=_LR),
         Recipe("jolt", "Self-distillation that also trains the teacher.", JoltSettings, jolt, defaults=_JOLT),
         Recipe(
-            "jolt-plus", "JOLT with a reward for the student too.", JoltSettings, jolt_plus, defaults=_JOLT
+            "jolt-plus", "JOLT with a reward for the student too.", JoltSettings, _jolt_plus, defaults=_JOLT
         ),
         Recipe(
             verdict.STAGE,

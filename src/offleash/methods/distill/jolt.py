@@ -41,7 +41,3 @@ def jolt(settings: JoltSettings, *, rewards_student: bool = False) -> list[Stage
 
     stage = Stage("jolt-plus" if rewards_student else "jolt", objective, collect, teacher.prepare)
     return [with_kl_penalty(stage, settings.kl)]
-
-
-def jolt_plus(settings: JoltSettings) -> list[Stage]:
-    return jolt(settings, rewards_student=True)

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from itertools import groupby
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from offleash.records.config import StageRecord
 from offleash.records.rollout import STUDENT
@@ -11,9 +11,6 @@ from offleash.reports.charts import Chart, Series, line_chart, points
 from offleash.reports.page import RunData, Section, chart_section
 from offleash.reports.summaries import mean_of
 from offleash.reports.terminal import TextTable, figure, percent
-
-if TYPE_CHECKING:
-    pass
 
 Row = Mapping[str, Any]
 

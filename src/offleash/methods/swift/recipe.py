@@ -11,7 +11,7 @@ from offleash.engine.terms import LogLikelihood, Term
 from offleash.errors import OffleashError
 from offleash.methods.distill.scoring import teacher_log_ratio, with_log_ratios
 from offleash.methods.filtering import CORRECT, FINISHED, filter_rollouts
-from offleash.methods.gspo import sequence_objective
+from offleash.methods.gspo import SequenceClipped
 from offleash.methods.swift.flags import Flags, with_flags, without_flagged
 from offleash.methods.swift.penalty import Overthinking, trace_of
 from offleash.methods.swift.settings import SwiftSettings
@@ -20,6 +20,7 @@ from offleash.overthinking_audit.markers import PUBLISHED, Markers
 from offleash.overthinking_audit.mining import MarkerMiner, marker_file, markers_among
 from offleash.overthinking_audit.spans import holds, merged
 from offleash.records.rollout import Group, Rollout
+from offleash.training.advantages import sequence_mean
 from offleash.training.kl_penalty import with_kl_penalty
 from offleash.training.stage import Stage, Step, sample_once
 
@@ -119,7 +120,8 @@ def _reinforcing(settings: SwiftSettings, penalty: Overthinking, choose_markers:
         choose_markers(step)
         return sample_once(step)
 
-    stage = Stage("recovery", sequence_objective(settings, by_std=False), collect, rewards=(penalty,))
+    loss = SequenceClipped(low=settings.clip_low, high=settings.clip_high)
+    stage = Stage("recovery", sequence_mean(loss, by_std=False), collect, rewards=(penalty,))
     return with_kl_penalty(stage, settings.kl)
 
 

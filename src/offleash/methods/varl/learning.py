@@ -6,15 +6,15 @@ from collections import deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from random import Random
-from typing import Any, Generic, NamedTuple, Protocol, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from offleash.methods.varl.classifier import Classifier, Example
+from offleash.methods.varl.discriminator import Discriminator
 from offleash.methods.varl.features import Features
-from offleash.methods.varl.settings import DiscriminatorSettings
 from offleash.records.problem import Problem, question_in
 from offleash.records.rollout import TEACHER, Group, Rollout
 from offleash.records.seeds import derive_seed
@@ -43,17 +43,12 @@ class Negative(NamedTuple):
     text: str
 
 
-class _Maker(Protocol):
-    name: str
-    weight: float
-    settings: DiscriminatorSettings
-    holds_policy_back: bool
-
-
 class LearningDiscriminator:
     """The discriminator while a run trains. It learns to tell passing outputs from demonstrations."""
 
-    def __init__(self, maker: _Maker, inputs: DiscriminatorInputs, classifier: Classifier, seed: int) -> None:
+    def __init__(
+        self, maker: Discriminator, inputs: DiscriminatorInputs, classifier: Classifier, seed: int
+    ) -> None:
         self.name, self.weight, settings = maker.name, maker.weight, maker.settings
         self.scale = (
             None if settings.discriminator_adds else lambda human: 1 - maker.weight + maker.weight * human
