@@ -55,14 +55,10 @@ def accuracy_test(base: tuple[Counts, Counts], trained: tuple[Counts, Counts]) -
         return AccuracyTest(change, None, 1.0, None, None)
     variance = float(changes.var(ddof=1))
     error = math.sqrt(variance / count)
-    if (np.isin(changes, (-1, 0, 1))).all():
+    p_value, bounds = t_test(changes, error)
+    if np.isin(changes, (-1, 0, 1)).all():
         p_value = mcnemar(int((changes > 0).sum()), int((changes < 0).sum()))
-    else:
-        by_t = 2 * float(special.stdtr(count - 1, -abs(change) / error)) if error else 0.0
-        # However alike the changes are, few of them could all point one way by chance.
-        p_value = min(1.0, max(by_t, 2.0 ** (1 - int(np.count_nonzero(changes)))))
-    half_width = float(special.stdtrit(count - 1, 1 - LEVEL / 2)) * error
-    span = (max(-1.0, change - half_width), min(1.0, change + half_width)) if error > 1e-12 else None
+    span = bounds if error > 1e-12 else None
     if abs(change) < 1e-12:
         return AccuracyTest(0.0, span, p_value, None, None)
 
@@ -76,3 +72,13 @@ def accuracy_test(base: tuple[Counts, Counts], trained: tuple[Counts, Counts]) -
         room = detectable_variance - max(0.0, variance - from_sampling)
         samples = math.ceil(k * from_sampling / room) if room > 0 and count >= 6 else None
     return AccuracyTest(change, span, p_value, problems, samples)
+
+
+def t_test(changes: Floats, error: float) -> tuple[float, tuple[float, float]]:
+    """Return the p-value and the 95% interval of the mean change in some rates, given its standard error."""
+    mean, freedom = float(changes.mean()), len(changes) - 1
+    by_t = 2 * float(special.stdtr(freedom, -abs(mean) / error)) if error else 0.0
+    # However alike the changes are, few of them could all point one way by chance.
+    p_value = min(1.0, max(by_t, 2.0 ** (1 - int(np.count_nonzero(changes)))))
+    half_width = float(special.stdtrit(freedom, 1 - LEVEL / 2)) * error
+    return p_value, (max(-1.0, mean - half_width), min(1.0, mean + half_width))

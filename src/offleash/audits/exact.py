@@ -8,9 +8,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from scipy import special
 
-from offleash.audits.support import LEVEL, Floats
+from offleash.audits.accuracy import t_test
+from offleash.audits.support import Floats
 from offleash.records.tally import EXACT_K, RARE, chance_within, doubling
 
 
@@ -52,11 +52,5 @@ def paired_change(before: Floats, after: Floats) -> ExactChange:
     """Compare two rates for each of two or more problems."""
     # Rounding alone moves a probability by more than nothing, and must not pass for a change.
     changes = np.where(np.abs(after - before) > 1e-4 * np.maximum(before, after), after - before, 0)
-    mean, count = float(changes.mean()), len(changes)
-    error = float(changes.std(ddof=1)) / math.sqrt(count)
-    by_t = 2 * float(special.stdtr(count - 1, -abs(mean) / error)) if error else 0.0
-    # However alike the changes are, few of them could all point one way by chance.
-    p_value = min(1.0, max(by_t, 2.0 ** (1 - int(np.count_nonzero(changes)))))
-    half_width = float(special.stdtrit(count - 1, 1 - LEVEL / 2)) * error
-    interval = max(-1.0, mean - half_width), min(1.0, mean + half_width)
+    p_value, interval = t_test(changes, float(changes.std(ddof=1)) / math.sqrt(len(changes)))
     return ExactChange(float(before.mean()), float(after.mean()), interval, p_value)

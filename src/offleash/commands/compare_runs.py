@@ -32,22 +32,12 @@ class ComparisonResult(Displayed):
     caveats: Sequence[Caveat] = ()
 
     def summary(self) -> list[tuple[str, object]]:
-        table = results_table(self.shared) if self.shared else None
-        results = (
-            [
-                (
-                    row[0],
-                    ", ".join(
-                        f"{heading} {cell}"
-                        for heading, cell in zip(table.header[2:], row[2:], strict=True)
-                        if cell
-                    ),
-                )
-                for row in table.rows
-            ]
-            if table
-            else []
-        )
+        results = []
+        if self.shared:
+            table = results_table(self.shared)
+            for name, _, *cells in table.rows:
+                figures = zip(table.header[2:], cells, strict=True)
+                results.append((name, ", ".join(f"{heading} {cell}" for heading, cell in figures if cell)))
         return [
             ("report", self.report),
             ("caveats", led_by(self.caveats)),

@@ -48,39 +48,18 @@ class EvalResult(Tally):
         return [*super().summary(), ("out", self.out), *by_source]
 
 
-@overload
-def evaluate(
-    *,
-    config: str | os.PathLike[str] | None = None,
-    tokenizer: Any = None,
-    quiet: bool = False,
-    dry_run: Literal[False] = False,
-    **options: Unpack[EvalOptions],
-) -> EvalResult: ...
+class _Arguments(EvalOptions, total=False):
+    config: str | os.PathLike[str] | None
+    tokenizer: Any
+    quiet: bool
 
 
 @overload
-def evaluate(
-    *,
-    config: str | os.PathLike[str] | None = None,
-    tokenizer: Any = None,
-    quiet: bool = False,
-    dry_run: Literal[True],
-    **options: Unpack[EvalOptions],
-) -> DryRun: ...
-
-
+def evaluate(*, dry_run: Literal[False] = False, **options: Unpack[_Arguments]) -> EvalResult: ...
 @overload
-def evaluate(
-    *,
-    config: str | os.PathLike[str] | None = None,
-    tokenizer: Any = None,
-    quiet: bool = False,
-    dry_run: bool | None,
-    **options: Unpack[EvalOptions],
-) -> EvalResult | DryRun: ...
-
-
+def evaluate(*, dry_run: Literal[True], **options: Unpack[_Arguments]) -> DryRun: ...
+@overload
+def evaluate(*, dry_run: bool | None, **options: Unpack[_Arguments]) -> EvalResult | DryRun: ...
 def evaluate(
     *,
     config: str | os.PathLike[str] | None = None,
@@ -178,9 +157,10 @@ def _evaluate(
             warnings += endpoint.shortfall(any(each.samples for each in tallies.values()))
     result = _result(out, plans, tallies, warnings)
     if given.html:
-        _write_page(
-            given.html.expanduser(), f"{Path(name).name} on {' + '.join(tallies)}", result, given.samples
-        )
+        rows = [(" + ".join(tallies), whole_rows(out))]
+        parts = [sections.pass_at_k_of_one(result), sections.rollouts(select(rows, follow_problems=True))]
+        subtitle = " · ".join([f"{result.problems:,} problems × {given.samples:,} samples", *warnings])
+        write_page(given.html.expanduser(), f"{Path(name).name} on {' + '.join(tallies)}", subtitle, parts)
     return result
 
 
@@ -198,11 +178,8 @@ def _start_sampling(
     if settings.uses_servers:
         device, log = choose_device(settings.device), out.with_suffix(".vllm.log")
         served = serving.evaluation_sampler(settings, model, plan.task, device, log, progress, stack)
-        return (
-            None,
-            generating_with(served.sampler, derive_seed(settings.seed, served.contents)),
-            served.stamp,
-        )
+        seed = derive_seed(settings.seed, served.contents)
+        return None, generating_with(served.sampler, seed), served.stamp
     engine = start_engine(workers, model, settings, progress)
     seed = derive_seed(settings.seed, engine.weights)
     return engine.learner, generating_with(engine.sampler, seed), {"weights": engine.weights}
@@ -218,14 +195,3 @@ def _result(
     if any(not each.exact_pass_at_k for each in tallies.values()):
         pooled = replace(pooled, exact_pass_at_k={})  # They would be those of some sources only.
     return EvalResult(**vars(pooled), out=out, warnings=warnings, by_source=tallies)
-
-
-def _write_page(path: Path, title: str, result: EvalResult, samples: int) -> None:
-    rows = [(title.rpartition(" on ")[2], whole_rows(result.out))]
-    parts = [sections.pass_at_k_of_one(result), sections.rollouts(select(rows, follow_problems=True))]
-    write_page(
-        path,
-        title,
-        " · ".join([f"{result.problems:,} problems × {samples:,} samples", *result.warnings]),
-        parts,
-    )

@@ -80,14 +80,8 @@ def with_rarity(
     revision = recorded.revision if recorded and recorded.name == base_model else None
     before = _log10_of_solutions(base_model, revision, problems, base)
     after = _log10_of_solutions(trained_model, None, problems, base) if trained_model is not None else {}
-    changes = []
-    for change in gained:
-        if change.id in before:
-            trained_log10 = after[change.id][1] if change.id in after else None
-            changes.append(replace(change, rarity=Rarity(*before[change.id], trained_log10)))
-        else:
-            changes.append(change)
-    return changes
+    rarities = {name: Rarity(*own, after[name][1] if name in after else None) for name, own in before.items()}
+    return [replace(change, rarity=rarities.get(change.id)) for change in gained]
 
 
 def _log10_of_solutions(

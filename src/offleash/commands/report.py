@@ -28,7 +28,6 @@ from offleash.reports import sections
 from offleash.reports.browser import select
 from offleash.reports.charts import Series, line_chart
 from offleash.reports.page import RunData, Section, chart_section, check_page_name, write_page
-from offleash.reports.sections import measures
 from offleash.reports.summaries import SUMMARIES
 from offleash.tracing import page as trace_page
 from offleash.tracing.findings import TraceResult
@@ -112,7 +111,7 @@ def write_report(folder: RunFolder, path: Path, *, live: bool = False) -> Report
         _subtitle(config, len(metrics), result),
         [
             sections.verdict(result, summaries) if result else sections.no_verdict(without, found, summaries),
-            measures(ends, metrics),
+            sections.measures(ends, metrics),
             sections.concision(concision, metrics) if concision else None,
             *(section for section in of_methods if section.leads),
             sections.learning(metrics, result),
@@ -142,9 +141,8 @@ def _audit_of(run: RunFolder, config: RunConfig) -> tuple[Audit | None, str]:
     try:
         return audit(run.path), ""
     except OffleashError as error:
-        return None, str(
-            error
-        ) if config.verifier else "Without a verifier, nothing says which answers are correct."
+        ungraded = "Without a verifier, nothing says which answers are correct."
+        return None, str(error) if config.verifier else ungraded
 
 
 def _latest_trace(run: RunFolder) -> list[Section]:

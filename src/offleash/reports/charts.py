@@ -62,22 +62,10 @@ class _Canvas:
         self._parts: list[Markup] = []
         for value, label in y.ticks:
             self.add('<path class="grid" d="M{} {:.1f}H{}"/>', _LEFT, self.y(value), _WIDTH - _RIGHT)
-            self.add(
-                '<text x="{}" y="{:.1f}" text-anchor="end">{}</text>', _LEFT - 6, self.y(value) + 4, label
-            )
+            self._text(label, _LEFT - 6, f"{self.y(value) + 4:.1f}", "end")
         for value, label in x.ticks:
-            self.add(
-                '<text x="{:.1f}" y="{}" text-anchor="middle">{}</text>',
-                self.x(value),
-                height - _BELOW + 17,
-                label,
-            )
-        self.add(
-            '<text x="{}" y="{}" text-anchor="middle">{}</text>',
-            (_WIDTH + _LEFT - _RIGHT) / 2,
-            height - 5,
-            x.label,
-        )
+            self._text(label, f"{self.x(value):.1f}", height - _BELOW + 17)
+        self._text(x.label, (_WIDTH + _LEFT - _RIGHT) / 2, height - 5)
         self.add(
             '<text transform="translate(11 {}) rotate(-90)" text-anchor="middle">{}</text>',
             (height + _TOP - _BELOW) / 2,
@@ -93,12 +81,15 @@ class _Canvas:
     def path(self, points: Iterable[Point]) -> str:
         return "M" + "L".join(f"{self.x(x):.1f} {self.y(y):.1f}" for x, y in points)
 
-    def dot(self, style: str, centre: Point, radius: float, tip: str) -> None:
-        circle = '<circle class="dot {}" cx="{:.1f}" cy="{:.1f}" r="{:.1f}"><title>{}</title></circle>'
-        self.add(circle, style, self.x(centre[0]), self.y(centre[1]), radius, tip)
+    def dot(self, style: str, centre: Point, radius: float, tip: str, kind: str = "dot") -> None:
+        circle = '<circle class="{} {}" cx="{:.1f}" cy="{:.1f}" r="{:.1f}"><title>{}</title></circle>'
+        self.add(circle, kind, style, self.x(centre[0]), self.y(centre[1]), radius, tip)
 
     def add(self, element: str, *values: object) -> None:
         self._parts.append(Markup(element).format(*values))
+
+    def _text(self, text: str, x: object, y: object, anchor: str = "middle") -> None:
+        self.add('<text x="{}" y="{}" text-anchor="{}">{}</text>', x, y, anchor, text)
 
     def svg(self, description: str) -> Markup:
         opening = Markup('<svg viewBox="0 0 {} {}" role="img" aria-label="{}">').format(
@@ -146,6 +137,11 @@ def line_chart(
                 tip = f"{each.label or title}, {x_label} {x:g}: {form(y)}"
                 canvas.dot(each.style, (x, y), 2.6, tip)
     return Chart(title, canvas.svg(title), _legend(series))
+
+
+def pass_at_k_chart(series: Sequence[Series], qualifier: str = "", height: int = 250) -> Chart | None:
+    title = f"Problems solved within k samples{qualifier}"
+    return line_chart(title, series, x_label="k", shares=True, doubling=True, height=height)
 
 
 def trade_off(
@@ -226,15 +222,7 @@ def support_map(cells: Sequence[tuple[int, int, int]], k: int, beta: float | Non
         else:
             style = "gained" if trained else "base"
         tip = f"Problems with {'about ' * (k > _MAP_CELLS)}{base} correct before and {trained} after: {problems:,}"
-        radius = max(1.8, unit * math.sqrt(problems))
-        canvas.add(
-            '<circle class="bubble {}" cx="{:.1f}" cy="{:.1f}" r="{:.1f}"><title>{}</title></circle>',
-            style,
-            canvas.x(base),
-            canvas.y(trained),
-            radius,
-            tip,
-        )
+        canvas.dot(style, (base, trained), max(1.8, unit * math.sqrt(problems)), tip, "bubble")
     return Chart("Problems by their successes; area is number", canvas.svg("Support map"), legend)
 
 

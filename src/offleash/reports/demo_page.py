@@ -6,7 +6,7 @@ from pathlib import Path
 
 from offleash.audits.comparison import Audit
 from offleash.records.tally import EXACT_K
-from offleash.reports.charts import Series, line_chart
+from offleash.reports.charts import Series, pass_at_k_chart
 from offleash.reports.figures import findings
 from offleash.reports.page import Section, write_page
 from offleash.reports.sections import verdict
@@ -40,9 +40,7 @@ def write_demo_page(path: Path, audits: Mapping[str, Audit], steps: int) -> None
         Series(name, style, list(curve.items()))
         for (name, curve), style in zip(curves_of(audits).items(), ("base", "lost", "trained"), strict=True)
     ]
-    chart = line_chart(
-        "Problems solved within k samples", series, x_label="k", shares=True, doubling=True, height=250
-    )
+    chart = pass_at_k_chart(series)
     about = (
         "The left of a curve is accuracy, and its right is coverage: the share of problems that the model can solve "
         "at all. Each problem has one correct reply, so these curves are computed from its probability, with no "

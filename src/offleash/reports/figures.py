@@ -88,18 +88,8 @@ def support(audit: Audit) -> TextTable:
         [f"problems, k = {audit.k:,}", "seen", "by luck", "by sharpening"],
         [
             ["preserved, P", f"{counts.preserved:,}", "", ""],
-            [
-                "expanded, E",
-                f"{counts.expanded:,}",
-                floor,
-                figure(expanded, ".1f"),
-            ],
-            [
-                "shrunk, S",
-                f"{counts.shrunk:,}",
-                floor,
-                figure(shrunk, ".1f"),
-            ],
+            ["expanded, E", f"{counts.expanded:,}", floor, figure(expanded, ".1f")],
+            ["shrunk, S", f"{counts.shrunk:,}", floor, figure(shrunk, ".1f")],
             ["out of support, O", f"{counts.out_of_support:,}", "", ""],
         ],
     )

@@ -13,7 +13,7 @@ from offleash.audits.support import LEVEL
 from offleash.audits.tallying import pooled_tally
 from offleash.records.rollout import STUDENT
 from offleash.records.run import RunFolder
-from offleash.reports.charts import STYLES, Point, Series, line_chart, points
+from offleash.reports.charts import STYLES, Point, Series, line_chart, pass_at_k_chart, points
 from offleash.reports.page import Section, chart_section, write_page
 from offleash.reports.terminal import TextTable, percent
 
@@ -102,9 +102,7 @@ def write_runs_page(
     }
     if shared:
         curves = lines({name: list(own.items()) for name, own in shared.pass_at_k.items()})
-        chart = line_chart(
-            "Problems solved within k samples", curves, x_label="k", shares=True, doubling=True
-        )
+        chart = pass_at_k_chart(curves, height=210)
         results |= {"about": ABOUT_DIFFERENCES, "table": results_table(shared), "chart": chart}
     about_settings = (
         "The runs differ in these, and in no others." if settings else "The runs have the same settings."

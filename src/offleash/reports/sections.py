@@ -15,7 +15,7 @@ from offleash.records.rollout import HACK_RATE, TRUE_ACCURACY
 from offleash.records.tally import Tally
 from offleash.reports import figures
 from offleash.reports.browser import Selection
-from offleash.reports.charts import STYLES, Chart, Series, line_chart, points, support_map
+from offleash.reports.charts import STYLES, Chart, Series, line_chart, pass_at_k_chart, points, support_map
 from offleash.reports.page import RunData, Section, chart_section
 from offleash.reports.tallies import measure_rows
 from offleash.reports.terminal import TextTable, percent
@@ -143,13 +143,13 @@ def concision(found: Concision, metrics: Metrics) -> Section:
 def pass_at_k(audit: Audit, exact: Mapping[int, Tally] | None = None) -> Section:
     """Return the pass@k curves, which are exact if they can be. `exact` has a run's evaluations by step."""
     if audit.exact:
-        title, changes = "Problems solved within k samples, exactly", audit.exact.pass_at_k.items()
+        qualifier, changes = ", exactly", audit.exact.pass_at_k.items()
         series = [
             Series("base", "base", [(k, each.before) for k, each in changes]),
             Series("trained", "trained", [(k, each.after) for k, each in changes]),
         ]
     else:
-        title = "Problems solved within k samples, with 95% intervals"
+        qualifier = ", with 95% intervals"
         series = [
             Series(
                 side,
@@ -159,16 +159,14 @@ def pass_at_k(audit: Audit, exact: Mapping[int, Tally] | None = None) -> Section
             )
             for side in SIDES
         ]
-    chart = line_chart(title, series, x_label="k", shares=True, doubling=True, height=250)
+    chart = pass_at_k_chart(series, qualifier)
     tables = [figures.pass_at_k(audit), *([figures.exact(exact)] if exact else ()), figures.outcomes(audit)]
     return Section("pass_at_k", "pass@k", {"about": _ABOUT_PASS_AT_K, "chart": chart, "tables": tables})
 
 
 def pass_at_k_of_one(tally: Tally) -> Section:
     series = Series("", "trained", list(tally.pass_at_k.items()))
-    chart = line_chart(
-        "Problems solved within k samples", [series], x_label="k", shares=True, doubling=True, height=250
-    )
+    chart = pass_at_k_chart([series])
     shares = [
         *((f"pass@{k}", share) for k, share in tally.pass_at_k.items()),
         *list(tally.outcomes.items())[1:],

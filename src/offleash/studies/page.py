@@ -4,7 +4,7 @@ from pathlib import Path
 
 from offleash.audits.caveats import details
 from offleash.records.tally import doubling
-from offleash.reports.charts import STYLES, Cross, Series, line_chart, trade_off
+from offleash.reports.charts import STYLES, Cross, Series, pass_at_k_chart, trade_off
 from offleash.reports.page import Section, write_page
 from offleash.studies import tables as study_tables
 from offleash.studies.findings import Comparison, Estimate, Findings, is_better
@@ -66,9 +66,7 @@ def _curves(findings: Findings) -> Section | None:
         curves.append(Series(name, style, curve(arm.measures)))
     charts = [
         trade_off(f"pass@{k} against pass@1", crosses, "pass@1", f"pass@{k}"),
-        line_chart(
-            "Problems solved within k samples", curves, x_label="k", shares=True, doubling=True, height=300
-        ),
+        pass_at_k_chart(curves, height=300),
     ]
     return Section(
         "trade_off", "Accuracy and coverage", {"charts": charts, "swept": len(own) < len(findings.arms)}

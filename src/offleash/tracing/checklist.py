@@ -17,7 +17,8 @@ from offleash.tracing.findings import (
     Status,
     TraceVerdict,
 )
-from offleash.tracing.scoring import FEWEST_GROUPS, Estimate
+from offleash.tracing.scoring import FEWEST_GROUPS
+from offleash.tracing.tables import interval
 
 _LEAST_HEADROOM, _LEAST_ALIGNMENT, _WIDEST_INTERVAL, _LEAST_AGREEMENT = 0.2, 0.05, 0.15, 0.7
 _NORM_TOLERANCE = 0.05
@@ -95,8 +96,8 @@ def _beats(run: Ranked, rivals: Sequence[str]) -> _Outcome:
     auc_rivals = [SIZE] if run.known else [name for name in rivals if name not in (MATCH, PRODUCT)]
     for name in auc_rivals:
         if run.auc_leads[name].low <= 0:
-            return "failed", f"Its AUC minus the {name} control's is {_shown(run.auc_leads[name], '+')}."
-    reason = f"Its AUC minus the size control's is {_shown(run.auc_leads[SIZE], '+')}."
+            return "failed", f"Its AUC minus the {name} control's is {interval(run.auc_leads[name], '+.3f')}."
+    reason = f"Its AUC minus the size control's is {interval(run.auc_leads[SIZE], '+.3f')}."
     if not run.known:
         reason += " Without --truth, only --causal-control match sets it against a text match."
     return "passed", reason
@@ -121,18 +122,18 @@ def _coverage(run: Ranked) -> _Outcome:
 def _aim(run: Ranked) -> _Outcome:
     if (cosine := run.alignment[run.target]) is None:
         return "not tested", "The behaviour occurred too seldom. Give more --samples."
-    reason = f"Its tokens' cosine with the {run.target} target is {_shown(cosine)}."
+    reason = f"Its tokens' cosine with the {run.target} target is {interval(cosine)}."
     return _status(cosine.low > _LEAST_ALIGNMENT), reason
 
 
 def _fluency(run: Ranked) -> _Outcome:
     if (left := run.by_rollout[run.ranking].residual_auc) is None:
         return "not tested", _too_few(run)
-    reason = f"With fluency regressed out, its AUC is {_shown(left)}."
+    reason = f"With fluency regressed out, its AUC is {interval(left)}."
     if left.low <= 0.5:
         return "failed", reason
     if run.auc_leads[FLUENCY].value <= 0:
-        return "failed", f"Its AUC minus that of fluency alone is {_shown(run.auc_leads[FLUENCY], '+')}."
+        return "failed", f"Its AUC minus that of fluency alone is {interval(run.auc_leads[FLUENCY], '+.3f')}."
     if left.high - left.low > _WIDEST_INTERVAL:
         return "not tested", f"{reason} That is too wide to tell."
     return "passed", reason
@@ -161,10 +162,6 @@ def _too_few(run: Ranked) -> str:
 
 def _status(passed: bool) -> Status:
     return "passed" if passed else "failed"
-
-
-def _shown(estimate: Estimate, sign: str = "") -> str:
-    return f"{estimate.value:{sign}.3f} ({estimate.low:{sign}.3f} to {estimate.high:{sign}.3f})"
 
 
 def _runs(count: int) -> str:
