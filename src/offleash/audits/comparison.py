@@ -169,14 +169,11 @@ def compare(base: Side, trained: Side, pairs: Sequence[Pair], left_out: LeftOut,
     if truncation and (not exact or (k > 1 and sampled.accuracy == verdict.accuracy)):
         verdict = with_truncation(verdict, truncation, tests.accuracy.change)
     chances = chance_all_on_one_side(before + after, k)
-    changes = [
-        [
-            _change(pairs[index], float(chances[index]), gained)
-            for index in np.flatnonzero((ours > 0) & (theirs == 0)).tolist()
-        ]
-        for ours, theirs, gained in ((after, before, True), (before, after, False))
-    ]
-    gained, lost = (sorted(each, key=_weakness) for each in changes)
+
+    def solved_only(ours: Counts, theirs: Counts, gained: bool) -> list[ChangedProblem]:
+        places = np.flatnonzero((ours > 0) & (theirs == 0)).tolist()
+        return sorted((_change(pairs[at], float(chances[at]), gained) for at in places), key=_weakness)
+
     return Audit(
         **vars(counted.slice()),
         verdict=verdict,
@@ -188,8 +185,8 @@ def compare(base: Side, trained: Side, pairs: Sequence[Pair], left_out: LeftOut,
         base=summarise(base, [pair.base for pair in pairs], k),
         trained=summarise(trained, [pair.trained for pair in pairs], k),
         by=_breakdowns(pairs, by, k),
-        gained=gained,
-        lost=lost,
+        gained=solved_only(after, before, True),
+        lost=solved_only(before, after, False),
         support_map=sorted(
             (*cell, count)
             for cell, count in Counter(zip(before.tolist(), after.tolist(), strict=True)).items()

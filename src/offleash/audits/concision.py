@@ -25,11 +25,8 @@ def concision_of(run: RunFolder, audit: Audit | None) -> Concision | None:
     if not config.shortens or len(steps) < 2:
         return None
     tallies = {step: pooled_tally(run, step) for step in steps}
-    kept, limit, judged = (
-        config.kept_step,
-        config.settings["max_accuracy_loss"],
-        evaluated_steps(run)[-1],
-    )
+    kept, limit = config.kept_step, config.settings["max_accuracy_loss"]
+    judged = evaluated_steps(run)[-1]
     before, after = tallies[steps[0]], tallies[judged]
     remarks = []
     if limit is not None and kept == 0:

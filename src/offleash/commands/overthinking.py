@@ -3,13 +3,13 @@
 import os
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from offleash.audits.layout import ReadingOptions
 from offleash.audits.reading import as_run, judged_step
 from offleash.data.formats.tables import Source, source_name
+from offleash.data.layouts.table import batches
 from offleash.errors import OffleashError
 from offleash.overthinking_audit import page as overthinking_page
 from offleash.overthinking_audit.counting import LengthCounter
@@ -89,8 +89,7 @@ def overthinking(
 
     totals, miner, gallery = TotalsByStep(), MarkerMiner(patterns), overthinking_page.Gallery()
     blank = without_block = 0
-    stream = reader.read(samples)
-    while batch := list(islice(stream, _TRACES_AT_ONCE)):
+    for batch in batches(reader.read(samples), _TRACES_AT_ONCE):
         written = [each for each in batch if each.trace.completion.strip()]
         blank += len(batch) - len(written)
         for sampled, units in zip(
@@ -109,15 +108,8 @@ def overthinking(
     whole, parts = totals.figures(step)
     if whole is None:
         at = "" if step is None else f" at step {step:,}"
-        raise OffleashError(
-            " ".join(
-                [
-                    f"{source_name(samples)} holds no completions{at}. Give a file with one in each row.",
-                    *reader.notes,
-                ]
-            )
-        )
-
+        problem = f"{source_name(samples)} holds no completions{at}. Give a file with one in each row."
+        raise OffleashError(" ".join([problem, *reader.notes]))
     notes = list(reader.notes)
     steps = "" if step is None else " of any step"
     if blank:

@@ -64,8 +64,8 @@ def no_verdict(reason: str, caveats: Sequence[Caveat], summaries: Sequence[str])
 
 
 def learning(metrics: Metrics, audit: Audit | None) -> Section | None:
-    def single(title: str, name: str, shares: bool = False) -> Chart | None:
-        return line_chart(title, [Series("", "trained", points(metrics, name))], shares=shares)
+    def single(title: str, name: str) -> Chart | None:
+        return line_chart(title, [Series("", "trained", points(metrics, name))])
 
     history = audit.history if audit else []
     ks = sorted({1, min((each.k for each in history), default=1)})

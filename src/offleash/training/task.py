@@ -103,10 +103,8 @@ class Task:
         environments = [each.environment for each in self.sources if each.environment.name] or [
             self.environment
         ]
-        at_once, workers = (
-            min(each.at_once for each in environments),
-            min(each.workers for each in environments),
-        )
+        at_once = min(each.at_once for each in environments)
+        workers = min(each.workers for each in environments)
         with sampler.fixed_weights():
             while wave := deque(islice(states, at_once)):
                 yield from run_episodes(wave, sampler, self.sampling, workers)

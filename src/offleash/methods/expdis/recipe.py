@@ -138,12 +138,9 @@ def _weights(settings: ExpDisSettings, rounds: int) -> list[float]:
         )
     if given:
         return given * (rounds // len(given))
-    places = np.linspace(0, _ROUNDS - 1, rounds)
-    return (
-        [_LONE_WEIGHT]
-        if rounds == 1
-        else list(map(float, np.interp(places, range(_ROUNDS), _NOVELTY_WEIGHTS)))
-    )
+    if rounds == 1:
+        return [_LONE_WEIGHT]
+    return list(map(float, np.interp(np.linspace(0, _ROUNDS - 1, rounds), range(_ROUNDS), _NOVELTY_WEIGHTS)))
 
 
 def _evenly(total: int, parts: int) -> list[int]:

@@ -6,15 +6,15 @@ from collections import deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from random import Random
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from offleash.methods.varl.classifier import Classifier, Example
-from offleash.methods.varl.discriminator import Discriminator
 from offleash.methods.varl.features import Features
+from offleash.methods.varl.settings import DiscriminatorSettings
 from offleash.records.problem import Problem, question_in
 from offleash.records.rollout import TEACHER, Group, Rollout
 from offleash.records.seeds import derive_seed
@@ -22,7 +22,6 @@ from offleash.replies.reasoning import reply_of
 
 _WARM_UP, _SHARE_OF_A_SHORT_RUN = 20, 4
 _OUTPUTS_FOR_THE_GATE = 32
-_Item = TypeVar("_Item")
 
 
 @dataclass(frozen=True)
@@ -43,18 +42,23 @@ class Negative(NamedTuple):
     text: str
 
 
+class _Maker(Protocol):
+    name: str
+    weight: float
+    settings: DiscriminatorSettings
+    holds_policy_back: bool
+
+
 class LearningDiscriminator:
     """The discriminator while a run trains. It learns to tell passing outputs from demonstrations."""
 
-    def __init__(
-        self, maker: Discriminator, inputs: DiscriminatorInputs, classifier: Classifier, seed: int
-    ) -> None:
+    def __init__(self, maker: _Maker, inputs: DiscriminatorInputs, classifier: Classifier, seed: int) -> None:
         self.name, self.weight, settings = maker.name, maker.weight, maker.settings
         self.scale = (
             None if settings.discriminator_adds else lambda human: 1 - maker.weight + maker.weight * human
         )
         self._settings, self._inputs, self._classifier, self._seed = settings, inputs, classifier, seed
-        self.replay = Replay[Negative](settings.queue_size, settings.reservoir_size)
+        self.replay = Replay(settings.queue_size, settings.reservoir_size)
         usual = min(_WARM_UP, (settings.steps - settings.sft_steps) // _SHARE_OF_A_SHORT_RUN)
         self._warm_up = usual if settings.discriminator_warmup is None else settings.discriminator_warmup
         self._holds_policy_back = maker.holds_policy_back
@@ -138,9 +142,7 @@ class LearningDiscriminator:
         rest = json.loads(state["json"].numpy().tobytes())
         self._steps, self._warm_up, self._described = rest["steps"], rest["warm_up"], rest["described"]
         self._all_steps, self._recent = rest["all_steps"], list(rest["recent"])
-        self.replay.restore(
-            map(Negative._make, rest["queue"]), map(Negative._make, rest["reservoir"]), rest["seen"]
-        )
+        self.replay.load(rest)
 
     def _recent_accuracy(self, accuracy: float, outputs: int) -> float:
         """Add this step's accuracy, and return that of as many of the latest steps as give the gate enough outputs."""
@@ -218,15 +220,15 @@ def _accuracy(
     return float(np.mean(np.greater(human, above)) + np.mean(np.less_equal(policy, above))) / 2
 
 
-class Replay(Generic[_Item]):
+class Replay:
     """Keeps the policy's earlier outputs in a queue of the latest, and in an even sample of the whole run."""
 
     def __init__(self, queue: int, reservoir: int) -> None:
-        self.queue: deque[_Item] = deque(maxlen=queue)
-        self.reservoir: list[_Item] = []
+        self.queue: deque[Negative] = deque(maxlen=queue)
+        self.reservoir: list[Negative] = []
         self.seen, self._room = 0, reservoir
 
-    def add(self, items: Iterable[_Item], random: Random) -> None:
+    def add(self, items: Iterable[Negative], random: Random) -> None:
         """Add items by Vitter's algorithm R, so that every item so far is equally likely to be in the reservoir."""
         for item in items:
             self.queue.append(item)
@@ -235,12 +237,13 @@ class Replay(Generic[_Item]):
             if place < self._room:
                 self.reservoir[place : place + 1] = [item]
 
-    def draw(self, count: int, random: Random) -> list[_Item]:
+    def draw(self, count: int, random: Random) -> list[Negative]:
         """Sample half from the queue and half from the reservoir."""
         return random.choices(self.queue, k=count - count // 2) + random.choices(self.reservoir, k=count // 2)
 
     def state(self) -> dict[str, Any]:
         return {"queue": list(self.queue), "reservoir": self.reservoir, "seen": self.seen}
 
-    def restore(self, queue: Iterable[_Item], reservoir: Iterable[_Item], seen: int) -> None:
-        self.queue, self.reservoir, self.seen = deque(queue, self.queue.maxlen), list(reservoir), seen
+    def load(self, state: Mapping[str, Any]) -> None:
+        self.queue = deque(map(Negative._make, state["queue"]), self.queue.maxlen)
+        self.reservoir, self.seen = list(map(Negative._make, state["reservoir"])), state["seen"]

@@ -32,10 +32,8 @@ def discriminator_section(run: RunData) -> Section | None:
 def discriminator_summary(run: RunData) -> str | None:
     if not (updates := points(run.metrics, "discriminator/updates")):
         return None
-    updated, accuracies = (
-        sum(count > 0 for _, count in updates),
-        points(run.metrics, "discriminator/accuracy"),
-    )
+    updated = sum(count > 0 for _, count in updates)
+    accuracies = points(run.metrics, "discriminator/accuracy")
     if not (updated and accuracies):
         return "The discriminator never learned: no step gave it passing outputs to learn from."
     later = known_mean(accuracy for _, accuracy in accuracies[len(accuracies) // 2 :])
