@@ -180,3 +180,27 @@ def test_a_nested_recipe_has_its_own_clip_and_kl_unless_they_are_given():
 
     assert losses() == [(0.28, False), (0.2, True)]
     assert losses(clip_high=0.5, kl=0) == [(0.5, False), (0.5, False)]
+
+
+def test_a_run_keeps_a_tasks_text_defaults_and_a_ratio_in_place_of_its_warm_up(supply, small, tmp_path):
+    supply(max_new_tokens=3, warmup_steps=3, stop_token=["a"], schedule="linear")
+    options = {**small, "no_eval": True, "out": tmp_path / "run", "warmup_ratio": 0.5, "quiet": True}
+    file = offleash.train("grpo", **options, steps=1).run / "config.json"
+    config = json.loads(file.read_text()) | {"format_version": 1, "anchor": 0}
+    config["settings"]["warmup_steps"] = 3
+    file.write_text(json.dumps(config))
+    now = stored(offleash.train("grpo", **options, steps=2, no_task_defaults=True).run)
+    assert (now["stop_token"], now["schedule"], now["warmup_steps"]) == (["a"], "linear", 0)
+
+
+def test_a_set_may_switch_the_runs_instruction_off(options):
+    own = {"name": "plain", "data": [{"prompt": "Q", "answer": "1"}], "instruction": None}
+    run = offleash.train("grpo", **options | {"steps": 1}, instruction="Be brief.", eval_data=[own]).run
+    assert not tiny.rows(run / "evals/plain/step-000000.jsonl")[0]["prompt_style"].get("instruction")
+
+
+def test_an_instruction_is_compared_whole_although_it_ends_like_a_path(small, tmp_path):
+    options = {**small, "limit": 1, "max_new_tokens": 2, "out": tmp_path / "samples.jsonl", "quiet": True}
+    offleash.evaluate(**options, instruction="Write to out/main.py")
+    with pytest.raises(offleash.OffleashError, match="--instruction was"):
+        offleash.evaluate(**options, instruction="Leave src/main.py")

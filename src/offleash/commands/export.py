@@ -122,7 +122,7 @@ def _card(name: str, format: str, source: ModelSource) -> str:
         config.settings["lora_rank"] = getattr(source.adapter, "r", None)
     if folder == run.model_folder:
         picks = any(config.settings[name] is not None for name in SelectionSettings.model_fields)
-        step = config.kept_step if picks else run.model_step()
+        step = config.kept_step if picks or config.kept_step is not None else run.model_step()
     else:
         step = next((step for step, each in by_step(run.models_folder).items() if each == folder), None)
     if step and step == max(evaluated_steps(run), default=None):

@@ -3,8 +3,10 @@
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
+from typing import Any
 
 from offleash.commands import study_jobs
+from offleash.plan.defaults import offered_by_task
 from offleash.run.changes import CHANGES, FINISH_AS_BEGUN, changes_since
 from offleash.settings import EvalSettings, HeldOutSettings
 from offleash.settings.comparing import Mismatch, refuse_mismatches, within
@@ -48,18 +50,25 @@ def as_begun(design: Design, variants: Sequence[Variant], folder: StudyFolder) -
     for variant in variants:
         of_seeds = [each for seed in design.seeds if (each := folder.beginning(variant, seed))]
         if of_seeds:
-            begun[variant.name] = max(of_seeds, key=lambda each: bool(each.settings))
+            begun[variant.name] = next((each for each in of_seeds if each.settings), of_seeds[0])
+
+    def shared_by(variant: Variant) -> dict[str, Any]:
+        settings = study_jobs.settings_of(variant)
+        of_task = offered_by_task(settings, settings.task, settings.recipe)
+        return {
+            name: value
+            for name, value in begun[variant.name].settings.items()
+            if name in _SHARED_BY_ARMS - settings.given().keys()
+            and (name in of_task or settings.trait(name, "keep_stored"))
+        }
 
     def with_beginning(variant: Variant) -> Variant:
         if variant.name in begun or not begun:
             return replace(variant, like=begun.get(variant.name))
-        shared = {
-            name: value
-            for other in variants
-            if other.name in begun and other.options.get("model") == variant.options.get("model")
-            for name, value in begun[other.name].settings.items()
-            if name in _SHARED_BY_ARMS and name not in other.options
-        }
+        shared: dict[str, Any] = {}
+        for other in variants:
+            if other.name in begun and other.options.get("model") == variant.options.get("model"):
+                shared |= shared_by(other)
         return replace(variant, like=replace(next(iter(begun.values())), settings=shared, origins={}))
 
     return list(map(with_beginning, variants))

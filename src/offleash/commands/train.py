@@ -86,48 +86,27 @@ class TrainResult(Displayed):
         ]
 
 
+_Recipe = str | Callable[..., Any]
+
+
+class _Arguments(TrainOptions, total=False):
+    config: str | os.PathLike[str] | None
+    tokenizer: Any
+    callbacks: Sequence[Callback]
+    eval_callbacks: Sequence[Callback]
+    quiet: bool
+
+
 @overload
 def train(
-    recipe: str | Callable[..., Any],
-    *,
-    config: str | os.PathLike[str] | None = None,
-    tokenizer: Any = None,
-    callbacks: Sequence[Callback] = (),
-    eval_callbacks: Sequence[Callback] = (),
-    quiet: bool = False,
-    dry_run: Literal[False] = False,
-    **options: Unpack[TrainOptions],
+    recipe: _Recipe, *, dry_run: Literal[False] = False, **options: Unpack[_Arguments]
 ) -> TrainResult: ...
-
-
+@overload
+def train(recipe: _Recipe, *, dry_run: Literal[True], **options: Unpack[_Arguments]) -> DryRun: ...
 @overload
 def train(
-    recipe: str | Callable[..., Any],
-    *,
-    config: str | os.PathLike[str] | None = None,
-    tokenizer: Any = None,
-    callbacks: Sequence[Callback] = (),
-    eval_callbacks: Sequence[Callback] = (),
-    quiet: bool = False,
-    dry_run: Literal[True],
-    **options: Unpack[TrainOptions],
-) -> DryRun: ...
-
-
-@overload
-def train(
-    recipe: str | Callable[..., Any],
-    *,
-    config: str | os.PathLike[str] | None = None,
-    tokenizer: Any = None,
-    callbacks: Sequence[Callback] = (),
-    eval_callbacks: Sequence[Callback] = (),
-    quiet: bool = False,
-    dry_run: bool | None,
-    **options: Unpack[TrainOptions],
+    recipe: _Recipe, *, dry_run: bool | None, **options: Unpack[_Arguments]
 ) -> TrainResult | DryRun: ...
-
-
 def train(
     recipe: str | Callable[..., Any],
     *,

@@ -67,7 +67,7 @@ def with_defaults_from_problems(
 ) -> TrainSettings:
     derived: dict[str, Resolved] = {}
     if settings.epochs:
-        steps = math.ceil(round(settings.epochs * len(task.problems) / settings.prompts_per_step, 6))
+        steps = math.ceil(round(settings.epochs * len(task.problems) / settings.prompts_per_step, 6)) or 1
         derived["steps"] = Resolved(steps, "--epochs")
     if settings.early_stopping_patience and not settings.metric_for_best_model:
         measure = "pass@1" if all(of_eval_sets) else "reward"
@@ -113,8 +113,8 @@ def _is_kept(name: str, value: Any, origin: str, of_task: Layer) -> bool:
         return value is not None
     if name in of_task:
         return True  # Even if it was given, since the oldest runs do not say, and began before tasks had defaults.
-    # A config.json may come from anyone, so it supplies no text, which could name code or an address.
-    is_text = not isinstance(value, int | float | None)
+    # A config.json may come from anyone, so it supplies no text that could name code or an address.
+    is_text = not isinstance(value, bool | int | float | None) and name not in ("stop_token", "schedule")
     return origin != GIVEN and AllSettings.trait(name, "on_change") == "refuse" and not is_text
 
 

@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from offleash.records.config import FORMAT_VERSION
-from offleash.settings import GIVEN, RECIPE, TASK, as_json
+from offleash.settings import GIVEN, TASK, as_json
 from offleash.settings.redaction import redacted_setting
 
 Stored = dict[str, Any]
@@ -32,11 +32,14 @@ def _from_1(config: Stored, ended_at: EndedAt) -> Stored:
     settings = _settings_from_1(config["settings"])
     # It does not say what the user gave. Whatever counts as given must be the same on resuming, and the rest is kept.
     origins = {name: GIVEN for name, value in config["settings"].items() if value is not None}
-    origins |= dict.fromkeys(origins.keys() & {"adam_beta2", "finetune_batch"}, RECIPE)
     origins |= dict.fromkeys(config.get("task_defaults", ()), TASK)
 
-    was_rounded = config.pop("bfloat16_rounding", None)
-    lacks_rounding = settings["precision"] == "bfloat16" and config["device"] == "cpu" and not was_rounded
+    changes = config.get("changes", [])
+    if config.pop("bfloat16_rounding", None) or (settings["precision"], config["device"]) != (
+        "bfloat16",
+        "cpu",
+    ):
+        changes.append(_ROUNDING)
     if "model_step" not in config and ended_at(settings["steps"]):
         config["model_step"] = settings["steps"]
     config["reference_step"] = config.pop("anchor")
@@ -45,13 +48,15 @@ def _from_1(config: Stored, ended_at: EndedAt) -> Stored:
         "settings": settings,
         "origins": origins,
         "rules": config.get("rules", {}),
-        "changes": config.get("changes", []) + [_ROUNDING] * (not lacks_rounding),
+        "changes": changes,
     }
 
 
 def _settings_from_1(stored: Mapping[str, Any]) -> Stored:
     """Version 1 may hold an API key, and has null where a recipe applied a default of its own."""
     settings: Stored = as_json(stored)
+    if settings.get("warmup_ratio") is not None:
+        settings["warmup_steps"] = 0  # It has the task's, which was not used.
     for recipes, defaults in _RECIPE_DEFAULTS_IN_1:
         if settings.get("recipe") in recipes and not settings.get("student_recipe"):
             settings |= {name: value for name, value in defaults.items() if settings.get(name) is None}

@@ -101,6 +101,8 @@ def _in_settings(before: RunConfig, now: RunConfig, plan: Plan) -> Iterator[Mism
         was_left_open = AllSettings.trait(name, "keep_stored") and stored[name] is None
         if was_left_open and now.origins.get(name) != GIVEN:
             del compared[name]
+    if plan.settings.early_stopping_patience and stored["metric_for_best_model"] is None:
+        compared.pop("metric_for_best_model", None)  # Patience may be added, and needs a measure.
     # An adapter's shape is compared with its weights, and without one alpha has no effect.
     if plan.setup.model.adapter or not plan.settings.lora_rank:
         del compared["lora_alpha"]

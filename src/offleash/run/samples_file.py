@@ -74,8 +74,11 @@ def check_continues(out: Path, stamp: Mapping[str, Any], task: Task, ids: set[st
 
 def _by_flag(columns: Mapping[str, Any]) -> dict[str, Any]:
     """Name each column, and each part of the prompt style, by the flag that sets it."""
-    flat = {**style_of(columns), **columns, "prompt_style": None}
-    return {name if name in _HASHES else flag(name): comparable(value) for name, value in flat.items()}
+    named = {name: comparable(value) for name, value in columns.items() if name != "prompt_style"}
+    return {
+        name if name in _HASHES else flag(name): value
+        for name, value in {**style_of(columns), **named}.items()
+    }
 
 
 def _in_problems(out: Path, task: Task, ids: set[str]) -> Iterator[Mismatch]:

@@ -170,7 +170,9 @@ class OptimiserSettings(Settings):
     )
     max_grad_norm: float = about("Gradients are scaled down to this norm. 0 never scales.", 1.0, ge=0)
     weight_decay: float = about("Weight decay, apart from the gradient as in AdamW.", 0.0, ge=0)
-    adam_beta2: float = about("AdamW's β2, unless the recipe has its own.", 0.999, ge=0, lt=1)
+    adam_beta2: float = about(
+        "AdamW's β2, unless the recipe has its own.", 0.999, ge=0, lt=1, keep_stored=True
+    )
     lora_rank: int = about(
         "Train a LoRA adapter of this rank. 0 trains all weights.", 0, ge=0, le=4096, common=True
     )

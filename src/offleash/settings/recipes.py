@@ -86,6 +86,7 @@ class FineTuningSettings(Settings):
         "Rollouts in an optimiser step of fine-tuning, unless the recipe has its own.",
         8,
         ge=1,
+        keep_stored=True,
     )
     finetune_lr_factor: float = about("Fine-tuning's learning rate, as a multiple of --lr.", 5.0, ge=0)
 

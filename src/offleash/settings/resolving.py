@@ -61,20 +61,14 @@ def read_settings(
 def _first_of(layers: tuple[Layer, ...]) -> dict[str, Resolved]:
     task = next((each["task"].value for each in layers if "task" in each), None)
     # Some tasks take the user's data, and are then no alternative to it.
-    pairs = [
-        pair for pair in _ALTERNATIVES if "task" not in pair[1] or str(task).lower() not in ALSO_ENVIRONMENTS
-    ]
+    exempt = {"task", "data"} if str(task).lower() in ALSO_ENVIRONMENTS else set()
     chosen: dict[str, Resolved] = {}
     for each in layers:
-        switched_on = {name for name, (value, _) in chosen.items() if _is_on(value)}
-        hidden = {
-            name
-            for pair in pairs
-            for ours, others in (pair, pair[::-1])
-            if switched_on & ours
-            for name in others
-        }
-        chosen |= {name: choice for name, choice in each.items() if name not in chosen and name not in hidden}
+        switched_on = {name for name, (value, _) in chosen.items() if _is_on(value)} - exempt
+        closed = set(chosen)
+        for left, right in _ALTERNATIVES:
+            closed |= (right if switched_on & left else set()) | (left if switched_on & right else set())
+        chosen |= {name: choice for name, choice in each.items() if name not in closed}
     return chosen
 
 
@@ -83,11 +77,11 @@ def _is_on(value: Any) -> bool:
 
 
 def _validated(kind: type[SomeSettings], chosen: Layer) -> SomeSettings:
-    unset = {name for name, field in kind.model_fields.items() if field.default is None}
+    # A layer may decide on None where that is the field's default, although its type is only that of a real value.
+    off = {name for name, field in kind.model_fields.items() if field.default is None and name in chosen}
+    off = {name for name in off if chosen[name].value is None}
     try:
-        return kind(
-            **{name: value for name, (value, _) in chosen.items() if value is not None or name not in unset}
-        )
+        settings = kind(**{name: value for name, value in values_of(chosen).items() if name not in off})
     except ValidationError as error:
         fault = error.errors()[0]
         if fault["type"] == "value_error":
@@ -105,6 +99,8 @@ def _validated(kind: type[SomeSettings], chosen: Layer) -> SomeSettings:
         wanted = fault["msg"].replace("Input should", "It must")
         shown = as_json({name: fault["input"]})[name]
         raise OffleashError(f"{' of '.join([*inner, place])} cannot be {shown!r}. {wanted}.") from None
+    settings.model_fields_set.update(off)
+    return settings
 
 
 def read_toml(path: Path) -> dict[str, Any]:
