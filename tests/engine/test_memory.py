@@ -36,7 +36,9 @@ SIZES = {"hidden_size": 64, "intermediate_size": 192, "num_hidden_layers": 12}
         ("qwen3", torch.bfloat16, 0, True),
     ],
 )
-def test_it_matches_a_step(architecture, precision, lora_rank, checkpointing):
+def test_it_matches_a_step(architecture, precision, lora_rank, checkpointing, monkeypatch):
+    # One block's scores have a fixed bound, which only a tiny model would notice.
+    monkeypatch.setattr("offleash.engine.kernels.attention._MOST_SCORES_BY_PRODUCTS", 0)
     model = tiny.model(architecture, **SIZES)
     training = Training(lora_rank, has_reference=True, tokens=TOKENS, checkpoints_activations=checkpointing)
     expected = estimate(Shape.of(model.config), precision, training, 0)

@@ -14,6 +14,7 @@ import offleash
 from offleash.engine import devices
 from offleash.engine.distributed.placement import Replicas
 from offleash.engine.kernels import matmul
+from offleash.engine.kernels.attention import Layer, PackedLayout, Segment
 from offleash.engine.kernels.rounding import rounded
 from offleash.engine.learner import Learner, continuation_of
 from offleash.engine.models import find_model
@@ -208,7 +209,7 @@ def test_a_run_computes_in_bfloat16_and_keeps_float32(options, tmp_path, device,
     types = set()
     with torch.nn.modules.module.register_module_forward_hook(
         lambda module, *_: types.update(
-            weight.dtype for weight in module.parameters(False) if weight.grad is not None
+            weight.dtype for weight in module.parameters() if weight.grad is not None
         )
     ):
         result = offleash.train("grpo", **options, batch_tokens=8)
@@ -294,3 +295,21 @@ def test_cuda_agrees_that_it_is_not_synchronised_once_a_token():
             torch.cuda.set_sync_debug_mode("default")
         counts.append(len(synchronisations))
     assert counts[1] == counts[2]
+
+
+@pytest.mark.skipif(not matmul.has_bfloat16_units(), reason="needs units for bfloat16")
+def test_attention_by_products_does_not_round_large_scores():
+    """Qwen2's queries and keys have large biases. Their scores, near 1,000, are 4 apart in bfloat16."""
+    torch.manual_seed(0)
+    query, key, value = (torch.randn(40, heads, 16).bfloat16() for heads in (4, 2, 2))
+    query[..., 0] = key[..., 0] = 64
+    exact, ours = (
+        [each.to(dtype).requires_grad_() for each in (query, key, value)]
+        for dtype in (torch.double, torch.bfloat16)
+    )
+    layout, pull = PackedLayout([Segment((), range(40))], torch.device("cpu")), torch.randn(40, 4, 16)
+    results = [layout.attend(Layer(0, 0.25, None, None), *states) for states in (exact, ours)]
+    for result in results:
+        (result * pull).sum().backward()
+    assert (results[0] - results[1]).norm() < 0.01 * results[0].norm()
+    assert (ours[2].grad - exact[2].grad).norm() < 0.01 * ours[2].grad.norm()

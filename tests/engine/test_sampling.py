@@ -8,6 +8,7 @@ import torch
 from scipy import stats
 from transformers import TopKLogitsWarper, TopPLogitsWarper
 
+from offleash.engine.sampling import batch
 from offleash.engine.sampling.base import Request, SamplingParams
 from offleash.engine.sampling.choosing import choose
 from offleash.engine.sampling.fast import FastSampler
@@ -136,15 +137,54 @@ def test_a_long_system_prompt_is_read_once():
     assert passes == [1500 + 5, 5]
 
 
-def test_the_batch_is_refilled_within_its_budget():
-    policy, rows = tiny.policy(), []
-    bytes_per_token = 2 * 2 * 2 * 8 * 4  # That is layers × (key, value) × heads × width × 4 bytes.
-    sampler = FastSampler(policy, range(10), bytes_per_token * (4 * 50 + 10))
+BYTES_PER_TOKEN = 2 * 2 * 2 * 8 * 4  # That is layers × (key, value) × heads × width × 4 bytes.
+
+
+def rows_in_each_pass(policy):
+    rows = []
     policy.model.lm_head.register_forward_pre_hook(lambda _, inputs: rows.append(len(inputs[0])))
-    completions = list(sampler.sample([Request(PROMPT, seed) for seed in range(60)], SamplingParams(50)))
+    return rows
+
+
+def test_the_batch_is_refilled_within_its_budget():
+    policy = tiny.policy()
+    sampler, rows = FastSampler(policy, range(10), BYTES_PER_TOKEN * (4 * 30 + 10)), rows_in_each_pass(policy)
+    completions = list(sampler.sample([Request(PROMPT, seed) for seed in range(60)], SamplingParams(30)))
     assert max(rows) == 4
-    # The batch is full until the last completions, which may then go on for 50 tokens.
-    assert len(rows) <= sum(len(completion.ids) for completion in completions) / 4 + 50
+    # The batch is full until the last completions, which may then go on for 30 tokens.
+    assert len(rows) <= sum(len(completion.ids) for completion in completions) / 4 + 30
+
+
+def test_a_generous_limit_costs_nothing():
+    def passes(limit):
+        policy = tiny.policy()
+        rows, requests = rows_in_each_pass(policy), [Request(PROMPT, seed) for seed in range(60)]
+        completions = sample(policy, requests, SamplingParams(limit), range(30), BYTES_PER_TOKEN * 2000)
+        assert {each.stop for each in completions} == {"end"}
+        return rows
+
+    assert passes(100_000) == passes(64)
+
+
+@pytest.mark.parametrize("decode_steps", [1, 16])
+@pytest.mark.parametrize("tokens", [1, 400, 900])
+def test_rows_that_outgrow_the_cache_wait_and_go_on_as_before(tokens, decode_steps, monkeypatch):
+    policy, requests, sampling = tiny.policy(), uneven_requests()[:20], SamplingParams(150)
+    roomy = sample(policy, requests, sampling, [0])
+    monkeypatch.setattr(batch, "DECODE_STEPS_ON_A_CPU", decode_steps)
+    held, preempted, stock = [], [], batch.Batch.preempt
+
+    def preempt(self, *limits):
+        held.append(self._prompt_cache.bytes + self._completion_cache.bytes)
+        preempted.extend(taken := stock(self, *limits))
+        return taken
+
+    monkeypatch.setattr(batch.Batch, "preempt", preempt)
+    for ours, theirs in zip(
+        sample(policy, requests, sampling, [0], BYTES_PER_TOKEN * tokens), roomy, strict=True
+    ):
+        assert ours.ids == theirs.ids and ours.logprobs == pytest.approx(theirs.logprobs, abs=1e-4)
+    assert tokens == 1 or (preempted and max(held) <= BYTES_PER_TOKEN * (tokens + 30))
 
 
 def test_every_stop_id_stops_and_is_kept():

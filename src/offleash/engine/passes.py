@@ -1,16 +1,13 @@
 """One rank's forward passes over its share of the tokens."""
 
-from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
+from collections.abc import Generator, Iterable, Mapping, Sequence
 from contextlib import ExitStack
-from functools import partial
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from offleash.engine.distributed.placement import Placement
-from offleash.engine.kernels import rotary
-from offleash.engine.kernels.fused import fusable_layers
 from offleash.engine.kernels.recompute import lean_forwards, sparse_embedding_gradient
 from offleash.engine.packing import Continuation, batch_by_tokens, micro_batches, pack
 from offleash.engine.policy import FastPolicy, Policy
@@ -76,23 +73,7 @@ def state_passes(
 
 
 def _forwards(policy: Policy) -> Forwards:
-    layers = fusable_layers(policy) if isinstance(policy, FastPolicy) and policy.fuses else []
-    return training_forwards(policy, layers)
-
-
-def training_forwards(model: nn.Module, fusable: Sequence[nn.Module]) -> Forwards:
-    forwards = dict(lean_forwards(model))
-    for layer in fusable:
-        attention = layer.get_submodule("self_attn")
-        forwards[attention] = partial(rotary.attend, attention)
-    if fusable:
-        forwards[fusable[0]] = partial(_with_float32_residual, fusable[0].forward)
-    return forwards
-
-
-def _with_float32_residual(forward: Callable[..., Tensor], hidden: Tensor, **arguments: Any) -> Tensor:
-    """Widen the first layer's input. Sums keep the residual stream in float32 from there, and norms narrow it."""
-    return forward(hidden.float(), **arguments)
+    return (policy.layer_forwards() if isinstance(policy, FastPolicy) else {}) or lean_forwards(policy)
 
 
 def _token_budget(placement: Placement, budget: int) -> int:

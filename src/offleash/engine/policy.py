@@ -9,8 +9,10 @@ from torch import Tensor, nn
 
 from offleash.engine.kernels.attention import AttentionLayout, PackedLayout, Segment
 from offleash.engine.kernels.head import LogitRule, target_logprobs
+from offleash.engine.kernels.layer import LayerWeights, layer_forwards, llama_layers
 from offleash.engine.packing import Continuation, Packed
 from offleash.engine.shared_prefix import SharedPrefix
+from offleash.engine.swapping import Forwards
 from offleash.engine.terms import TokenQuery
 
 _ROWS_OF_LOGITS = 128
@@ -175,11 +177,19 @@ class FastPolicy(ChunkedPolicy):
     def __init__(self, model: Any, fuses: bool = False) -> None:
         super().__init__(model)
         self.fuses = fuses
-        """Whether the self-check found that the fused layers match the model's own."""
+        """Whether the self-check found that `decoder_layer` matches the model's own."""
 
     @property
     def mixes_precision(self) -> bool:
         return self.fuses and self.language_model.dtype == torch.bfloat16
+
+    def layer_forwards(self, copied_for: int | None = None) -> Forwards:
+        """Return what runs our own layer in place of the model's, if it can. Give the rows for a sampler's copy."""
+        layers = llama_layers(self.language_model) if self.fuses else []
+        weights = [LayerWeights.of(each) for each in layers]
+        if copied_for:
+            weights = [each.copied_for(copied_for) for each in weights]
+        return layer_forwards(self.language_model, layers, weights) if layers else {}
 
     def _predictions(self, batch: Packed) -> tuple[Tensor, Tensor, Tensor]:
         hidden = self.hidden_states(batch.ids, batch.positions, batch.layout)

@@ -12,10 +12,8 @@ from torch.utils._pytree import tree_map_only
 
 from offleash.engine.families import positions_depend_on_batch, unpackable_layers
 from offleash.engine.kernels.attention import IMPLEMENTATION, AttentionLayout, Layer, PackedLayout, Segment
-from offleash.engine.kernels.fused import FusedLayer, fusable_layers
-from offleash.engine.kernels.matmul import prepacks_weights
+from offleash.engine.kernels.layer import LayerWeights, forward_of, llama_layers, rotary_angles
 from offleash.engine.packing import Continuation, Packed, pack
-from offleash.engine.passes import training_forwards
 from offleash.engine.policy import ChunkedPolicy, FastPolicy, Policy
 from offleash.engine.swapping import is_hooked, swapped
 
@@ -37,7 +35,7 @@ def make_policy(model: Any, precision: torch.dtype = torch.float32) -> tuple[Pol
     with _InFloat32() if rounded else nullcontext():
         plain_path_reason = _known_obstacle(language_model, config) or _disagreement(plain, config)
     if plain_path_reason is None:
-        return FastPolicy(model, fuses=_equals_fused(model, precision)), None
+        return FastPolicy(model, fuses=_equals_fused(language_model, precision)), None
     language_model.set_attn_implementation(usual)
     with _InFloat32() if rounded else nullcontext():
         return ChunkedPolicy(model) if _equals_chunked(plain, config) else plain, plain_path_reason
@@ -105,9 +103,7 @@ def _equals_fused(model: Any, precision: torch.dtype) -> bool:
 
     A hook or a newer `transformers` may change a layer, and a processor's bfloat16 kernels are not those of another.
     """
-    layers = fusable_layers(model)
-    is_whole = len(layers) == model.config.get_text_config().num_hidden_layers
-    if not (layers and is_whole and all(prepacks_weights(weight.device) for weight in model.parameters())):
+    if not (layers := llama_layers(model)):
         return False
     hooked = [layer for layer in layers if any(map(is_hooked, layer.modules()))]
     try:
@@ -122,20 +118,22 @@ def _equals_fused(model: Any, precision: torch.dtype) -> bool:
 
 @torch.no_grad()
 def _layer_agrees(layer: Any, dtype: torch.dtype) -> bool:
-    """Compare the sampler's and the learner's form of a layer, in that dtype, with the stock one in float32."""
-    generator, tokens = torch.Generator().manual_seed(0), 4
-    layout = PackedLayout([Segment(range(0), range(tokens))], torch.device("cpu"))
-    hidden = torch.randn(1, tokens, layer.hidden_size, generator=generator)
-    cos, sin = torch.rand(2, 1, tokens, layer.self_attn.head_dim, generator=generator).to(dtype)
+    """Compare our layer, on the model's weights and on the sampler's copy, with the stock one in float32."""
+    generator, tokens, device = torch.Generator().manual_seed(0), 4, layer.input_layernorm.weight.device
+    layout = PackedLayout([Segment(range(0), range(tokens))], device)
+    hidden = torch.randn(1, tokens, layer.hidden_size, generator=generator).to(device)
+    cos, sin = torch.rand(2, 1, tokens, layer.self_attn.head_dim, generator=generator).to(device, dtype)
     if any(weight.dtype != dtype for weight in layer.parameters()):
         layer = copy.deepcopy(layer).to(dtype)
     with _InFloat32():
         expected = layer(hidden, position_embeddings=(cos, sin), layout=layout)
-    of_sampler = FusedLayer(layer, tokens)(hidden, position_embeddings=(cos, sin), layout=layout)
-    with swapped(training_forwards(layer, [layer])):
-        of_learner = layer(hidden, position_embeddings=(cos, sin), layout=layout)
-    allowed = _LAYER_TOLERANCES[dtype] * (expected - hidden).norm()
-    return all((actual - expected).norm() <= allowed for actual in (of_sampler, of_learner))
+    own, allowed = LayerWeights.of(layer), _LAYER_TOLERANCES[dtype] * (expected - hidden).norm()
+    for weights in (own, own.copied_for(tokens)):
+        with swapped({layer: forward_of(layer, weights)}):
+            actual = layer(hidden, position_embeddings=rotary_angles(cos, sin), layout=layout)
+        if not (actual - expected).norm() <= allowed:
+            return False
+    return True
 
 
 class _InFloat32(TorchFunctionMode):

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from offleash.engine.devices import GB, choose_device, default_precision, has_amx
+from offleash.engine.devices import GB, choose_device, default_precision
 from offleash.engine.distributed.placement import Placement, Replicas
 from offleash.engine.distributed.sampler import DistributedSampler
 from offleash.engine.distributed.sharding import Shards
@@ -64,8 +64,8 @@ def precision_for(settings: TrainSettings | EvalSettings, source: ModelSource) -
 
 
 def batch_tokens(settings: TrainSettings, device: torch.device) -> int:
-    # AMX needs many rows to reach its speed, and a token's activations take half the memory there.
-    on_a_cpu = 1024 if settings.precision == "bfloat16" and has_amx() else 512
+    # Each pass adds to every weight's gradient, which is slow beside products in bfloat16.
+    on_a_cpu = 1280 if settings.precision == "bfloat16" else 512
     return settings.batch_tokens or (on_a_cpu if device.type == "cpu" else 8192)
 
 

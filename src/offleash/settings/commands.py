@@ -185,7 +185,7 @@ class OptimiserSettings(Settings):
     minibatches: int = about("Optimiser steps that one batch of rollouts is split over.", 1, ge=1)
     passes: int = about("Times that one batch of rollouts is trained on.", 1, ge=1)
     batch_tokens: int | None = about(
-        "Tokens in a forward pass. Default: 512 on a CPU, 1024 with AMX in bfloat16, else 8192.",
+        "Tokens in a forward pass. Default: on a CPU 512, or 1280 in bfloat16. Elsewhere 8192.",
         ge=1,
         on_change="rounding",
     )

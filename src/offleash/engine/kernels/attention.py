@@ -8,11 +8,14 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface
+
+from offleash.engine.kernels import matmul
 
 IMPLEMENTATION = "offleash"
 # These bound the masks, scores and copies of keys that one kernel call needs, however long the sequences are.
@@ -20,6 +23,9 @@ QUERIES_IN_A_PIECE, KEYS_IN_A_BLOCK = 1024, 2**15
 # On a CPU, a block with up to this many keys keeps its copy of them for the backward pass, which is quicker.
 KEYS_KEPT_ON_A_CPU = 2**13
 _WIDEST_HEAD_FOR_FLASH = 256
+# Gathering a segment's keys and values costs as much as this many more queries would.
+_QUERIES_PER_GATHER = 32
+_MOST_SCORES_BY_PRODUCTS = 2**23
 
 KeysAndValues = dict[int, tuple[Tensor, Tensor]]
 """By the index of the layer."""
@@ -74,11 +80,13 @@ class Segment:
 
     prefix: Sequence[int]
     own: range
+    parts: tuple["Segment", ...] = ()
+    """The short segments that this one was merged from, if any. Each of them sees only its own prefix."""
 
     @property
     def whole(self) -> bool:
         """Return whether the prefix is so short that redoing its queries in a causal kernel beats using a mask."""
-        return 3 * len(self.prefix) < len(self.own)
+        return 3 * len(self.prefix) < len(self.own) and not self.parts
 
     def pieces(self, window: int | None, needs_mask: bool) -> Iterator["Segment"]:
         """Yield the segment in parts whose masks are small, and without the keys that the window hides."""
@@ -113,6 +121,7 @@ class PackedLayout:
     def _plan(self, window: int | None, needs_mask: bool) -> tuple[list["_Block"], Tensor]:
         """Return the blocks, and for each token its row in their concatenated results."""
         pieces = [piece for segment in self._segments for piece in segment.pieces(window, needs_mask)]
+        pieces = list(_merged(pieces, window))
         blocks = [_Block(similar, self._skipped, self._device) for similar in _of_like_length(pieces)]
         rows, start = [0] * max(piece.own.stop for piece in pieces), 0
         for block in blocks:
@@ -121,6 +130,34 @@ class PackedLayout:
                 rows[piece.own.start : piece.own.stop] = range(first, first + len(piece.own))
                 start += block.queries.shape[1]
         return blocks, torch.tensor(rows[self._skipped :], device=self._device)
+
+
+def _merged(segments: Sequence[Segment], window: int | None) -> Iterator[Segment]:
+    """Merge neighbours where that is less work, as for short replies that would each gather one long prompt."""
+    parts: list[Segment] = []
+    prefix: set[int] = set()
+
+    def cost(own: int, before: int) -> int:
+        return (own + _QUERIES_PER_GATHER) * (before + own)
+
+    def whole_run() -> Segment:
+        own = range(parts[0].own.start, parts[-1].own.stop)
+        return parts[0] if len(parts) == 1 else Segment(sorted(prefix), own, tuple(parts))
+
+    for each in segments:
+        if parts:
+            start, stop = parts[0].own.start, parts[-1].own.stop
+            wider, own = prefix.union(place for place in each.prefix if place < start), each.own.stop - start
+            apart = cost(stop - start, len(prefix)) + cost(len(each.own), len(each.prefix))
+            fits = own <= QUERIES_IN_A_PIECE and not (window and window < len(wider) + own)
+            if stop == each.own.start and fits and cost(own, len(wider)) <= apart:
+                parts.append(each)
+                prefix = wider
+                continue
+            yield whole_run()
+        parts, prefix = [each], set(each.prefix)
+    if parts:
+        yield whole_run()
 
 
 def _of_like_length(segments: Sequence[Segment]) -> Iterator[list[Segment]]:
@@ -158,6 +195,18 @@ class _Block:
         self._is_small = device.type == "cpu" and self.keys.numel() <= KEYS_KEPT_ON_A_CPU
         self._is_a_slice = len(segments) == 1 and not segments[0].prefix and not skipped
         self._kept_mask: Tensor | None = None
+        self._strangers = self._keys_of_other_parts() if any(each.parts for each in segments) else None
+
+    def _keys_of_other_parts(self) -> Tensor:
+        """Return which earlier keys each query of a merged segment must not see, as [segments, 1, queries, keys]."""
+        hidden = np.zeros((len(self.segments), 1, self.queries.shape[1], self.keys.shape[1]), bool)
+        for mask, segment in zip(hidden[:, 0], self.segments, strict=True):
+            keys = np.array([*segment.prefix, *segment.own])
+            for part in segment.parts:
+                rows = mask[part.own.start - segment.own.start : part.own.stop - segment.own.start]
+                rows[:] = True
+                rows[:, keys.searchsorted([*part.prefix, *part.own])] = False
+        return torch.from_numpy(hidden).to(self.keys.device)
 
     def attend(self, layer: Layer, *states: Tensor) -> Tensor:
         window = layer.window if layer.window and layer.window < self.keys.shape[1] else None
@@ -187,6 +236,10 @@ class _Block:
             self._gather(key, self.keys),
             self._gather(value, self.keys),
         )
+        if suits_products(layer, query, key):
+            wide_mask = self._mask(window, torch.float32)
+            result: Tensor = _ByProducts.apply(query, key, value, wide_mask, layer.scale)  # type: ignore[no-untyped-call]
+            return result.transpose(1, 2).flatten(0, 1)
         mask = None if causal else self._mask(window, query.dtype)
         return _kernel(layer, query, key, value, mask).transpose(1, 2).flatten(0, 1)
 
@@ -199,16 +252,61 @@ class _Block:
         return torch.unflatten(chosen, 0, indices.shape).transpose(1, 2)
 
     def _mask(self, window: int | None, dtype: torch.dtype) -> Tensor:
-        if self._kept_mask is not None:
+        if self._kept_mask is not None and self._kept_mask.dtype == dtype:
             return self._kept_mask
         keys = torch.arange(self.keys.shape[1], device=self.keys.device)
         queries = (self._first_queries[:, None] + keys[: self.queries.shape[1]]).clamp_(max=len(keys) - 1)
         hidden = keys > queries[:, None, :, None]
+        if self._strangers is not None:
+            hidden |= self._strangers
         if window:
             hidden |= keys <= queries[:, None, :, None] - window
         mask = torch.zeros_like(hidden, dtype=dtype).masked_fill_(hidden, -torch.inf)
         self._kept_mask = mask if self._is_small else None
         return mask
+
+
+def suits_products(layer: Layer, query: Tensor, key: Tensor) -> bool:
+    """Return whether plain products beat torch's fused kernel, which leaves a CPU's bfloat16 units half idle."""
+    is_small = query.shape[:3].numel() * key.shape[2] <= _MOST_SCORES_BY_PRODUCTS
+    has_units = query.is_cpu and query.dtype == torch.bfloat16 and matmul.has_bfloat16_units()
+    return has_units and is_small and layer.softcap is None and layer.sinks is None
+
+
+class _ByProducts(torch.autograd.Function):
+    """Attention as two batched products and a softmax, with the query heads of a key head folded into its queries.
+
+    The scores stay in float32, since some models' are in the thousands. The backward pass computes them again.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scale: float) -> Tensor:
+        folded, key, value = (
+            query.reshape(*key.shape[:2], -1, key.shape[3]),
+            key.contiguous(),
+            value.contiguous(),
+        )
+        ctx.scale, ctx.shape = scale, query.shape
+        ctx.save_for_backward(folded, key, value, mask)
+        return (_probabilities(folded, key, mask, scale) @ value).view(*query.shape[:3], -1)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        folded, key, value, mask = ctx.saved_tensors
+        gradient, shares = (
+            gradient.reshape(*folded.shape[:3], -1),
+            _probabilities(folded, key, mask, ctx.scale),
+        )
+        of_scores = torch._softmax_backward_data(gradient @ value.mT, shares, -1, shares.dtype)
+        of_query, of_key = (of_scores @ key).mul_(ctx.scale), (of_scores.mT @ folded).mul_(ctx.scale)
+        return of_query.view(ctx.shape), of_key, shares.mT @ gradient, None, None
+
+
+def _probabilities(folded: Tensor, key: Tensor, mask: Tensor, scale: float) -> Tensor:
+    scores = matmul.wide_product(folded, key)
+    by_head = scores.view(len(scores), -1, *mask.shape[2:])
+    torch.add(mask, by_head, alpha=scale, out=by_head)
+    return scores.softmax(-1).to(key.dtype)
 
 
 def _kernel(layer: Layer, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor:

@@ -1,14 +1,10 @@
 """Faster matmuls on x86 CPUs, with oneDNN. Elsewhere they are torch's own."""
 
-from collections.abc import Callable
-from functools import cache, partial
-from typing import Any
+from functools import cache
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
-
-from offleash.engine.swapping import Forwards
 
 # Below this many weights, oneDNN's cost per call outweighs its gain.
 SMALLEST_WEIGHT = 65_536
@@ -64,8 +60,12 @@ def _widened(bias: Tensor | None) -> Tensor | None:
 
 
 def product(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
-    """Return `left @ right.T + bias`, outside autograd."""
-    if is_emulated(right):
+    """Return `left @ right.T + bias`. Autograd can follow it only under the compiler."""
+    if torch.compiler.is_compiling():
+        return functional.linear(left, right, bias)
+    if right.is_mkldnn and right.dtype == left.dtype:
+        return _onednn(left, right, bias)
+    if right.is_mkldnn or is_emulated(right):
         return product(left.float(), right.float(), _widened(bias)).to(left.dtype)
     return (_onednn if _beats_torch(right) else functional.linear)(left, right, bias)
 
@@ -78,57 +78,36 @@ def add_product_(total: Tensor, left: Tensor, right: Tensor) -> None:
         total.addmm_(left, right.T)
 
 
-def linear_backward(weight: Tensor, inputs: Tensor | None, gradient: Tensor) -> Tensor:
-    """Return the gradient of a linear layer's inputs, and add the weight's straight to its `.grad`.
-
-    That saves writing and reading a copy of the weight's gradient.
-    """
-    rows = gradient.flatten(0, -2).contiguous()
-    if inputs is not None and weight.requires_grad:
-        if weight.grad is None:
-            weight.grad = product(rows.T, inputs.flatten(0, -2).T).to(weight.grad_dtype)
-        else:
-            add_product_(weight.grad, rows.T, inputs.flatten(0, -2).T)
-    return torch.unflatten(product(rows, weight.T), 0, gradient.shape[:-1])
+def add_to_gradient(weight: Tensor, left: Tensor, right: Tensor) -> None:
+    """Add `left @ right.T` straight to the weight's `.grad`, which saves writing and reading a copy."""
+    if weight.grad is None:
+        weight.grad = product(left, right).to(weight.grad_dtype)
+    else:
+        add_product_(weight.grad, left, right)
 
 
-class _Product(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, inputs: Tensor, weight: Tensor) -> Tensor:
-        ctx.weight = weight  # Under activation checkpointing, a saved tensor would come back as a copy.
-        ctx.save_for_backward(inputs if weight.requires_grad else None)
-        return product(inputs, weight)
+def prepacked(weight: Tensor, rows: int) -> Tensor:
+    """Return the weight in oneDNN's format for `product`, where oneDNN is used.
 
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        return linear_backward(ctx.weight, ctx.saved_tensors[0], gradient), None
-
-
-def for_training(model: nn.Module) -> Forwards:
-    """Return replacement forward passes for the large linear layers that gain from `_Product`."""
-
-    def forward(layer: nn.Linear, inputs: Tensor) -> Any:
-        outputs = _Product.apply(inputs, layer.weight)  # type: ignore[no-untyped-call]
-        return outputs if layer.bias is None else outputs + layer.bias
-
-    return {
-        layer: partial(forward, layer)
-        for layer in large_linears(model)
-        if layer.weight.requires_grad or _beats_torch(layer.weight) or is_emulated(layer.weight)
-    }
-
-
-def prepacked_linear(weight: Tensor, bias: Tensor | None, rows: int) -> Callable[[Tensor], Tensor]:
-    """Return a linear function whose weight is packed into oneDNN's format once, where oneDNN is used.
-
-    With few rows, packing the weight would otherwise take much of each matmul's time.
+    With few rows, converting the weight would otherwise take much of each matmul's time.
     """
     if not _suits_onednn(weight):
-        return partial(functional.linear, weight=weight, bias=bias)
-    if is_emulated(weight):
-        in_float32 = prepacked_linear(weight.float(), _widened(bias), rows)
-        return lambda inputs: in_float32(inputs.float()).to(inputs.dtype)
-    return partial(_onednn, weight=torch.ops.mkldnn._reorder_linear_weight(weight.detach(), rows), bias=bias)
+        return weight.detach()
+    packed: Tensor = torch.ops.mkldnn._reorder_linear_weight(
+        (weight.float() if is_emulated(weight) else weight).detach(), rows
+    )
+    return packed
+
+
+def wide_product(left: Tensor, right: Tensor) -> Tensor:
+    """Return the batched `left @ right.mT` of two bfloat16 tensors on a CPU, without rounding it to bfloat16."""
+    # With this setting oneDNN multiplies float32 tensors on the bfloat16 units. These lose nothing by that.
+    options = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
+    usual, options.fp32_precision = options.fp32_precision, "bf16"
+    try:
+        return left.float() @ right.float().mT
+    finally:
+        options.fp32_precision = usual
 
 
 def large_linears(model: nn.Module) -> list[nn.Linear]:

@@ -28,8 +28,8 @@ def rounded(weight: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def round_into(target: Tensor, weight: Tensor) -> None:
-    """Write a float32 weight into a contiguous bfloat16 tensor."""
-    if not weight.is_cpu:
+    """Write a float32 weight into a contiguous tensor."""
+    if not weight.is_cpu or target.dtype != torch.bfloat16:
         target.copy_(weight)
         return
     # A bfloat16 is the upper half of a float32. Adding to the lower half carries into it with the right chance.

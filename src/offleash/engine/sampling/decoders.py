@@ -49,14 +49,16 @@ class GraphDecoder(Decoder):
         self._capture = capture
         self._tokens: Tensor
         self._replay: DecodeStep | None = None
+        self._sizes: object = None
 
     def begin(self, rows: Sequence[RowState], steps: int) -> None:
         shape = DecodeShape.of(rows, steps).rounded_up(self.prompts, self.own)
         layout = DecodeLayout(self.prompts, self.own, rows, shape, self.policy.device)
-        if self._replay and shape == self._layout.shape:
+        sizes = shape, *((cache.entries, cache.tokens) for cache in (self.prompts, self.own))
+        if self._replay and sizes == self._sizes:
             self._layout.copy_(layout)
         else:
-            self._layout, self._replay = layout, None
+            self._layout, self._replay, self._sizes = layout, None, sizes
             self._tokens = torch.zeros(shape.rows, dtype=torch.long, device=self.policy.device)
 
     def step(self, tokens: Tensor) -> Tensor:

@@ -11,17 +11,21 @@ from torch import Tensor
 from offleash.engine.devices import default_cache_bytes, if_out_of_memory
 from offleash.engine.kernels import matmul
 from offleash.engine.kernels.attention import Layer
-from offleash.engine.kernels.fused import sampling_forwards
+from offleash.engine.kernels.head import centred
+from offleash.engine.kernels.linear import Linear, joined
 from offleash.engine.policy import FastPolicy
+from offleash.engine.sampling import layouts
 from offleash.engine.sampling.base import SMALLER_CACHE, Completion, LocalSampler, Request, SamplingParams
 from offleash.engine.sampling.batch import Batch
 from offleash.engine.sampling.decoders import Capture, Decoder, GraphDecoder
 from offleash.engine.sampling.kv_cache import KVCache
 from offleash.engine.sampling.prefix_cache import PrefixCache
+from offleash.engine.sampling.scheduler import Scheduler
 from offleash.engine.swapping import Forwards, swapped
 
 # In float32, making the sampler's copy of the weights costs as much as about this many decode steps gain from it.
 STEPS_WORTH_A_COPY = 8
+_WIDTH_STEP = 32
 
 
 class FastSampler(LocalSampler):
@@ -37,7 +41,7 @@ class FastSampler(LocalSampler):
         self._policy, self._stop_ids, self._capture = policy, stop_ids, capture
         self._given_bytes, self._bytes_per_token = cache_bytes, _bytes_per_token(policy)
         # On a CPU, more rows than this run no faster.
-        self._most_rows = 256 if policy.device.type == "cpu" else 1024
+        self._max_num_seqs = 256 if policy.device.type == "cpu" else 1024
         self._weights_are_fixed = False
         self._forwards: Forwards = {}
         self._prefixes = PrefixCache(0)
@@ -65,55 +69,57 @@ class FastSampler(LocalSampler):
                 yield from self._work(requests, sampling)
 
     def _work(self, requests: Sequence[Request], sampling: SamplingParams) -> Iterator[list[Completion]]:
-        most_tokens = max(request.limit(sampling) for request in requests)
-        rows, prompts, longest = self._capacity(requests, most_tokens)
-        grows = self._capture is None
-        caches = KVCache(prompts, longest, grows=grows), KVCache(rows, most_tokens, grows=grows)
+        caches = KVCache(), KVCache()
         decoder = (
             GraphDecoder(self._policy, *caches, self._capture)
             if self._capture
             else Decoder(self._policy, *caches)
         )
-        batch = Batch(decoder, self._prefixes)
-        waiting = deque(requests)
-        in_order: deque[Completion] = deque()
-        steps = most_tokens * math.ceil(len(requests) / rows)
+        batch, in_order = Batch(decoder, self._prefixes), deque(map(Completion, requests))
+        scheduler = Scheduler(
+            batch,
+            caches,
+            in_order,
+            sampling,
+            most_tokens=self._prefixes.most_bytes // self._bytes_per_token,
+            max_num_seqs=self._max_num_seqs,
+            width_step=layouts.SMALLEST_WIDTH_STEP if self._capture else _WIDTH_STEP,
+        )
+        rows = min(len(requests), self._max_num_seqs)
+        steps = max(request.limit(sampling) for request in requests) * math.ceil(len(requests) / rows)
         with swapped(self._forwards_for(rows, steps)):
-            while waiting or in_order:
-                while (
-                    waiting
-                    and batch.size < rows
-                    and (waiting[0].prompt in batch.prompts or len(batch.prompts) < prompts)
-                ):
-                    in_order.append(batch.admit(waiting.popleft()))
-                batch.advance(sampling, self._stop_ids, next_prompt=waiting[0].prompt if waiting else None)
+            while in_order:
+                scheduler.schedule()
+                batch.advance(sampling, self._stop_ids, scheduler.next_prompt)
                 finished = []
                 while in_order and in_order[0].stop:
                     finished.append(in_order.popleft())
                 yield finished
 
+    @torch.no_grad()
     def _forwards_for(self, rows: int, steps: int) -> Forwards:
-        """Return fused and prepacked forward passes, which compute with a copy of the weights, if that pays.
+        """Return the quickest forward passes. On x86 they compute with a prepacked copy of the weights, if that pays.
 
-        A single row gains nothing from them, since its time all goes to reading the weights from memory.
+        A single row gains nothing from a copy, since its time all goes to reading the weights from memory.
         """
-        policy = self._policy
+        policy, model = self._policy, self._policy.language_model
         pays = rows > 1 and steps >= STEPS_WORTH_A_COPY
-        if not self._forwards and matmul.prepacks_weights(policy.device) and (pays or policy.mixes_precision):
-            self._forwards = sampling_forwards(policy.language_model, rows, fuses=policy.fuses)
-        return self._forwards
-
-    def _capacity(self, requests: Sequence[Request], most_tokens: int) -> tuple[int, int, int]:
-        """Return how many rows and prompts fit the KV cache at full length, and the longest prompt's length."""
-        distinct = {request.prompt for request in requests}
-        longest = max(map(len, distinct))
-        # One long completion keeps its prompt in the cache, so allow more prompts than full groups would need.
-        prompts_per_row = min(1.0, 3 * len(distinct) / len(requests))
-        affordable = int(
-            self._prefixes.most_bytes // self._bytes_per_token / (most_tokens + prompts_per_row * longest)
-        )
-        rows = max(1, min(len(requests), self._most_rows, affordable))
-        return rows, min(len(distinct), max(min(rows, 2), int(rows * prompts_per_row))), longest
+        if self._forwards or not (
+            matmul.prepacks_weights(policy.device) and (pays or policy.mixes_precision)
+        ):
+            return self._forwards or policy.layer_forwards()
+        forwards = dict(policy.layer_forwards(copied_for=rows))
+        if policy.mixes_precision:
+            head = model.get_output_embeddings()
+            forwards[head] = joined([Linear(centred(head.weight)(slice(None)), head.bias)], rows).__call__
+        covered = {part for module in forwards for part in module.modules()}
+        forwards |= {
+            each: joined([Linear.of(each)], rows).__call__
+            for each in matmul.large_linears(model)
+            if each not in covered
+        }
+        self._forwards = forwards
+        return forwards
 
 
 class _ByteCounter:

@@ -13,30 +13,31 @@ Context = dict[tuple[int, str], Tensor]
 
 
 class KVCache:
-    """Each layer's keys and values as [entries, heads, tokens, width], growing as needed.
+    """Each layer's keys and values as [entries, heads, tokens, width].
 
     An entry is the slot of one prompt or one completion, and a place is a token's position within its entry.
     """
 
-    def __init__(self, entries: int, most_tokens: int, *, grows: bool = True) -> None:
-        """A cache that never grows takes all of its memory at once, and so stays where a CUDA graph has seen it."""
-        self.most_entries, self.most_tokens, self._grows = entries, most_tokens, grows
+    def __init__(self) -> None:
+        self.entries = self.tokens = 0
         self._stores: dict[tuple[int, str], Tensor] = {}
 
     @property
     def bytes(self) -> int:
         return sum(store.nbytes for store in self._stores.values())
 
-    def grow_only_for(self, entries: int) -> None:
-        if self._grows:
-            self.most_entries = entries
+    def resize(self, entries: int, tokens: int) -> None:
+        """Add or cut entries and places at the end. A CUDA graph must then be captured again."""
+        if (entries, tokens) != (self.entries, self.tokens):
+            padding = (0, 0, 0, tokens - self.tokens, 0, 0, 0, entries - self.entries)
+            for name, store in self._stores.items():
+                self._stores[name] = functional.pad(store, padding)
+            self.entries, self.tokens = entries, tokens
 
-    def write(
-        self, layer: Layer, entries: Tensor, places: Tensor, key: Tensor, value: Tensor, tokens: int
-    ) -> None:
-        """Store one token at each place. No entry will then have more than `tokens`."""
-        self._with_room((layer.index, "key"), key, tokens)[entries, :, places] = key
-        self._with_room((layer.index, "value"), value, tokens)[entries, :, places] = value
+    def write(self, layer: Layer, entries: Tensor, places: Tensor, key: Tensor, value: Tensor) -> None:
+        """Store one token at each place."""
+        self._store((layer.index, "key"), key)[entries, :, places] = key
+        self._store((layer.index, "value"), value)[entries, :, places] = value
 
     def read(self, layer: Layer, entries: slice, tokens: int) -> tuple[Tensor, Tensor]:
         used = entries, slice(None), slice(tokens)
@@ -53,16 +54,10 @@ class KVCache:
 
     def restore(self, entry: int, context: Context) -> None:
         for name, states in context.items():
-            tokens = states.shape[1]
-            self._with_room(name, states.transpose(0, 1), tokens)[entry, :, :tokens] = states
+            self._store(name, states.transpose(0, 1))[entry, :, : states.shape[1]] = states
 
-    def _with_room(self, name: tuple[int, str], like: Tensor, tokens: int) -> Tensor:
-        """Return the store of that name, grown to hold so many tokens. `like` is [tokens, heads, width]."""
-        store = self._stores.get(name)
-        if store is None:
-            store = like.new_zeros(self.most_entries, like.shape[1], 0, like.shape[2])
-        if store.shape[2] < tokens:
-            room = min(max(2 * tokens, 32), self.most_tokens) if self._grows else self.most_tokens
-            store = functional.pad(store[: self.most_entries], (0, 0, 0, room - store.shape[2]))
-            self._stores[name] = store
-        return store
+    def _store(self, name: tuple[int, str], like: Tensor) -> Tensor:
+        """`like` is [tokens, heads, width]."""
+        if name not in self._stores:
+            self._stores[name] = like.new_zeros(self.entries, like.shape[1], self.tokens, like.shape[2])
+        return self._stores[name]

@@ -7,32 +7,41 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from offleash.engine.kernels.attention import Layer, PackedLayout
+from offleash.engine.kernels.attention import Layer, PackedLayout, suits_products
+from offleash.engine.kernels.matmul import wide_product
 from offleash.engine.packing import Tree
 from offleash.engine.sampling.kv_cache import KVCache
 
 # A finite mask keeps a row with nothing to attend to from becoming NaN. Its part then gets no weight.
 _MASKED = -1e30
 SMALLEST_WIDTH_STEP = 128
+_FEWEST_QUERIES_FOR_PRODUCTS = 8
+
+Tokens = tuple[int, ...]
 
 
 class PrefillLayout:
-    """Prefills several prompts in one pass, and computes their shared prefixes once."""
+    """Prefills several sequences in one pass, and computes their shared prefixes once."""
 
-    def __init__(self, cache: KVCache, prompts: Mapping[int, Sequence[int]], device: torch.device) -> None:
-        """`prompts` are keyed by their entries in the KV cache."""
-        self._cache, self._longest, tree = cache, max(map(len, prompts.values())), Tree()
-        places = [place for prompt in prompts.values() for place in tree.add(prompt, [])]
-        entries = [entry for entry, prompt in prompts.items() for _ in prompt]
-        self.ids, self.positions, self._places, self._entries = (
-            torch.tensor(values, device=device) for values in (tree.ids, tree.positions, places, entries)
+    def __init__(
+        self, cache: KVCache, sequences: Mapping[int, tuple[Tokens, Tokens]], device: torch.device
+    ) -> None:
+        """`sequences` has for each entry of the cache any context that it leaves out, and then its own tokens."""
+        self._cache, tree = cache, Tree()
+        places = [
+            place for context, own in sequences.values() for place in tree.add(own, tree.add(context, []))
+        ]
+        entries = [entry for entry, (_, own) in sequences.items() for _ in own]
+        in_entry = [at for _, own in sequences.values() for at in range(len(own))]
+        self.ids, self.positions, self._places, self._entries, self._in_entry = (
+            torch.tensor(values, device=device)
+            for values in (tree.ids, tree.positions, places, entries, in_entry)
         )
-        self._cache_positions = self.positions[self._places]
         self._packed = PackedLayout(tree.segments, device)
 
     def attend(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         keys, values = (each.index_select(0, self._places) for each in (key, value))
-        self._cache.write(layer, self._entries, self._cache_positions, keys, values, self._longest)
+        self._cache.write(layer, self._entries, self._in_entry, keys, values)
         return self._packed.attend(layer, query, key, value)
 
 
@@ -62,7 +71,7 @@ class ExtendLayout:
         self._masks: dict[int | None, Tensor] = {}
 
     def attend(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        self._cache.write(layer, self._entries, self.positions, key, value, self._longest)
+        self._cache.write(layer, self._entries, self.positions, key, value)
         if layer.window not in self._masks:
             self._masks[layer.window] = _mask(self.positions, self._longest, layer.window, query.dtype)
         masks, results = self._masks[layer.window].split(self._sizes), []
@@ -106,15 +115,15 @@ class DecodeShape:
     def rounded_up(self, prompts: KVCache, own: KVCache) -> "DecodeShape":
         """Return a larger shape that these caches hold, and that will also suit many later steps."""
         return DecodeShape(
-            min(_round_up(self.rows, 8), own.most_entries),
-            min(_round_up(self.prompts, 4), prompts.most_entries),
-            _round_up(self.slots, 8),
-            min(_round_up(self.prompt_width, SMALLEST_WIDTH_STEP), prompts.most_tokens),
-            min(_round_up(self.own_width, SMALLEST_WIDTH_STEP), own.most_tokens),
+            min(round_up(self.rows, 8), own.entries),
+            min(round_up(self.prompts, 4), prompts.entries),
+            round_up(self.slots, 8),
+            min(round_up(self.prompt_width, SMALLEST_WIDTH_STEP), prompts.tokens),
+            min(round_up(self.own_width, SMALLEST_WIDTH_STEP), own.tokens),
         )
 
 
-def _round_up(size: int, smallest_step: int) -> int:
+def round_up(size: int, smallest_step: int) -> int:
     """Round up to one of four sizes between two powers of 2, so that under a quarter is wasted."""
     step = max(smallest_step, 2 ** size.bit_length() // 8)
     return -(-size // step) * step
@@ -166,7 +175,7 @@ class DecodeLayout:
         self._state.copy_(other._state)
 
     def attend(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        self._own.write(layer, self._rows, self._own_tokens, key, value, self.shape.own_width)
+        self._own.write(layer, self._rows, self._own_tokens, key, value)
         # The query heads that share a key head stand as its queries: [rows, key heads, queries, width].
         query = query.unflatten(1, (key.shape[1], -1))
         if (kind := (layer.window, query.shape)) not in self._plans:
@@ -224,6 +233,10 @@ def _attention(
     layer: Layer, query: Tensor, key: Tensor, value: Tensor, mask: Tensor
 ) -> tuple[Tensor, Tensor]:
     """Return the attention output, and the log-sum-exp of each query's scores in float32."""
+    if query.shape[2] >= _FEWEST_QUERIES_FOR_PRODUCTS and suits_products(layer, query, key):
+        scores = torch.add(mask, wide_product(query, key), alpha=layer.scale)
+        shares = scores.softmax(-1)
+        return shares.to(value.dtype) @ value, scores.amax(-1) - shares.amax(-1).log_()
     if query.is_cpu and layer.softcap is None and key.shape[3] == value.shape[3]:
         flash = torch._scaled_dot_product_flash_attention_for_cpu
         return flash(query, key, value, attn_mask=mask, scale=layer.scale)

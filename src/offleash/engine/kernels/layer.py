@@ -1,0 +1,180 @@
+"""The Llama-style decoder layer, as one function of its weights, for sampling and for the update.
+
+The residual stream and the norms are in float32, and all else is in the dtype of the weights. The update passes the
+model's own weights. The sampler may pass a copy, in which queries, keys and values come from one matmul, gate and up
+from another, and any LoRA is merged.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from offleash.engine.kernels.attention import AttentionLayout, Layer
+from offleash.engine.kernels.linear import Linear, is_plain, joined
+from offleash.engine.swapping import LLAMA_FAMILY, Forwards, is_hooked
+
+_LAYERS = {f"{name}DecoderLayer" for name in LLAMA_FAMILY}
+
+Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
+
+
+class Norm(NamedTuple):
+    weight: Tensor
+    epsilon: float
+
+    @classmethod
+    def of(cls, norm: Any) -> "Norm":
+        return cls(norm.weight, norm.variance_epsilon)
+
+    def __call__(self, states: Tensor) -> Tensor:
+        states, weight = states.float(), self.weight.float()
+        if states.is_cpu and torch.is_grad_enabled() and not torch.compiler.is_compiling():
+            normed: Tensor = _RMSNorm.apply(states, weight, self.epsilon)  # type: ignore[no-untyped-call]
+        else:
+            normed = functional.rms_norm(states, weight.shape, weight, self.epsilon)
+        return normed.to(self.weight.dtype)
+
+
+class _RMSNorm(torch.autograd.Function):
+    """torch has no CPU kernel for RMSNorm's backward pass. It is LayerNorm's without the centring."""
+
+    @staticmethod
+    def forward(ctx: Any, inputs: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+        squares = torch.linalg.vector_norm(inputs, dim=-1, keepdim=True).square_()
+        scale = squares.div_(len(weight)).add_(epsilon).rsqrt_()
+        ctx.save_for_backward(inputs, weight, scale)
+        normed: Tensor = inputs * scale
+        return normed.mul_(weight)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        inputs, weight, scale = ctx.saved_tensors
+        gradient, wanted = gradient.contiguous(), [True, ctx.needs_input_grad[1], False]
+        grad_inputs, grad_weight, _ = torch.ops.aten.native_layer_norm_backward(
+            gradient, inputs, weight.shape, torch.zeros_like(scale), scale, weight, None, wanted
+        )
+        centring = (gradient @ weight)[..., None].mul_(scale).div_(len(weight))
+        return grad_inputs.add_(centring), grad_weight, None
+
+
+class LayerWeights(NamedTuple):
+    attention_norm: Norm
+    query_key_value: tuple[Linear, ...]
+    """Three, or one that has their outputs side by side."""
+    heads: tuple[int, int, int]
+    head_norms: tuple[Norm, ...]
+    """Qwen3 has one for the queries and one for the keys."""
+    output: Linear
+    mlp_norm: Norm
+    gate_up: tuple[Linear, ...]
+    activation: Callable[[Tensor], Tensor]
+    down: Linear
+
+    @classmethod
+    def of(cls, layer: Any) -> "LayerWeights":
+        attention, mlp, config = layer.self_attn, layer.mlp, layer.self_attn.config
+        return cls(
+            Norm.of(layer.input_layernorm),
+            tuple(map(Linear.of, (attention.q_proj, attention.k_proj, attention.v_proj))),
+            (config.num_attention_heads, config.num_key_value_heads, config.num_key_value_heads),
+            tuple(
+                Norm.of(getattr(attention, name)) for name in ("q_norm", "k_norm") if hasattr(attention, name)
+            ),
+            Linear.of(attention.o_proj),
+            Norm.of(layer.post_attention_layernorm),
+            (Linear.of(mlp.gate_proj), Linear.of(mlp.up_proj)),
+            mlp.act_fn,
+            Linear.of(mlp.down_proj),
+        )
+
+    def copied_for(self, rows: int) -> "LayerWeights":
+        """Return a copy that is quickest for sampling so many rows."""
+        return self._replace(
+            query_key_value=(joined(self.query_key_value, rows),),
+            output=joined([self.output], rows),
+            gate_up=(joined(self.gate_up, rows),),
+            down=joined([self.down], rows),
+        )
+
+
+def decoder_layer(weights: LayerWeights, hidden: Tensor, cos: Tensor, sin: Tensor, attend: Attend) -> Tensor:
+    """`hidden` is [tokens, width], and the angles are those of `rotary_angles`."""
+    normed = weights.attention_norm(hidden)
+    projected = [each(normed).unflatten(1, (-1, cos.shape[2])) for each in weights.query_key_value]
+    query, key, value = projected if len(projected) == 3 else projected[0].split_with_sizes(weights.heads, 1)
+    if weights.head_norms:
+        query, key = weights.head_norms[0](query), weights.head_norms[1](key)
+    attended = attend(_rotated(query, cos, sin), _rotated(key, cos, sin), value)
+    hidden = hidden + weights.output(attended.flatten(1))
+
+    normed = weights.mlp_norm(hidden)
+    projected = [each(normed) for each in weights.gate_up]
+    gate, up = projected if len(projected) == 2 else projected[0].chunk(2, 1)
+    return hidden + weights.down(gate, weights.activation, up)
+
+
+def rotary_angles(cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
+    """Turn the model's angles into [tokens, 1, width], with the first half of the sines negated."""
+    first, second = sin.chunk(2, -1)
+    return cos.transpose(0, 1), torch.cat([-first, second], -1).transpose(0, 1)
+
+
+def _rotated(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    first, second = heads.chunk(2, -1)
+    return (heads * cos).addcmul_(torch.cat([second, first], -1), sin)
+
+
+def llama_layers(model: Any) -> list[Any]:
+    """Return the model's decoder layers if `decoder_layer` can stand in for all of them, and otherwise none."""
+    layers = [each for each in model.modules() if type(each).__name__ in _LAYERS]
+    parts = [pair for layer in layers for pair in layer.named_modules()]
+    parts += [("norm", model.base_model.norm)] if layers else []
+    if (
+        len(layers) != model.config.get_text_config().num_hidden_layers
+        or not hasattr(model.base_model, "rotary_emb")
+        or is_hooked(model.base_model.rotary_emb)
+        or any(
+            part._backward_hooks or part._backward_pre_hooks or "forward" in vars(part) for _, part in parts
+        )
+        or not all(is_plain(part) for name, part in parts if name.endswith("_proj"))
+    ):
+        return []
+    return layers
+
+
+def forward_of(
+    layer: Any, weights: LayerWeights, function: Callable[..., Tensor] = decoder_layer
+) -> Callable[..., Tensor]:
+    """Return a replacement for the layer's `forward`."""
+    attention = layer.self_attn
+    window = getattr(attention, "sliding_window", getattr(attention.config, "sliding_window", None))
+    described = Layer(attention.layer_idx, attention.scaling, window, None)
+
+    def forward(
+        hidden: Tensor, *, position_embeddings: Sequence[Tensor], layout: AttentionLayout, **_: Any
+    ) -> Tensor:
+        attend = partial(layout.attend, described)
+        return function(weights, hidden.squeeze(0).float(), *position_embeddings, attend)[None]
+
+    return forward
+
+
+def layer_forwards(
+    model: Any,
+    layers: Sequence[Any],
+    weights: Sequence[LayerWeights],
+    function: Callable[..., Tensor] = decoder_layer,
+) -> Forwards:
+    """Return the forward passes with which the model's body runs these layers by `function`."""
+    body: Any = model.base_model
+    stock_angles = body.rotary_emb.forward
+    forwards: dict[nn.Module, Callable[..., Any]] = {
+        layer: forward_of(layer, own, function) for layer, own in zip(layers, weights, strict=True)
+    }
+    forwards[body.rotary_emb] = lambda *given, **named: rotary_angles(*stock_angles(*given, **named))
+    forwards[body.norm] = Norm.of(body.norm).__call__
+    return forwards
