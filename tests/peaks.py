@@ -9,6 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from offleash.engine.distributed.placement import Replicas
 from offleash.engine.families import skeleton
+from offleash.engine.kernels.layer import llama_layers
 from offleash.engine.learner import Learner
 from offleash.engine.models import ModelSource
 from offleash.engine.trainable import checkpoint_activations, make_trainable
@@ -79,6 +80,7 @@ def meta_learner(config, policy_class, implementation, lora_rank, checkpointing,
         model, ModelSource("", config, None, ()), OptimiserSettings(lora_rank=lora_rank), 0
     )
     policy = policy_class(model)
+    policy.fuses = bool(llama_layers(policy.language_model))
     if checkpointing:
         checkpoint_activations(policy.language_model)
     return Learner(Replicas(policy, precision=torch.bfloat16), batch_tokens=batch_tokens)

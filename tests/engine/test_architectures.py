@@ -6,9 +6,8 @@ import torch
 from peft import LoraConfig, get_peft_model
 from stock import assert_gradients_match, assert_samples_match, uneven_terms
 
-from offleash.engine.devices import choose_devicefrom transformers.modeling_layers import GradientCheckpointingLayer
-
-from offleash.engine.kernels import head, matmul
+from offleash.engine.devices import choose_device
+from offleash.engine.kernels import head, layer, matmul
 from offleash.engine.policy import FastPolicy
 from offleash.engine.sampling.base import Request, SamplingParams
 from offleash.engine.sampling.fast import FastSampler
@@ -159,8 +158,17 @@ def test_activation_checkpointing_recomputes_and_keeps_dropout_off(architecture,
     dropout = {"hidden_dropout": 0.5, "attention_dropout": 0.5}
     policy, calls = tiny.policy(architecture, **dropout), []
     checkpoint_activations(policy.model)
-    last = [each for each in policy.modules() if isinstance(each, GradientCheckpointingLayer)][-1]
-    last.register_forward_pre_hook(lambda *_: calls.append(1))
+    norm = next(
+        module for name, module in policy.named_modules() if name.endswith(("input_layernorm", "ln_1"))
+    )
+    norm.register_forward_pre_hook(lambda *_: calls.append(1))
+    stock = layer.Norm.__call__
+    # Our own layer reads the norm's weight, and does not call the module.
+    monkeypatch.setattr(
+        layer.Norm,
+        "__call__",
+        lambda own, states: calls.extend([1] * (own.weight is norm.weight)) or stock(own, states),
+    )
     assert_gradients_match(policy, tiny.model(architecture, **dropout), 10_000)
     assert len(calls) == 2 * (1 if architecture in tiny.FAST else len(uneven_terms()))
     policy.zero_grad()

@@ -59,7 +59,7 @@ def test_it_matches_a_step(architecture, precision, lora_rank, checkpointing, mo
         *learner.frozen_copy().policy.parameters(),
     ]
     assert sum({each.data_ptr(): each.nbytes for each in held}.values()) == expected.resident * GB
-    assert 0.75 < update.peak / (expected.update * GB) < 1.15
+    assert 0.7 < update.peak / (expected.update * GB) < 1.15
 
 
 LONG_PROMPTS, LONG_REPLIES = (8192, 16, 256), (512, 2, 16_384)

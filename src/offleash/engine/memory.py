@@ -7,6 +7,7 @@ import torch
 
 from offleash.engine import families
 from offleash.engine.devices import GB
+from offleash.engine.swapping import LLAMA_FAMILY
 
 # This is traced: linear attention in plain torch keeps many float32 copies of its values.
 _KEPT_BY_LINEAR_ATTENTION = 40
@@ -23,6 +24,8 @@ class Shape:
     """The summed input and output widths of the layers that LoRA adapts: its parameters per unit of rank."""
     kept_by_layers: tuple[int, ...]
     """The activations that each layer saves per token for the backward pass."""
+    kept_in_float32: int
+    """How many of those stay in float32 in any precision, as the inputs of our own layer's norms do."""
     width: int
     cached_by_a_token: int
     """The values that one token adds to the KV cache."""
@@ -44,6 +47,7 @@ class Shape:
             outside_layers=sum(weight.numel() for weight in ends),
             linear_sides=sum(sum(layer.weight.shape) for layer in families.adaptable_layers(model).values()),
             kept_by_layers=tuple(layer.kept for layer in layers),
+            kept_in_float32=layers[0].normed if text.model_type in map(str.lower, LLAMA_FAMILY) else 0,
             width=text.hidden_size,
             cached_by_a_token=sum(2 * layer.keys for layer in layers),
             shares_prompts=not families.unpackable_layers(text),
@@ -56,6 +60,7 @@ class _Layer:
     def __init__(self, config: Any, kind: str, has_head_norms: bool) -> None:
         width, heads = config.hidden_size, getattr(config, "num_attention_heads", 1)
         head_width = getattr(config, "head_dim", None) or width // heads
+        self.normed = 2 * width
         if kind == "linear_attention":
             self.keys = 0
             mixing = _KEPT_BY_LINEAR_ATTENTION * config.linear_num_value_heads * config.linear_value_head_dim
@@ -63,6 +68,7 @@ class _Layer:
             queries = heads * head_width
             self.keys = (getattr(config, "num_key_value_heads", None) or heads) * head_width
             mixing = 3 * queries + 2 * self.keys + has_head_norms * (queries + self.keys)
+            self.normed += has_head_norms * (queries + self.keys)
         inner = getattr(config, "intermediate_size", None) or 4 * width
         if experts := families.active_experts(config):
             inner = getattr(config, "moe_intermediate_size", None) or inner
@@ -127,7 +133,7 @@ def estimate(
             if training.teacher_config
             else 0
         )
-        update = 4 * trained / training.shards + size * training.tokens * _kept_by_a_token(shape, training)
+        update = 4 * trained / training.shards + training.tokens * _kept_by_a_token(shape, training, size)
         if training.shards > 1:
             # The embedding, the output layer and two layers are unsharded at once, as are their gradients.
             update += _gathered(shape) * (size if training.lora_rank else 2 * size + 4)
@@ -135,12 +141,12 @@ def estimate(
     return Memory(*(each / GB for each in (weights, optimiser, reference, update, sampling_bytes, peak)))
 
 
-def _kept_by_a_token(shape: Shape, training: Training) -> int:
-    """Count a token's activations. The layer that the backward pass is in counts twice, for its gradients."""
-    largest = max(shape.kept_by_layers)
+def _kept_by_a_token(shape: Shape, training: Training, size: int) -> int:
+    """Count the bytes of a token's activations. The layer that the backward pass is in counts twice."""
+    layers = [size * each + (4 - size) * shape.kept_in_float32 for each in shape.kept_by_layers]
     if training.checkpoints_activations:
-        return len(shape.kept_by_layers) * shape.width + 2 * largest
-    return sum(shape.kept_by_layers) + largest
+        return len(layers) * shape.width * (4 if shape.kept_in_float32 else size) + 2 * max(layers)
+    return sum(layers) + max(layers)
 
 
 def _gathered(shape: Shape) -> float:

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
 
 from offleash.engine.kernels.attention import AttentionLayout, Layer
 from offleash.engine.kernels.linear import Linear, is_plain, joined
@@ -32,7 +33,7 @@ class Norm(NamedTuple):
 
     def __call__(self, states: Tensor) -> Tensor:
         states, weight = states.float(), self.weight.float()
-        if states.is_cpu and torch.is_grad_enabled() and not torch.compiler.is_compiling():
+        if torch.is_grad_enabled() and not states.is_cuda:
             normed: Tensor = _RMSNorm.apply(states, weight, self.epsilon)  # type: ignore[no-untyped-call]
         else:
             normed = functional.rms_norm(states, weight.shape, weight, self.epsilon)
@@ -40,7 +41,7 @@ class Norm(NamedTuple):
 
 
 class _RMSNorm(torch.autograd.Function):
-    """torch has no CPU kernel for RMSNorm's backward pass. It is LayerNorm's without the centring."""
+    """torch has a kernel for RMSNorm's backward pass only on CUDA. It is LayerNorm's without the centring."""
 
     @staticmethod
     def forward(ctx: Any, inputs: Tensor, weight: Tensor, epsilon: float) -> Tensor:
@@ -146,9 +147,7 @@ def llama_layers(model: Any) -> list[Any]:
     return layers
 
 
-def forward_of(
-    layer: Any, weights: LayerWeights, function: Callable[..., Tensor] = decoder_layer
-) -> Callable[..., Tensor]:
+def forward_of(layer: Any, weights: LayerWeights) -> Callable[..., Tensor]:
     """Return a replacement for the layer's `forward`."""
     attention = layer.self_attn
     window = getattr(attention, "sliding_window", getattr(attention.config, "sliding_window", None))
@@ -157,23 +156,20 @@ def forward_of(
     def forward(
         hidden: Tensor, *, position_embeddings: Sequence[Tensor], layout: AttentionLayout, **_: Any
     ) -> Tensor:
-        attend = partial(layout.attend, described)
-        return function(weights, hidden.squeeze(0).float(), *position_embeddings, attend)[None]
+        run = partial(decoder_layer, weights, attend=partial(layout.attend, described))
+        if layer.gradient_checkpointing and torch.is_grad_enabled():
+            run = partial(checkpoint, run, use_reentrant=False, preserve_rng_state=False)
+        return run(hidden.squeeze(0).float(), *position_embeddings)[None]
 
     return forward
 
 
-def layer_forwards(
-    model: Any,
-    layers: Sequence[Any],
-    weights: Sequence[LayerWeights],
-    function: Callable[..., Tensor] = decoder_layer,
-) -> Forwards:
-    """Return the forward passes with which the model's body runs these layers by `function`."""
+def layer_forwards(model: Any, layers: Sequence[Any], weights: Sequence[LayerWeights]) -> Forwards:
+    """Return the forward passes with which the model's body runs these layers by `decoder_layer`."""
     body: Any = model.base_model
     stock_angles = body.rotary_emb.forward
     forwards: dict[nn.Module, Callable[..., Any]] = {
-        layer: forward_of(layer, own, function) for layer, own in zip(layers, weights, strict=True)
+        layer: forward_of(layer, own) for layer, own in zip(layers, weights, strict=True)
     }
     forwards[body.rotary_emb] = lambda *given, **named: rotary_angles(*stock_angles(*given, **named))
     forwards[body.norm] = Norm.of(body.norm).__call__

@@ -60,9 +60,7 @@ def _widened(bias: Tensor | None) -> Tensor | None:
 
 
 def product(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
-    """Return `left @ right.T + bias`. Autograd can follow it only under the compiler."""
-    if torch.compiler.is_compiling():
-        return functional.linear(left, right, bias)
+    """Return `left @ right.T + bias`, outside autograd. `right` may be `prepacked`."""
     if right.is_mkldnn and right.dtype == left.dtype:
         return _onednn(left, right, bias)
     if right.is_mkldnn or is_emulated(right):
