@@ -15,7 +15,8 @@ from offleash.engine.sampling.kv_cache import KVCache
 # A finite mask keeps a row with nothing to attend to from becoming NaN. Its part then gets no weight.
 _MASKED = -1e30
 SMALLEST_WIDTH_STEP = 128
-_FEWEST_QUERIES_FOR_PRODUCTS = 8
+# With fewer queries for each key, widening the cached keys costs more than plain products gain.
+_FEWEST_QUERIES_FOR_PRODUCTS = 32
 
 Tokens = tuple[int, ...]
 
