@@ -170,7 +170,8 @@ def test_packing_scores_every_token_once_after_its_own_context():
             seen = {
                 place: tuple(ids[at] for at in (*segment.prefix, *range(segment.own.start, place + 1)))
                 for block in packed.layout._plan(None, False)[0]
-                for segment in block.segments
+                for merged in block.segments
+                for segment in merged.parts or [merged]
                 for place in segment.own
             }
             assert len(set(seen.values())) == len(ids), "no beginning comes twice"

@@ -33,11 +33,18 @@ class Norm(NamedTuple):
 
     def __call__(self, states: Tensor) -> Tensor:
         states, weight = states.float(), self.weight.float()
-        if torch.is_grad_enabled() and not states.is_cuda:
-            normed: Tensor = _RMSNorm.apply(states, weight, self.epsilon)  # type: ignore[no-untyped-call]
-        else:
+        if not states.is_cpu:
             normed = functional.rms_norm(states, weight.shape, weight, self.epsilon)
+        elif torch.is_grad_enabled():
+            normed = _RMSNorm.apply(states, weight, self.epsilon)  # type: ignore[no-untyped-call]
+        else:
+            normed = (states * _inverse_rms(states, self.epsilon)).mul_(weight)
         return normed.to(self.weight.dtype)
+
+
+def _inverse_rms(states: Tensor, epsilon: float) -> Tensor:
+    norms: Tensor = torch.linalg.vector_norm(states, dim=-1, keepdim=True)
+    return norms.square_().div_(states.shape[-1]).add_(epsilon).rsqrt_()
 
 
 class _RMSNorm(torch.autograd.Function):
@@ -45,11 +52,9 @@ class _RMSNorm(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, inputs: Tensor, weight: Tensor, epsilon: float) -> Tensor:
-        squares = torch.linalg.vector_norm(inputs, dim=-1, keepdim=True).square_()
-        scale = squares.div_(len(weight)).add_(epsilon).rsqrt_()
+        scale = _inverse_rms(inputs, epsilon)
         ctx.save_for_backward(inputs, weight, scale)
-        normed: Tensor = inputs * scale
-        return normed.mul_(weight)
+        return (inputs * scale).mul_(weight)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
