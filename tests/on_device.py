@@ -43,7 +43,7 @@ from offleash.engine.packing import Continuation
 from offleash.engine.sampling.base import Request, SamplingParams
 from offleash.engine.sampling.decoders import screened_cuda_graph
 from offleash.engine.sampling.fast import FastSampler
-from offleash.engine.sampling.selfcheck import choose_sampler, graph_obstacle
+from offleash.engine.sampling.selfcheck import choose_sampler, fast_sampler_obstacle
 from offleash.engine.selfcheck import make_policy
 from offleash.engine.terms import LogLikelihood, Term
 
@@ -88,7 +88,7 @@ def equals_stock(name, device):
 
 def graphs_equal_stock(device):
     policy, _ = make_policy(tiny.model("qwen3").to(device))
-    assert (obstacle := graph_obstacle(policy, capture_on(device))) is None, obstacle
+    assert (obstacle := fast_sampler_obstacle(policy, capture=capture_on(device))) is None, obstacle
     stock.assert_samples_match(
         policy, tiny.model("qwen3"), FastSampler(policy, range(8), 60_000, capture_on(device))
     )

@@ -40,7 +40,7 @@ def test_one_graph_serves_many_steps_while_rows_finish(monkeypatch):
 
 
 def test_the_self_check_passes_a_step_that_can_be_replayed():
-    assert selfcheck.graph_obstacle(tiny.policy(), tape.capture) is None
+    assert selfcheck.fast_sampler_obstacle(tiny.policy(), capture=tape.capture) is None
 
 
 def test_the_self_check_catches_a_read_by_the_host():
@@ -48,7 +48,7 @@ def test_the_self_check_catches_a_read_by_the_host():
     policy.model.model.norm.register_forward_hook(
         lambda _, __, states: states if states.isfinite().all() else None
     )
-    assert "raised HostRead" in selfcheck.graph_obstacle(policy, tape.capture)
+    assert "raised HostRead" in selfcheck.fast_sampler_obstacle(policy, capture=tape.capture)
 
 
 def test_the_self_check_catches_a_value_that_a_graph_would_freeze():
@@ -62,7 +62,7 @@ def test_the_self_check_catches_a_value_that_a_graph_would_freeze():
         return arguments, keywords
 
     policy.model.model.register_forward_pre_hook(through_python, with_kwargs=True)
-    assert "other probabilities" in selfcheck.graph_obstacle(policy, tape.capture)
+    assert "other probabilities" in selfcheck.fast_sampler_obstacle(policy, capture=tape.capture)
 
 
 def test_a_plain_model_samples_several_prompts_in_one_batch():

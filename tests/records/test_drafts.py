@@ -12,10 +12,13 @@ from offleash.cli.main import main
 from offleash.records.files import replacing, replacing_folder, restore_folder, write_json
 
 WAITING = """
-import sys
+import select, sys
 
 def wait(solution_str, ground_truth):
     print("waiting", flush=True)
+    # Python would not handle a signal that came just before one endless read.
+    while not select.select([sys.stdin], [], [], 0.05)[0]:
+        pass
     return len(sys.stdin.readline())
 """
 CRASHING = """

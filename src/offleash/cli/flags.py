@@ -55,6 +55,8 @@ def _flag_options(kind: type[Settings], name: str) -> dict[str, Any]:
     container = typing.get_origin(field.annotation)
     if field.annotation is bool:
         return options | {"action": "store_true"}
+    if field.annotation == bool | None:
+        return options | {"action": argparse.BooleanOptionalAction}
     if container is dict:
         return options | {"action": _KeyValue, "nargs": "+", "metavar": "KEY=VALUE"}
     if container is list or name == "data":

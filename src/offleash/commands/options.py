@@ -144,6 +144,7 @@ class TrainOptions(TypedDict, total=False):
     template_date: str | date | None
     template_option: Mapping[str, Any] | None
     tool: str | Callable[..., Any] | Sequence[str | Callable[..., Any]] | None
+    torch_compile: bool | None
     true_check: str | Callable[..., Any] | None
     unlikelihood: float | None
     unsafe_no_sandbox: bool | None
@@ -211,6 +212,7 @@ class EvalOptions(TypedDict, total=False):
     tool: str | Callable[..., Any] | Sequence[str | Callable[..., Any]] | None
     top_k: int | None
     top_p: float | None
+    torch_compile: bool | None
     true_check: str | Callable[..., Any] | None
     unsafe_no_sandbox: bool | None
     verifier: Any

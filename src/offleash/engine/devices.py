@@ -1,5 +1,7 @@
 """Choosing a process's device and default precision, and watching its memory."""
 
+import os
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -12,6 +14,8 @@ from offleash.processes import local_rank, local_world_size, process_count
 
 # A narrower model, such as the lab's, spends its time outside the products, and has exact probabilities to keep.
 _NARROWEST_IN_BFLOAT16 = 512
+# On a CPU, compiling takes half a minute and saves some 6 µs for each token in each layer. Most replies end early.
+_TOKENS_TIMES_LAYERS_WORTH_COMPILING = 10**7
 GB = 2**30
 # The rest is for a prefill's activations, the logits and the allocator's gaps.
 _CACHES_SHARE_OF_FREE_MEMORY = 0.7
@@ -61,6 +65,18 @@ def default_precision(device: torch.device, config: Any, *, on_fast_path: bool =
         is_llama = text.model_type in map(str.lower, LLAMA_FAMILY)
         gains = device.type == "cpu" and on_fast_path and is_llama and (has_amx() or has_amds_bfloat16())
     return "bfloat16" if gains else "float32"
+
+
+def compiling_pays(device: torch.device, config: Any, most_tokens: int) -> bool:
+    """Return whether this machine can compile the model's layer, and sampling so many tokens would repay that."""
+    text = config.get_text_config()
+    return (
+        device.type in ("cpu", "cuda")
+        and text.model_type in map(str.lower, LLAMA_FAMILY)
+        and text.hidden_size >= _NARROWEST_IN_BFLOAT16
+        and most_tokens * text.num_hidden_layers >= _TOKENS_TIMES_LAYERS_WORTH_COMPILING
+        and bool(shutil.which(os.environ.get("CXX", "c++")))
+    )
 
 
 def has_amx() -> bool:

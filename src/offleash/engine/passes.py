@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from offleash.engine.distributed.placement import Placement
+from offleash.engine.kernels.layer import compiled_around_attention, eagerly
 from offleash.engine.kernels.recompute import lean_forwards, sparse_embedding_gradient
 from offleash.engine.packing import Continuation, batch_by_tokens, micro_batches, pack
 from offleash.engine.policy import FastPolicy, Policy
@@ -73,7 +74,10 @@ def state_passes(
 
 
 def _forwards(policy: Policy) -> Forwards:
-    return (policy.layer_forwards() if isinstance(policy, FastPolicy) else {}) or lean_forwards(policy)
+    if not isinstance(policy, FastPolicy):
+        return lean_forwards(policy)
+    function = compiled_around_attention if policy.compiles_update and torch.is_grad_enabled() else eagerly
+    return policy.layer_forwards(function) or lean_forwards(policy)
 
 
 def _token_budget(placement: Placement, budget: int) -> int:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from offleash.engine.kernels.attention import AttentionLayout, PackedLayout, Segment
 from offleash.engine.kernels.head import LogitRule, target_logprobs
-from offleash.engine.kernels.layer import LayerWeights, layer_forwards, llama_layers
+from offleash.engine.kernels.layer import LayerFunction, eagerly, layer_forwards, llama_layers
 from offleash.engine.packing import Continuation, Packed
 from offleash.engine.shared_prefix import SharedPrefix
 from offleash.engine.swapping import Forwards
@@ -178,18 +178,16 @@ class FastPolicy(ChunkedPolicy):
         super().__init__(model)
         self.fuses = fuses
         """Whether the self-check found that `decoder_layer` matches the model's own."""
+        self.compiles_update = False
 
     @property
     def mixes_precision(self) -> bool:
         return self.fuses and self.language_model.dtype == torch.bfloat16
 
-    def layer_forwards(self, copied_for: int | None = None) -> Forwards:
+    def layer_forwards(self, function: LayerFunction = eagerly, copied_for: int | None = None) -> Forwards:
         """Return what runs our own layer in place of the model's, if it can. Give the rows for a sampler's copy."""
         layers = llama_layers(self.language_model) if self.fuses else []
-        weights = [LayerWeights.of(each) for each in layers]
-        if copied_for:
-            weights = [each.copied_for(copied_for) for each in weights]
-        return layer_forwards(self.language_model, layers, weights) if layers else {}
+        return layer_forwards(self.language_model, layers, function, copied_for) if layers else {}
 
     def _predictions(self, batch: Packed) -> tuple[Tensor, Tensor, Tensor]:
         hidden = self.hidden_states(batch.ids, batch.positions, batch.layout)

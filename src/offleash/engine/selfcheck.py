@@ -12,7 +12,16 @@ from torch.utils._pytree import tree_map_only
 
 from offleash.engine.families import positions_depend_on_batch, unpackable_layers
 from offleash.engine.kernels.attention import IMPLEMENTATION, AttentionLayout, Layer, PackedLayout, Segment
-from offleash.engine.kernels.layer import LayerWeights, forward_of, llama_layers, rotary_angles
+from offleash.engine.kernels.compiling import compiling
+from offleash.engine.kernels.layer import (
+    LayerFunction,
+    LayerWeights,
+    compiled_around_attention,
+    eagerly,
+    forward_of,
+    llama_layers,
+    rotary_angles,
+)
 from offleash.engine.packing import Continuation, Packed, pack
 from offleash.engine.policy import ChunkedPolicy, FastPolicy, Policy
 from offleash.engine.swapping import is_hooked, swapped
@@ -20,6 +29,7 @@ from offleash.engine.swapping import is_hooked, swapped
 _TOLERANCE = 2e-3  # This is in nats. Rounding alone stays below a tenth of this.
 # These are relative to what the layer adds to the residual stream.
 _LAYER_TOLERANCES = {torch.float32: 1e-4, torch.bfloat16: 5e-2}
+_GRADIENT_TOLERANCES = {torch.float32: 1e-3, torch.bfloat16: 0.2}
 
 
 def make_policy(model: Any, precision: torch.dtype = torch.float32) -> tuple[Policy, str | None]:
@@ -134,6 +144,32 @@ def _layer_agrees(layer: Any, dtype: torch.dtype) -> bool:
         if not (actual - expected).norm() <= allowed:
             return False
     return True
+
+
+def compile_update(policy: FastPolicy) -> str | None:
+    """Compile the update's layer, and keep it if its gradient is the eager one's. Otherwise return why not."""
+    batch = _trial_batch(policy, policy.language_model.config.get_text_config())
+    first_layer = llama_layers(policy.language_model)[0]
+
+    def gradient(function: LayerFunction) -> Tensor:
+        try:
+            with swapped(policy.layer_forwards(function)):
+                policy(batch, 1.0).sum().backward()
+            return torch.cat(
+                [each.grad.flatten() for each in first_layer.parameters() if each.grad is not None]
+            )
+        finally:
+            policy.zero_grad()
+
+    try:
+        expected = gradient(eagerly)
+        with compiling():
+            actual = gradient(compiled_around_attention)
+    except Exception as error:  # Whatever went wrong, the eager layer still works.
+        return f"a trial raised {type(error).__name__}"
+    allowed = _GRADIENT_TOLERANCES[policy.language_model.dtype] * expected.norm()
+    policy.compiles_update = bool((actual - expected).norm() <= allowed)
+    return None if policy.compiles_update else "a trial gave another gradient than eager code"
 
 
 class _InFloat32(TorchFunctionMode):

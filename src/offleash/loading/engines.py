@@ -1,9 +1,9 @@
 """Finding a model and putting it to work on every process, on the fast path if it can be."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from operator import attrgetter
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 
@@ -15,9 +15,10 @@ from offleash.engine.distributed.worker_group import WorkerGroup, in_worker_grou
 from offleash.engine.learner import Learner
 from offleash.engine.malloc import keeping_freed_memory
 from offleash.engine.models import ModelSource, fingerprint, load_model
+from offleash.engine.policy import FastPolicy
 from offleash.engine.sampling.base import Sampler
 from offleash.engine.sampling.selfcheck import choose_sampler, ordinary_sampler
-from offleash.engine.selfcheck import make_policy
+from offleash.engine.selfcheck import compile_update, make_policy
 from offleash.engine.trainable import checkpoint_activations, make_trainable
 from offleash.errors import OffleashError
 from offleash.loading.locating import locate_model
@@ -54,8 +55,8 @@ class Engine:
     """The fingerprint of the starting weights."""
     plain_path_reason: str | None
     """Why the model takes the plain path, if it does."""
-    sampler_note: str | None = None
-    """Why the sampler is slower than it could be, if it is."""
+    notes: Sequence[str] = ()
+    """Why the sampler or the update is slower than it could be."""
 
 
 def precision_for(settings: TrainSettings | EvalSettings, source: ModelSource) -> str:
@@ -77,7 +78,9 @@ def start_engine(
     *,
     frozen: bool = False,
 ) -> Engine:
-    progress.working("loading the model", 0, 0)
+    progress.working(
+        "loading the model" + " and compiling it" * bool(settings.torch_compile and not frozen), 0, 0
+    )
     values = {name: value for name, value in settings if name in _OF_THE_ENGINE}
     values |= {"model": source.loaded or source.name, "revision": source.revision}
     sent = type(settings).model_construct(**values)
@@ -92,8 +95,8 @@ def start_engine(
         progress.note(
             f"This model takes the plain path, which is exact but slower, because {engine.plain_path_reason}."
         )
-    if engine.sampler_note:
-        progress.note(engine.sampler_note)
+    for note in engine.notes:
+        progress.note(note)
     return engine
 
 
@@ -125,12 +128,25 @@ def _start(
         _trainer(placement, settings, device) if isinstance(settings, TrainSettings) else Learner(placement)
     )
     cache_bytes = settings.cache_gb and settings.cache_gb * GB
+    compiles = bool(settings.torch_compile) and not frozen and isinstance(policy, FastPolicy) and policy.fuses
     if frozen or settings.uses_servers:  # No trial is needed for a sampler that is seldom or never used.
         sampler_of, note = ordinary_sampler(policy, source.end_ids, cache_bytes), None
     else:
-        sampler_of, note = choose_sampler(placement.whole_policy(), source.end_ids, cache_bytes)
+        sampler_of, note = choose_sampler(
+            placement.whole_policy(), source.end_ids, cache_bytes, compiles=compiles
+        )
+    notes = [note] if note else []
+    # On a CPU the update's time is in products and attention, and compiling it gains nothing.
+    if (
+        compiles
+        and learner.trained
+        and device.type == "cuda"
+        and not sharded
+        and (obstacle := compile_update(cast(FastPolicy, policy)))
+    ):
+        notes.append(f"The update is not compiled, because {obstacle}.")
     sampler = DistributedSampler(learner.placement, sampler_of) if workers.count > 1 else sampler_of(policy)
-    engine = Engine(learner, sampler, weights, plain_path_reason, note)
+    engine = Engine(learner, sampler, weights, plain_path_reason, notes)
     workers.register(engine)
     return engine
 

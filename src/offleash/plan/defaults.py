@@ -1,6 +1,6 @@
 """Where each setting of `train` comes from, if the user does not give it.
 
-`with_defaults` lists the layers in order. Two defaults need the problems, and `with_defaults_from_problems` adds
+`with_defaults` lists the layers in order. A few defaults need the problems, and `with_defaults_from_problems` adds
 them. A setting that has a value is never changed.
 """
 
@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from offleash.data.generated import defaults_of
-from offleash.engine.devices import choose_device
+from offleash.engine.devices import choose_device, compiling_pays
 from offleash.engine.models import ModelSource
 from offleash.errors import OffleashError
 from offleash.grading.verifiers.base import Verifier
@@ -63,16 +63,19 @@ def with_defaults(given: TrainSettings, model: ModelSource | None, begun: Beginn
 
 
 def with_defaults_from_problems(
-    settings: TrainSettings, task: Task, of_eval_sets: Sequence[Verifier | None]
+    settings: TrainSettings, model: ModelSource, task: Task, of_eval_sets: Sequence[Verifier | None]
 ) -> TrainSettings:
     derived: dict[str, Resolved] = {}
+    steps = settings.steps
     if settings.epochs:
         steps = math.ceil(round(settings.epochs * len(task.problems) / settings.prompts_per_step, 6)) or 1
         derived["steps"] = Resolved(steps, "--epochs")
     if settings.early_stopping_patience and not settings.metric_for_best_model:
         measure = "pass@1" if all(of_eval_sets) else "reward"
         derived["metric_for_best_model"] = Resolved(measure, "--early-stopping-patience")
-    return resolve(AllSettings, {**settings.layer(), **derived}) if derived else settings
+    rollouts = steps * settings.prompts_per_step * settings.group_size
+    of_size = of_job_size(settings, model, rollouts * settings.max_new_tokens)
+    return resolve(AllSettings, {**settings.layer(), **derived}, of_size)
 
 
 def _of_adapter(given: TrainSettings, model: ModelSource) -> Layer:
@@ -166,6 +169,13 @@ def _for_a_lora(defaults: Layer) -> Layer:
 
 def of_machine(given: TrainSettings | EvalSettings, model: ModelSource) -> Layer:
     return layer("the model and machine", {"precision": precision_for(given, model)})
+
+
+def of_job_size(settings: TrainSettings | EvalSettings, model: ModelSource, most_tokens: int) -> Layer:
+    device = choose_device(settings.device)
+    has_work = not settings.uses_servers or (device.type == "cuda" and isinstance(settings, TrainSettings))
+    pays = has_work and compiling_pays(device, model.config, most_tokens)
+    return layer("the job's size", {"torch_compile": pays})
 
 
 def defaults_by_origin(settings: Settings) -> dict[str, dict[str, Any]]:

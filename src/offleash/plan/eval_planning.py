@@ -15,7 +15,7 @@ from offleash.grading.verifiers.base import Verifier
 from offleash.loading.chat_endpoint import chat_task
 from offleash.loading.trained_on import trained_on
 from offleash.plan import eval_defaults
-from offleash.plan.defaults import task_defaults_note
+from offleash.plan.defaults import of_job_size, task_defaults_note
 from offleash.plan.problem_sets import (
     first,
     read_problems,
@@ -79,6 +79,9 @@ def plan_evaluation(
         task = _task(
             source.name or Path(problems.name).name, asked, verifier, model, settings, progress, stack
         )
+        if model:
+            most_tokens = len(task.problems) * task.samples * settings.max_new_tokens
+            settings = resolve(EvalSettings, settings.layer(), of_job_size(settings, model, most_tokens))
         stamp = provenance_columns(task, seed=settings.seed)
         graders = {name: getattr(settings, name) for name in ("judge", "judge_model", "true_check")}
         stamp |= as_json({name: value for name, value in graders.items() if value})

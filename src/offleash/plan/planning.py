@@ -132,7 +132,7 @@ def make_plan(
     ]
     try_functions(*parts)
     task = mixed(TRAINING, sources, parts)
-    settings = with_defaults_from_problems(settings, task, [each.verifier for each in eval_sets])
+    settings = with_defaults_from_problems(settings, source, task, [each.verifier for each in eval_sets])
     if settings.epochs:
         stages = stages_over(settings.steps)
     if len(task.problems) < (shards := max(each.shard[1] for each in stages)):

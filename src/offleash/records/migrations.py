@@ -54,7 +54,7 @@ def _from_1(config: Stored, ended_at: EndedAt) -> Stored:
 
 def _settings_from_1(stored: Mapping[str, Any]) -> Stored:
     """Version 1 may hold an API key, and has null where a recipe applied a default of its own."""
-    settings: Stored = as_json(stored)
+    settings: Stored = as_json(stored) | {"torch_compile": False}
     if settings.get("warmup_ratio") is not None:
         settings["warmup_steps"] = 0  # It has the task's, which was not used.
     for recipes, defaults in _RECIPE_DEFAULTS_IN_1:

@@ -29,6 +29,11 @@ class ModelSettings(Settings):
         on_change="rounding",
         keep_stored=True,
     )
+    torch_compile: bool | None = about(
+        "Compile the model's layer with torch.compile. Default: if the job is long enough to repay that.",
+        on_change="rounding",
+        keep_stored=True,
+    )
     cache_gb: float | None = about(
         "Memory for the sampler's KV cache. Default: 1 on a CPU, and most of what is free on a GPU.",
         gt=0,

@@ -15,12 +15,15 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 from offleash.engine.kernels.attention import AttentionLayout, Layer
+from offleash.engine.kernels.compiling import run_compiled
 from offleash.engine.kernels.linear import Linear, is_plain, joined
 from offleash.engine.swapping import LLAMA_FAMILY, Forwards, is_hooked
 
 _LAYERS = {f"{name}DecoderLayer" for name in LLAMA_FAMILY}
 
 Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
+LayerFunction = Callable[["LayerWeights", Tensor, Tensor, Tensor, Layer, Any], Tensor]
+"""Runs `decoder_layer`, with the attention that a layout has for that layer."""
 
 
 class Norm(NamedTuple):
@@ -33,7 +36,7 @@ class Norm(NamedTuple):
 
     def __call__(self, states: Tensor) -> Tensor:
         states, weight = states.float(), self.weight.float()
-        if not states.is_cpu:
+        if torch.compiler.is_compiling() or not states.is_cpu:
             normed = functional.rms_norm(states, weight.shape, weight, self.epsilon)
         elif torch.is_grad_enabled():
             normed = _RMSNorm.apply(states, weight, self.epsilon)  # type: ignore[no-untyped-call]
@@ -136,7 +139,7 @@ def _rotated(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 
 def llama_layers(model: Any) -> list[Any]:
     """Return the model's decoder layers if `decoder_layer` can stand in for all of them, and otherwise none."""
-    layers = [each for each in model.modules() if type(each).__name__ in _LAYERS]
+    layers = [each for each in model.modules() if type(each).__name__.removeprefix("FSDP") in _LAYERS]
     parts = [pair for layer in layers for pair in layer.named_modules()]
     parts += [("norm", model.base_model.norm)] if layers else []
     if (
@@ -152,8 +155,25 @@ def llama_layers(model: Any) -> list[Any]:
     return layers
 
 
-def forward_of(layer: Any, weights: LayerWeights) -> Callable[..., Tensor]:
-    """Return a replacement for the layer's `forward`."""
+def eagerly(
+    weights: LayerWeights, hidden: Tensor, cos: Tensor, sin: Tensor, layer: Layer, layout: AttentionLayout
+) -> Tensor:
+    return decoder_layer(weights, hidden, cos, sin, partial(layout.attend, layer))
+
+
+def compiled_around_attention(
+    weights: LayerWeights, hidden: Tensor, cos: Tensor, sin: Tensor, layer: Layer, layout: AttentionLayout
+) -> Tensor:
+    """Compile what comes before and after attention, whose blocks differ from one batch to the next."""
+    attend = torch.compiler.disable(lambda query, key, value: layout.attend(layer, query, key, value))
+    dynamic = ((each, (0,)) for each in (hidden, cos, sin))
+    return run_compiled(decoder_layer, weights, hidden, cos, sin, attend, dynamic=dynamic)
+
+
+def forward_of(
+    layer: Any, copy: LayerWeights | None, function: LayerFunction = eagerly
+) -> Callable[..., Tensor]:
+    """Return a replacement for the layer's `forward`. It reads the layer's weights as it runs, as FSDP needs."""
     attention = layer.self_attn
     window = getattr(attention, "sliding_window", getattr(attention.config, "sliding_window", None))
     described = Layer(attention.layer_idx, attention.scaling, window, None)
@@ -161,21 +181,26 @@ def forward_of(layer: Any, weights: LayerWeights) -> Callable[..., Tensor]:
     def forward(
         hidden: Tensor, *, position_embeddings: Sequence[Tensor], layout: AttentionLayout, **_: Any
     ) -> Tensor:
-        run = partial(decoder_layer, weights, attend=partial(layout.attend, described))
+        run, (cos, sin) = partial(function, copy or LayerWeights.of(layer)), position_embeddings
         if layer.gradient_checkpointing and torch.is_grad_enabled():
             run = partial(checkpoint, run, use_reentrant=False, preserve_rng_state=False)
-        return run(hidden.squeeze(0).float(), *position_embeddings)[None]
+        return run(hidden.squeeze(0).float(), cos, sin, described, layout)[None]
 
     return forward
 
 
-def layer_forwards(model: Any, layers: Sequence[Any], weights: Sequence[LayerWeights]) -> Forwards:
+def layer_forwards(
+    model: Any, layers: Sequence[Any], function: LayerFunction, copied_for: int | None
+) -> Forwards:
     """Return the forward passes with which the model's body runs these layers by `decoder_layer`."""
     body: Any = model.base_model
     stock_angles = body.rotary_emb.forward
     forwards: dict[nn.Module, Callable[..., Any]] = {
-        layer: forward_of(layer, own) for layer, own in zip(layers, weights, strict=True)
+        layer: forward_of(
+            layer, LayerWeights.of(layer).copied_for(copied_for) if copied_for else None, function
+        )
+        for layer in layers
     }
     forwards[body.rotary_emb] = lambda *given, **named: rotary_angles(*stock_angles(*given, **named))
-    forwards[body.norm] = Norm.of(body.norm).__call__
+    forwards[body.norm] = lambda hidden: Norm.of(body.norm)(hidden)
     return forwards

@@ -30,7 +30,7 @@ class Linear(NamedTuple):
         self, inputs: Tensor, activation: Activation | None = None, up: Tensor | None = None
     ) -> Tensor:
         """With an activation, the inputs are a gate's, and the layer takes `activation(inputs) * up`."""
-        if torch.is_grad_enabled():
+        if torch.is_grad_enabled() and not torch.compiler.is_compiling():
             result: Tensor = _Linear.apply(inputs, activation, up, *self)  # type: ignore[no-untyped-call]
             return result
         return self.outputs(_gated(inputs, activation, up))[0]

@@ -60,12 +60,30 @@ def _widened(bias: Tensor | None) -> Tensor | None:
 
 
 def product(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
-    """Return `left @ right.T + bias`, outside autograd. `right` may be `prepacked`."""
-    if right.is_mkldnn and right.dtype == left.dtype:
-        return _onednn(left, right, bias)
-    if right.is_mkldnn or is_emulated(right):
+    """Return `left @ right.T + bias`, outside autograd unless compiled. `right` may be `prepacked`."""
+    is_prepacked = right.dim() == 1
+    if torch.compiler.is_compiling():
+        return (torch.ops.offleash.prepacked_product if is_prepacked else functional.linear)(
+            left, right, bias
+        )
+    if is_prepacked:
+        return _prepacked_product(left, right, bias)
+    if is_emulated(right):
         return product(left.float(), right.float(), _widened(bias)).to(left.dtype)
     return (_onednn if _beats_torch(right) else functional.linear)(left, right, bias)
+
+
+def _prepacked_product(left: Tensor, right: Tensor, bias: Tensor | None) -> Tensor:
+    packed = vars(right)["packed"]
+    if packed.dtype == left.dtype:
+        return _onednn(left, packed, bias)
+    return _onednn(left.float(), packed, _widened(bias)).to(left.dtype)
+
+
+_OPERATOR = "offleash::prepacked_product"
+torch.library.define(_OPERATOR, "(Tensor left, Tensor right, Tensor? bias) -> Tensor")
+torch.library.impl(_OPERATOR, "cpu", _prepacked_product)
+torch.library.register_fake(_OPERATOR, lambda left, right, _: left.new_empty(*left.shape[:-1], len(right)))
 
 
 def add_product_(total: Tensor, left: Tensor, right: Tensor) -> None:
@@ -87,14 +105,16 @@ def add_to_gradient(weight: Tensor, left: Tensor, right: Tensor) -> None:
 def prepacked(weight: Tensor, rows: int) -> Tensor:
     """Return the weight in oneDNN's format for `product`, where oneDNN is used.
 
-    With few rows, converting the weight would otherwise take much of each matmul's time.
+    With few rows, converting the weight would otherwise take much of each matmul's time. `torch.compile` cannot take
+    that format, so it is carried by a vector with an element for each output.
     """
     if not _suits_onednn(weight):
         return weight.detach()
-    packed: Tensor = torch.ops.mkldnn._reorder_linear_weight(
+    carrier = weight.new_empty(len(weight))
+    vars(carrier)["packed"] = torch.ops.mkldnn._reorder_linear_weight(
         (weight.float() if is_emulated(weight) else weight).detach(), rows
     )
-    return packed
+    return carrier
 
 
 def wide_product(left: Tensor, right: Tensor) -> Tensor:

@@ -6,10 +6,14 @@ but needs tensors that keep their shapes and addresses, and a step in which the 
 
 import warnings
 from collections.abc import Callable, Sequence
+from itertools import chain
 
 import torch
 from torch import Tensor
 
+from offleash.engine.kernels.attention import AttentionLayout, Layer
+from offleash.engine.kernels.compiling import run_compiled
+from offleash.engine.kernels.layer import LayerWeights, decoder_layer, eagerly
 from offleash.engine.policy import FastPolicy
 from offleash.engine.sampling.kv_cache import KVCache
 from offleash.engine.sampling.layouts import DecodeLayout, DecodeShape, RowState
@@ -70,6 +74,18 @@ class GraphDecoder(Decoder):
         logits = self._replay()[: len(tokens)]
         self._layout.advance()
         return logits
+
+
+def compiled_when_decoding(
+    weights: LayerWeights, hidden: Tensor, cos: Tensor, sin: Tensor, layer: Layer, layout: AttentionLayout
+) -> Tensor:
+    """Run a decode step's layer as one compiled graph, attention included, and a prefill's eagerly."""
+    if not isinstance(layout, DecodeLayout):
+        return eagerly(weights, hidden, cos, sin, layer, layout)
+    shapes = ((heads, cos.shape[2]) for heads in weights.heads)
+    attention = layout.attention_of(layer, cos.dtype, *shapes)
+    dynamic = chain(((each, (0,)) for each in (hidden, cos, sin)), attention.dynamic_dimensions())
+    return run_compiled(decoder_layer, weights, hidden, cos, sin, attention, dynamic=dynamic)
 
 
 def cuda_graph(step: DecodeStep) -> DecodeStep:

@@ -12,12 +12,13 @@ from offleash.engine.devices import default_cache_bytes, if_out_of_memory
 from offleash.engine.kernels import matmul
 from offleash.engine.kernels.attention import Layer
 from offleash.engine.kernels.head import centred
+from offleash.engine.kernels.layer import eagerly
 from offleash.engine.kernels.linear import Linear, joined
 from offleash.engine.policy import FastPolicy
 from offleash.engine.sampling import layouts
 from offleash.engine.sampling.base import SMALLER_CACHE, Completion, LocalSampler, Request, SamplingParams
 from offleash.engine.sampling.batch import Batch
-from offleash.engine.sampling.decoders import Capture, Decoder, GraphDecoder
+from offleash.engine.sampling.decoders import Capture, Decoder, GraphDecoder, compiled_when_decoding
 from offleash.engine.sampling.kv_cache import KVCache
 from offleash.engine.sampling.prefix_cache import PrefixCache
 from offleash.engine.sampling.scheduler import Scheduler
@@ -37,7 +38,9 @@ class FastSampler(LocalSampler):
         stop_ids: Collection[int],
         cache_bytes: float | None,
         capture: Capture | None = None,
+        compiles: bool = False,
     ) -> None:
+        self._layer_function = compiled_when_decoding if compiles else eagerly
         self._policy, self._stop_ids, self._capture = policy, stop_ids, capture
         self._given_bytes, self._bytes_per_token = cache_bytes, _bytes_per_token(policy)
         # On a CPU, more rows than this run no faster.
@@ -69,7 +72,7 @@ class FastSampler(LocalSampler):
                 yield from self._work(requests, sampling)
 
     def _work(self, requests: Sequence[Request], sampling: SamplingParams) -> Iterator[list[Completion]]:
-        caches = KVCache(), KVCache()
+        caches = KVCache(self._policy.device), KVCache(self._policy.device)
         decoder = (
             GraphDecoder(self._policy, *caches, self._capture)
             if self._capture
@@ -107,8 +110,8 @@ class FastSampler(LocalSampler):
         if self._forwards or not (
             matmul.prepacks_weights(policy.device) and (pays or policy.mixes_precision)
         ):
-            return self._forwards or policy.layer_forwards()
-        forwards = dict(policy.layer_forwards(copied_for=rows))
+            return self._forwards or policy.layer_forwards(self._layer_function)
+        forwards = dict(policy.layer_forwards(self._layer_function, copied_for=rows))
         if policy.mixes_precision:
             head = model.get_output_embeddings()
             forwards[head] = joined([Linear(centred(head.weight)(slice(None)), head.bias)], rows).__call__

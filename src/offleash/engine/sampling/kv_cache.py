@@ -18,7 +18,8 @@ class KVCache:
     An entry is the slot of one prompt or one completion, and a place is a token's position within its entry.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
         self.entries = self.tokens = 0
         self._stores: dict[tuple[int, str], Tensor] = {}
 
@@ -34,10 +35,17 @@ class KVCache:
                 self._stores[name] = functional.pad(store, padding)
             self.entries, self.tokens = entries, tokens
 
+    def store(self, name: tuple[int, str], head_shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        """Return a layer's "key" or "value" tensor. `head_shape` is (heads, width)."""
+        if name not in self._stores:
+            shape = self.entries, head_shape[0], self.tokens, head_shape[1]
+            self._stores[name] = torch.zeros(shape, dtype=dtype, device=self._device)
+        return self._stores[name]
+
     def write(self, layer: Layer, entries: Tensor, places: Tensor, key: Tensor, value: Tensor) -> None:
         """Store one token at each place."""
-        self._store((layer.index, "key"), key)[entries, :, places] = key
-        self._store((layer.index, "value"), value)[entries, :, places] = value
+        for name, states in (("key", key), ("value", value)):
+            self.store((layer.index, name), states.shape[1:], states.dtype)[entries, :, places] = states
 
     def read(self, layer: Layer, entries: slice, tokens: int) -> tuple[Tensor, Tensor]:
         used = entries, slice(None), slice(tokens)
@@ -54,10 +62,4 @@ class KVCache:
 
     def restore(self, entry: int, context: Context) -> None:
         for name, states in context.items():
-            self._store(name, states.transpose(0, 1))[entry, :, : states.shape[1]] = states
-
-    def _store(self, name: tuple[int, str], like: Tensor) -> Tensor:
-        """`like` is [tokens, heads, width]."""
-        if name not in self._stores:
-            self._stores[name] = like.new_zeros(self.entries, like.shape[1], self.tokens, like.shape[2])
-        return self._stores[name]
+            self.store(name, states.shape[::2], states.dtype)[entry, :, : states.shape[1]] = states

@@ -3,11 +3,13 @@
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from offleash.engine.kernels.attention import Layer, PackedLayout, suits_products
+from offleash.engine.kernels.compiling import DynamicDimensions
 from offleash.engine.kernels.matmul import wide_product
 from offleash.engine.packing import Tree
 from offleash.engine.sampling.kv_cache import KVCache
@@ -176,16 +178,71 @@ class DecodeLayout:
         self._state.copy_(other._state)
 
     def attend(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        self._own.write(layer, self._rows, self._own_tokens, key, value)
+        shapes = (states.shape[1:] for states in (query, key, value))
+        return self.attention_of(layer, query.dtype, *shapes)(query, key, value)
+
+    def attention_of(self, layer: Layer, dtype: torch.dtype, *shapes: Sequence[int]) -> "DecodeAttention":
+        """`shapes` are the (heads, width) of the layer's queries, keys and values."""
+        query, key, value = shapes
+        if (kind := (layer.window, key[0], query[0] // key[0], dtype)) not in self._plans:
+            self._plans[kind] = self._plan(*kind)
+        own, prompts = (
+            (cache.store((layer.index, "key"), key, dtype), cache.store((layer.index, "value"), value, dtype))
+            for cache in (self._own, self._prompts)
+        )
+        return DecodeAttention(layer, own, prompts, self._plans[kind])
+
+    def _plan(self, window: int | None, key_heads: int, queries: int, dtype: torch.dtype) -> "_DecodePlan":
+        device = self._table.device
+        heads, within = torch.arange(key_heads, device=device)[:, None], torch.arange(queries, device=device)
+        rows = self._table[:, None, :, None].expand(-1, -1, -1, queries).flatten(2).contiguous()
+        prompt_mask = _mask(self._prompt_tokens + self._own_tokens, self.shape.prompt_width, window, dtype)
+        padding = torch.arange(self.shape.prompt_width, device=device) >= self._prompt_tokens[:, None]
+        return _DecodePlan(
+            places=(self._rows, self._own_tokens.clone()),
+            own_mask=_mask(self._own_tokens, self.shape.own_width, window, dtype),
+            prompt_mask=prompt_mask.masked_fill_(padding, _MASKED)[rows],
+            by_prompt=(rows, heads, within.repeat(self._table.shape[1])),
+            by_row=(
+                self._entries[:, None, None].clone(),
+                heads,
+                self._slots[:, None, None] * queries + within,
+            ),
+        )
+
+
+class _DecodePlan(NamedTuple):
+    """The masks and indices that layers of one shape and window share within a decode step."""
+
+    places: tuple[Tensor, Tensor]
+    """Where in the cache each row's new token goes."""
+    own_mask: Tensor
+    prompt_mask: Tensor
+    by_prompt: tuple[Tensor, Tensor, Tensor]
+    """Rearranges [rows, key heads, queries] into [prompts, key heads, slots × queries]."""
+    by_row: tuple[Tensor, Tensor, Tensor]
+    """Undoes `by_prompt`."""
+
+
+class DecodeAttention(NamedTuple):
+    """One layer's attention in a decode step. It reads only tensors, so one compiled graph serves all layers."""
+
+    layer: Layer
+    own: tuple[Tensor, Tensor]
+    prompts: tuple[Tensor, Tensor]
+    plan: _DecodePlan
+
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        layer, plan = self.layer, self.plan
+        for store, states in zip(self.own, (key, value), strict=True):
+            store[plan.places[0], :, plan.places[1]] = states
         # The query heads that share a key head stand as its queries: [rows, key heads, queries, width].
         query = query.unflatten(1, (key.shape[1], -1))
-        if (kind := (layer.window, query.shape)) not in self._plans:
-            self._plans[kind] = self._plan(layer.window, query)
-        plan = self._plans[kind]
-        keys, values = self._own.read(layer, slice(self.shape.rows), self.shape.own_width)
-        result, total = _attention(layer, query, keys, values, plan.own_mask)
-        if self.shape.prompt_width:
-            keys, values = self._prompts.read(layer, slice(self.shape.prompts), self.shape.prompt_width)
+        attention = _by_broadcasting if torch.compiler.is_compiling() else _attention
+        mask = plan.own_mask[:, None, None]
+        result, total = attention(layer, query, *_masked_part(self.own, mask), mask)
+        if plan.prompt_mask.shape[3]:
+            keys, values = _masked_part(self.prompts, plan.prompt_mask)
             of_prompt, prompt_total = _attention(layer, query[plan.by_prompt], keys, values, plan.prompt_mask)
             prompt_total = prompt_total[plan.by_row]
             share = (prompt_total - total).sigmoid_().to(result.dtype)
@@ -194,33 +251,17 @@ class DecodeLayout:
                 total = torch.logaddexp(total, prompt_total)
         return _beside_sinks(layer, result, total)
 
-    def _plan(self, window: int | None, query: Tensor) -> "_DecodePlan":
-        _, key_heads, queries, _ = query.shape
-        heads = torch.arange(key_heads, device=query.device)[:, None]
-        within = torch.arange(queries, device=query.device)
-        rows = self._table[:, None, :, None].expand(-1, -1, -1, queries).flatten(2)
-        prompt_mask = _mask(
-            self._prompt_tokens + self._own_tokens, self.shape.prompt_width, window, query.dtype
-        )
-        padding = torch.arange(self.shape.prompt_width, device=query.device) >= self._prompt_tokens[:, None]
-        return _DecodePlan(
-            own_mask=_mask(self._own_tokens, self.shape.own_width, window, query.dtype)[:, None, None],
-            prompt_mask=prompt_mask.masked_fill_(padding, _MASKED)[rows],
-            by_prompt=(rows, heads, within.repeat(self._table.shape[1])),
-            by_row=(self._entries[:, None, None], heads, self._slots[:, None, None] * queries + within),
-        )
+    def dynamic_dimensions(self) -> DynamicDimensions:
+        plan = self.plan
+        yield from ((store, (0, 2)) for store in (*self.own, *self.prompts))
+        yield from ((each, (0,)) for each in (*plan.places, plan.by_prompt[2], *plan.by_row[::2]))
+        yield from ((plan.own_mask, (0, 1)), (plan.prompt_mask, (0, 2, 3)), (plan.by_prompt[0], (0, 2)))
 
 
-@dataclass(frozen=True)
-class _DecodePlan:
-    """The masks and indices that layers of one shape and window share within a decode step."""
-
-    own_mask: Tensor
-    prompt_mask: Tensor
-    by_prompt: tuple[Tensor, ...]
-    """Rearranges [rows, key heads, queries] into [prompts, key heads, slots × queries]."""
-    by_row: tuple[Tensor, ...]
-    """Undoes `by_prompt`."""
+def _masked_part(stores: tuple[Tensor, Tensor], mask: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the entries and tokens of a cache that the mask is for."""
+    keys, values = (store.narrow(0, 0, len(mask)).narrow(2, 0, mask.shape[3]) for store in stores)
+    return keys, values
 
 
 def _mask(positions: Tensor, keys: int, window: int | None, dtype: torch.dtype) -> Tensor:
@@ -234,7 +275,8 @@ def _attention(
     layer: Layer, query: Tensor, key: Tensor, value: Tensor, mask: Tensor
 ) -> tuple[Tensor, Tensor]:
     """Return the attention output, and the log-sum-exp of each query's scores in float32."""
-    if query.shape[2] >= _FEWEST_QUERIES_FOR_PRODUCTS and suits_products(layer, query, key):
+    is_eager = not torch.compiler.is_compiling()
+    if is_eager and query.shape[2] >= _FEWEST_QUERIES_FOR_PRODUCTS and suits_products(layer, query, key):
         scores = torch.add(mask, wide_product(query, key), alpha=layer.scale)
         shares = scores.softmax(-1)
         return shares.to(value.dtype) @ value, scores.amax(-1) - shares.amax(-1).log_()
@@ -243,6 +285,18 @@ def _attention(
         return flash(query, key, value, attn_mask=mask, scale=layer.scale)
     scores = layer.capped((query * layer.scale) @ key.mT).add_(mask)
     return scores.softmax(-1) @ value, scores.float().logsumexp(-1)
+
+
+def _by_broadcasting(
+    layer: Layer, query: Tensor, key: Tensor, value: Tensor, mask: Tensor
+) -> tuple[Tensor, Tensor]:
+    """`_attention` for a few queries, as products and sums that a compiler fuses into one reading of the cache."""
+    scores = (query.float()[:, :, :, None] * key.float()[:, :, None]).sum(-1) * layer.scale + mask
+    largest = scores.amax(-1, keepdim=True)
+    odds = (scores - largest).exp()
+    total = odds.sum(-1, keepdim=True)
+    result = (odds[..., None] * value.float()[:, :, None]).sum(-2) / total
+    return result.to(value.dtype), (largest + total.log())[..., 0]
 
 
 def _beside_sinks(layer: Layer, result: Tensor, total: Tensor) -> Tensor:

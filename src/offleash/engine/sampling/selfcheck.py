@@ -9,10 +9,11 @@ from typing import Any
 import torch
 
 from offleash.engine.families import positions_depend_on_batch
+from offleash.engine.kernels.compiling import compiling
 from offleash.engine.packing import Continuation, pack
 from offleash.engine.policy import FastPolicy, Policy
 from offleash.engine.sampling.base import LocalSampler, Request, SamplingParams
-from offleash.engine.sampling.decoders import Capture, cuda_graph, screened_cuda_graph
+from offleash.engine.sampling.decoders import cuda_graph, screened_cuda_graph
 from offleash.engine.sampling.fast import FastSampler
 from offleash.engine.sampling.plain import PlainSampler
 
@@ -30,31 +31,37 @@ def ordinary_sampler(policy: Policy, stop_ids: Collection[int], cache_bytes: flo
 
 
 def choose_sampler(
-    policy: Policy, stop_ids: Collection[int], cache_bytes: float | None
+    policy: Policy, stop_ids: Collection[int], cache_bytes: float | None, *, compiles: bool = False
 ) -> tuple[SamplerMaker, str | None]:
     """Return how to make the policy's sampler, and a note for the user if a quicker one failed its trial."""
     if not isinstance(policy, FastPolicy):
         pads = padding_is_harmless(policy)
         note = None if pads else "Padding changes this model's output, so it samples one prompt at a time."
         return partial(PlainSampler, stop_ids=stop_ids, cache_bytes=cache_bytes, pads=pads), note
-    eager = ordinary_sampler(policy, stop_ids, cache_bytes)
-    if policy.device.type != "cuda":
-        return eager, None
-    if obstacle := graph_obstacle(policy, screened_cuda_graph):
-        return eager, f"Sampling uses no CUDA graphs, because {obstacle}. --vllm would be faster."
-    return partial(FastSampler, stop_ids=stop_ids, cache_bytes=cache_bytes, capture=cuda_graph), None
+    make, notes = partial(FastSampler, stop_ids=stop_ids, cache_bytes=cache_bytes), []
+    if compiles:
+        with compiling():
+            obstacle = fast_sampler_obstacle(policy, compiles=True)
+        compiles = obstacle is None
+        notes += [f"Sampling is not compiled, because {obstacle}."] * (not compiles)
+    if policy.device.type == "cuda":
+        if obstacle := fast_sampler_obstacle(policy, capture=screened_cuda_graph, compiles=compiles):
+            notes.append(f"Sampling uses no CUDA graphs, because {obstacle}. --vllm would be faster.")
+        else:
+            make = partial(make, capture=cuda_graph)
+    return partial(make, compiles=compiles), " ".join(notes) or None
 
 
-def graph_obstacle(policy: FastPolicy, capture: Capture) -> str | None:
-    """Return why decode steps cannot be replayed from a graph, or None if they can."""
+def fast_sampler_obstacle(policy: FastPolicy, **options: Any) -> str | None:
+    """Return why the fast sampler cannot be used with these options, or None if it can."""
     # The trial is longer than the steps between two reads by the host, so a graph is also used for new rows.
     gap_of = partial(_gap, policy, tokens=20)
     allowed = 2 * gap_of(FastSampler(policy, (), _TRIAL_CACHE_BYTES)) + _TOLERANCE
     try:
-        gap = gap_of(FastSampler(policy, (), _TRIAL_CACHE_BYTES, capture))
+        gap = gap_of(FastSampler(policy, (), _TRIAL_CACHE_BYTES, **options))
     except Exception as error:  # Whatever went wrong, eager steps still work.
-        return f"a trial of them raised {type(error).__name__}"
-    return None if gap <= allowed else "a trial of them gave other probabilities than a whole forward pass"
+        return f"a trial raised {type(error).__name__}"
+    return None if gap <= allowed else "a trial gave other probabilities than a whole forward pass"
 
 
 def padding_is_harmless(policy: Policy) -> bool:
