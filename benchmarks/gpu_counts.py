@@ -1,8 +1,8 @@
 """Count what a GPU would run for a model of Qwen3-1.7B's shape, on meta tensors, which need no GPU.
 
 It counts a decode step's kernels, and the bytes that the update reads and writes outside matrix products and the
-attention kernel. An eager operation is one kernel. Compiled code has those that are left after the fusions of torch's
-back end for CPUs. Its back end for GPUs has rules of its own, so those counts are estimates.
+attention kernel. An eager operation is one kernel. Compiled code has those that are left after torch's fusions for
+Triton. "Stock" is the model's own layer with our attention.
 """
 
 from collections import Counter
@@ -13,8 +13,9 @@ from unittest.mock import patch
 import torch
 from rivals import print_table
 from torch import Tensor
+from torch._dynamo.device_interface import CpuInterface, register_interface_for_device
 from torch._inductor.codegen.common import register_backend_for_device
-from torch._inductor.codegen.cpp import CppScheduling
+from torch._inductor.codegen.triton import TritonScheduling
 from torch._inductor.codegen.wrapper import PythonWrapperCodegen
 from torch._inductor.compile_fx import compile_fx, record_original_output_strides
 from torch._inductor.debug import DebugContext
@@ -131,8 +132,13 @@ def update(policy: FastPolicy, compiles: bool) -> int:
 
 
 if __name__ == "__main__":
-    register_backend_for_device("meta", CppScheduling, PythonWrapperCodegen)
-    torch._inductor.config.load_config(compiling.OPTIONS | {"fx_graph_cache": False})
+    register_backend_for_device("meta", TritonScheduling, PythonWrapperCodegen)
+    register_interface_for_device("meta", CpuInterface)
+    # The compiler would leave all work on meta tensors unfused, or else fold it away.
+    torch._inductor.lowering.unsupported_input_tensor = lambda *_, **__: False
+    torch._inductor.config.load_config(
+        compiling.OPTIONS | {"fx_graph_cache": False, "joint_graph_constant_folding": False}
+    )
     compiling._compiled = lambda function: torch.compile(function, dynamic=False, backend=counting_backend)
     torch._dynamo.mark_dynamic = lambda *_, **__: None  # The bytes are those of these very sizes.
     torch.nn.functional.scaled_dot_product_attention = flash_attention

@@ -134,6 +134,7 @@ def test_a_dry_run_says_where_each_value_that_was_not_given_comes_from(supply, s
         "the recipe": {"kl": 0.04, "clip_high": 0.2},
         "the model and machine": {"precision": "float32"},
         "--epochs": {"steps": 5},
+        "the job's size": {"torch_compile": False},
         "the plain default": {"prompts_per_step": 8},
     }
     assert (
