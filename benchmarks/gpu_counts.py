@@ -136,24 +136,20 @@ if __name__ == "__main__":
     register_interface_for_device("meta", CpuInterface)
     # The compiler would leave all work on meta tensors unfused, or else fold it away.
     torch._inductor.lowering.unsupported_input_tensor = lambda *_, **__: False
-    torch._inductor.config.load_config(
-        compiling.OPTIONS | {"fx_graph_cache": False, "joint_graph_constant_folding": False}
+    torch._inductor.config.load_config({"joint_graph_constant_folding": False, "fx_graph_cache": False})
+    compiling._compiled = lambda function, **_: torch.compile(
+        function, dynamic=False, backend=counting_backend
     )
-    compiling._compiled = lambda function: torch.compile(function, dynamic=False, backend=counting_backend)
     torch._dynamo.mark_dynamic = lambda *_, **__: None  # The bytes are those of these very sizes.
     torch.nn.functional.scaled_dot_product_attention = flash_attention
     config = AutoConfig.for_model("qwen3", **SHAPE, num_hidden_layers=28, tie_word_embeddings=True)
     rows = []
-    for name, fuses, compiles in (
-        ("Stock", False, False),
-        ("Ours", True, False),
-        ("Ours, compiled", True, True),
-    ):
+    for name, compiles in (("Stock", False), ("Ours, compiled", True)):
         with META:
             model = AutoModelForCausalLM.from_config(
                 config, dtype=torch.bfloat16, attn_implementation=IMPLEMENTATION
             )
-        policy = FastPolicy(model, fuses)
+        policy = FastPolicy(model, fuses=compiles)
         rows.append((name, decode_step(policy, compiles), update(policy, compiles)))
     print_table(
         ("Layer", "Kernels in a decode step", "Elementwise GB in a pass of 8,192 tokens"),

@@ -2,8 +2,8 @@
 
 Prompts of 80 tokens come in groups of 8. Each rollout's length is drawn beforehand from a log-normal distribution,
 and no sampler is told to order its work by that. All sample the whole distribution at temperature 1, on every
-core. Loading and a first small batch are not timed. Offleash runs at its default settings, and prepares its weights
-anew for each job, as it must after a training step. The peers run in float32 and, on a processor with units for it,
+core. Loading and a first small batch are not timed. Offleash runs as in a training run of the default length: it
+is compiled, and prepares its weights anew for each job, as it must after a step. The peers run in float32 and, on a processor with units for it,
 in bfloat16 too.
 """
 
@@ -63,7 +63,6 @@ def timed(model: str, counts: list[int], sample: Callable[[Job], list[int]]) -> 
 
 
 def with_offleash(model: str, counts: list[int], precision: str | None) -> dict[str, Any]:
-
     from offleash.engine.sampling.base import Request, SamplingParams
     from offleash.loading.engines import run_once, start_engine
     from offleash.loading.locating import locate_model
@@ -76,7 +75,8 @@ def with_offleash(model: str, counts: list[int], precision: str | None) -> dict[
     options = {"model": model, "data": [{"prompt": "?"}], "out": "unused.jsonl", "max_new_tokens": LONGEST}
     progress, sampling = TerminalProgress(quiet=True), SamplingParams(LONGEST)
     source = replace(locate_model(model, None, None, progress), end_ids=())  # The job sets each length.
-    given = read_settings(EvalSettings, None, options | {"device": "cpu", "precision": precision})
+    options |= {"device": "cpu", "precision": precision, "torch_compile": True}
+    given = read_settings(EvalSettings, None, options)
     settings = with_defaults(given, source, None, {})
 
     def program(workers: Any) -> list[float]:

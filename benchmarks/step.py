@@ -122,8 +122,7 @@ def run_offleash(
                 out=out,
                 device=device,
                 precision=precision,
-                steps=steps + 1,
-                save_every=steps + 1,
+                save_every=steps + 1,  # The run is planned at its default length, which decides on compiling.
                 callbacks=[watch.lap],
             )
         timed = (Path(out) / "metrics.jsonl").read_text().splitlines()[1:]
@@ -182,7 +181,8 @@ def trl_settings(device: str, precision: str = "float32") -> dict[str, Any]:
     }
 
 
-def compare(model: str, work: Work, baseline: Path | None, given: argparse.Namespace) -> None:
+def compare(model: str, work: Work, baseline: Path | None, given: argparse.Namespace) -> float:
+    """Print the arms' table, and return the seconds of Offleash's step."""
     shared = {"model": model, "sizes": asdict(work), "device": given.device, "steps": given.steps}
     before = required(run_offleash, **shared, precision=given.precision)
     others = {}
@@ -230,6 +230,7 @@ def compare(model: str, work: Work, baseline: Path | None, given: argparse.Names
         print(f"It is {speed_up(earlier)} as fast as the baseline, with {share(earlier)} of its peak memory.")
     if given.device == "cpu":
         print_floors(model, work, ours)
+    return median(ours["seconds"])
 
 
 def print_floors(model: str, work: Work, ours: dict[str, Any]) -> None:
@@ -269,7 +270,10 @@ if __name__ == "__main__":
         suitable = processor.precisions if given.device == "cpu" else ["bfloat16"]
         given.peer_precisions = given.peer_precisions or suitable
         apart(save_endless_model, size=given.size, folder=folder)
+        seconds = {}
         for name in given.work:
             work = (WORK | TRIAL)[name]
             print(f"\n{name}: {work}", flush=True)
-            compare(folder, work, baseline, given)
+            seconds[name] = compare(folder, work, baseline, given)
+        if {"full", "lora"} <= seconds.keys():
+            print(f"\nA LoRA's step is {seconds['full'] / seconds['lora']:.2f}× as fast as the full one.")

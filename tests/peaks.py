@@ -9,7 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from offleash.engine.distributed.placement import Replicas
 from offleash.engine.families import skeleton
-from offleash.engine.kernels.layer import llama_layers
+from offleash.engine.kernels.layer import _RMSNorm, llama_layers
 from offleash.engine.learner import Learner
 from offleash.engine.models import ModelSource
 from offleash.engine.trainable import checkpoint_activations, make_trainable
@@ -60,7 +60,10 @@ class MetaPeak(Peak):
 
 @contextmanager
 def as_on_a_gpu():
-    """On the meta device torch would build all attention scores. A fused kernel keeps what the CPU's keeps."""
+    """On the meta device torch would build all attention scores. A fused kernel keeps what the CPU's keeps.
+
+    CUDA's fused RMSNorm keeps only its inputs and their scale, as ours for CPUs does.
+    """
 
     def fused(
         query, key, value, attn_mask=None, dropout_p=0.0, is_causal=False, scale=None, enable_gqa=False
@@ -70,6 +73,7 @@ def as_on_a_gpu():
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(torch.nn.functional, "scaled_dot_product_attention", fused)
+        patch.setattr(torch.nn.functional, "rms_norm", lambda inputs, _, *rest: _RMSNorm.apply(inputs, *rest))
         yield
 
 

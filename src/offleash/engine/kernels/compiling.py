@@ -14,18 +14,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-# The compiler lays out its loops for this size, whatever the trial's.
-_USUAL_SIZE = 32
-# Rounding as eager code does keeps the update's log-probabilities near those that were scored without it.
-OPTIONS: dict[str, Any] = {"emulate_precision_casts": True, "size_asserts": False}
 _in_trial = ContextVar("in_trial", default=False)
 
-DynamicDimensions = Iterable[tuple[Tensor, tuple[int, ...]]]
+DynamicDimensions = Iterable[tuple[Tensor, dict[int, int]]]
+"""The dimensions whose size changes from call to call, each with a usual size that the compiler lays its loops out for.
+
+Sizes that may differ need usual sizes that differ, or the compiler may take them for one.
+"""
+USUAL_ROWS = 32
 
 
 @contextmanager
 def compiling() -> Iterator[None]:
-    """Let `run_compiled` compile inside the block. Its graphs also serve sizes of 1."""
+    """Let `run_compiled` compile inside the block. Its graphs serve sizes of 1 where torch allows."""
     from torch.fx.experimental import _config as shapes
 
     token = _in_trial.set(True)
@@ -37,16 +38,19 @@ def compiling() -> Iterator[None]:
 
 
 def run_compiled(function: Callable[..., Tensor], *arguments: Any, dynamic: DynamicDimensions) -> Tensor:
-    """`dynamic` names the dimensions whose size changes from call to call. It is read only during the trial."""
-    if not _in_trial.get():
-        with torch.compiler.set_stance("eager_on_recompile"):
-            return _compiled(function)(*arguments)
-    for tensor, dimensions in dynamic:
-        for dimension in dimensions:
-            torch._dynamo.mark_dynamic(tensor, dimension, hint_override=_USUAL_SIZE)
-    return _compiled(function)(*arguments)
+    mark_dynamic(dynamic)
+    with torch.compiler.set_stance("default" if _in_trial.get() else "eager_on_recompile"):
+        # Rounding as eager code does keeps an update's log-probabilities near those that were scored without it.
+        return _compiled(function, rounds_as_eager=torch.is_grad_enabled())(*arguments)
+
+
+def mark_dynamic(dynamic: DynamicDimensions) -> None:
+    for tensor, sizes in dynamic if _in_trial.get() else ():
+        for dimension, usual in sizes.items():
+            torch._dynamo.mark_dynamic(tensor, dimension, hint_override=usual)
 
 
 @cache
-def _compiled(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    return torch.compile(function, dynamic=False, options=OPTIONS)
+def _compiled(function: Callable[..., Tensor], rounds_as_eager: bool) -> Callable[..., Tensor]:
+    options: dict[str, Any] = {"emulate_precision_casts": rounds_as_eager, "size_asserts": False}
+    return torch.compile(function, dynamic=False, options=options)

@@ -15,7 +15,7 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 from offleash.engine.kernels.attention import AttentionLayout, Layer
-from offleash.engine.kernels.compiling import run_compiled
+from offleash.engine.kernels.compiling import USUAL_ROWS, mark_dynamic, run_compiled
 from offleash.engine.kernels.linear import Linear, is_plain, joined
 from offleash.engine.swapping import LLAMA_FAMILY, Forwards, is_hooked
 
@@ -165,8 +165,14 @@ def compiled_around_attention(
     weights: LayerWeights, hidden: Tensor, cos: Tensor, sin: Tensor, layer: Layer, layout: AttentionLayout
 ) -> Tensor:
     """Compile what comes before and after attention, whose blocks differ from one batch to the next."""
-    attend = torch.compiler.disable(lambda query, key, value: layout.attend(layer, query, key, value))
-    dynamic = ((each, (0,)) for each in (hidden, cos, sin))
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def attend(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        attended = layout.attend(layer, query, key, value)
+        mark_dynamic([(attended, {0: USUAL_ROWS})])
+        return attended
+
+    dynamic = ((each, {0: USUAL_ROWS}) for each in (hidden, cos, sin))
     return run_compiled(decoder_layer, weights, hidden, cos, sin, attend, dynamic=dynamic)
 
 

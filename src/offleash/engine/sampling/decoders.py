@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from offleash.engine.kernels.attention import AttentionLayout, Layer
-from offleash.engine.kernels.compiling import run_compiled
+from offleash.engine.kernels.compiling import USUAL_ROWS, run_compiled
 from offleash.engine.kernels.layer import LayerWeights, decoder_layer, eagerly
 from offleash.engine.policy import FastPolicy
 from offleash.engine.sampling.kv_cache import KVCache
@@ -84,7 +84,7 @@ def compiled_when_decoding(
         return eagerly(weights, hidden, cos, sin, layer, layout)
     shapes = ((heads, cos.shape[2]) for heads in weights.heads)
     attention = layout.attention_of(layer, cos.dtype, *shapes)
-    dynamic = chain(((each, (0,)) for each in (hidden, cos, sin)), attention.dynamic_dimensions())
+    dynamic = chain(((each, {0: USUAL_ROWS}) for each in (hidden, cos, sin)), attention.dynamic_dimensions())
     return run_compiled(decoder_layer, weights, hidden, cos, sin, attention, dynamic=dynamic)
 
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from offleash.engine.kernels.attention import Layer, PackedLayout, suits_products
-from offleash.engine.kernels.compiling import DynamicDimensions
+from offleash.engine.kernels.compiling import USUAL_ROWS, DynamicDimensions
 from offleash.engine.kernels.matmul import wide_product
 from offleash.engine.packing import Tree
 from offleash.engine.sampling.kv_cache import KVCache
@@ -252,10 +252,14 @@ class DecodeAttention(NamedTuple):
         return _beside_sinks(layer, result, total)
 
     def dynamic_dimensions(self) -> DynamicDimensions:
-        plan = self.plan
-        yield from ((store, (0, 2)) for store in (*self.own, *self.prompts))
-        yield from ((each, (0,)) for each in (*plan.places, plan.by_prompt[2], *plan.by_row[::2]))
-        yield from ((plan.own_mask, (0, 1)), (plan.prompt_mask, (0, 2, 3)), (plan.by_prompt[0], (0, 2)))
+        plan, rows, prompts, queries = self.plan, USUAL_ROWS, 4, 24
+        yield from ((store, {0: 48, 2: 96}) for store in self.own)
+        yield from ((store, {0: 6, 2: 160}) for store in self.prompts)
+        yield from ((each, {0: rows}) for each in (*plan.places, *plan.by_row[::2]))
+        yield plan.own_mask, {0: rows, 1: 64}
+        yield plan.prompt_mask, {0: prompts, 2: queries, 3: 128}
+        yield plan.by_prompt[0], {0: prompts, 2: queries}
+        yield plan.by_prompt[2], {0: queries}
 
 
 def _masked_part(stores: tuple[Tensor, Tensor], mask: Tensor) -> tuple[Tensor, Tensor]:
@@ -291,12 +295,15 @@ def _by_broadcasting(
     layer: Layer, query: Tensor, key: Tensor, value: Tensor, mask: Tensor
 ) -> tuple[Tensor, Tensor]:
     """`_attention` for a few queries, as products and sums that a compiler fuses into one reading of the cache."""
-    scores = (query.float()[:, :, :, None] * key.float()[:, :, None]).sum(-1) * layer.scale + mask
-    largest = scores.amax(-1, keepdim=True)
-    odds = (scores - largest).exp()
-    total = odds.sum(-1, keepdim=True)
-    result = (odds[..., None] * value.float()[:, :, None]).sum(-2) / total
-    return result.to(value.dtype), (largest + total.log())[..., 0]
+    results, totals = [], []
+    for each in query.float().split(1, 2):
+        scores = (each * key).sum(-1) * layer.scale + mask[:, :, 0]
+        largest = scores.amax(-1, keepdim=True)
+        odds = (scores - largest).exp()
+        total = odds.sum(-1, keepdim=True)
+        results.append((odds[..., None] * value).sum(-2) / total)
+        totals.append(largest + total.log())
+    return torch.stack(results, 2).to(value.dtype), torch.cat(totals, 2)
 
 
 def _beside_sinks(layer: Layer, result: Tensor, total: Tensor) -> Tensor:
