@@ -7,8 +7,9 @@ import resource
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import chain
 from pathlib import Path
 from random import Random
 from typing import Any
@@ -95,8 +96,8 @@ def required(function: Any, **arguments: Any) -> Any:
     return apart(function, **arguments) or sys.exit(f"{function.__name__} failed.")
 
 
-def print_table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
-    for row in (header, ["---"] + ["--:"] * (len(header) - 1), *rows):
+def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    for row in chain((header, ["---"] + ["--:"] * (len(header) - 1)), rows):
         print("|", " | ".join(map(str, row)), "|", flush=True)
 
 

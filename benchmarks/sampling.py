@@ -3,8 +3,8 @@
 Prompts of 80 tokens come in groups of 8. Each rollout's length is drawn beforehand from a log-normal distribution,
 and no sampler is told to order its work by that. All sample the whole distribution at temperature 1, on every
 core. Loading and a first small batch are not timed. Offleash runs as in a training run of the default length: it
-is compiled, and prepares its weights anew for each job, as it must after a step. The peers run in float32 and, on a processor with units for it,
-in bfloat16 too.
+is compiled, and prepares its weights anew for each job, as it must after a step. The peers run in float32 and, on a
+processor with units for it, in bfloat16 too.
 """
 
 import argparse

@@ -14,8 +14,8 @@ from offleash.processes import local_rank, local_world_size, process_count
 
 # A narrower model, such as the lab's, spends its time outside the products, and has exact probabilities to keep.
 _NARROWEST_IN_BFLOAT16 = 512
-# On a CPU, compiling takes half a minute and saves some 6 µs for each token in each layer. Most replies end early.
-_TOKENS_TIMES_LAYERS_WORTH_COMPILING = 10**7
+# On a CPU, compiling takes 13 s if it is not cached, and saves 5 µs for each token in each layer.
+_TOKENS_TIMES_LAYERS_WORTH_COMPILING = 2_500_000
 GB = 2**30
 # The rest is for a prefill's activations, the logits and the allocator's gaps.
 _CACHES_SHARE_OF_FREE_MEMORY = 0.7
