@@ -261,7 +261,7 @@ if __name__ == "__main__":
         "--peer-precisions", nargs="+", choices=PRECISIONS, help="TRL's. Default: those that suit the device."
     )
     add_offleash_flags(parser, baseline=True)
-    parser.add_argument("--steps", type=int, default=2, help="For each arm, the untimed first included.")
+    parser.add_argument("--steps", type=int, default=4, help="For each arm, the untimed first included.")
     parser.add_argument("--device", default="cpu", choices=("cpu", "cuda"))
     parser.add_argument("--size", default="135M", choices=MODELS, help="Of SmolLM2.")
     given = parser.parse_args()

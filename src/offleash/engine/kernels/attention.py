@@ -25,7 +25,7 @@ KEYS_KEPT_ON_A_CPU = 2**13
 _WIDEST_HEAD_FOR_FLASH = 256
 # Gathering a segment's keys and values costs as much as this many more queries would.
 _QUERIES_PER_GATHER = 32
-_MOST_SCORES_BY_PRODUCTS = 2**23
+_MOST_SCORES_BY_PRODUCTS, SCORES_AT_ONCE = 2**23, 2**19
 
 KeysAndValues = dict[int, tuple[Tensor, Tensor]]
 """By the index of the layer."""
@@ -288,18 +288,27 @@ class _ByProducts(torch.autograd.Function):
         )
         ctx.scale, ctx.shape = scale, query.shape
         ctx.save_for_backward(folded, key, value, mask)
-        return (_probabilities(folded, key, mask, scale) @ value).view(*query.shape[:3], -1)
+        results = [
+            _probabilities(queries, keys, masks, scale) @ values
+            for queries, keys, values, masks in _in_parts(folded, key, value, mask)
+        ]
+        return torch.cat(results).view(*query.shape[:3], -1)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        folded, key, value, mask = ctx.saved_tensors
-        gradient, shares = (
-            gradient.reshape(*folded.shape[:3], -1),
-            _probabilities(folded, key, mask, ctx.scale),
-        )
-        of_scores = torch._softmax_backward_data(gradient @ value.mT, shares, -1, shares.dtype)
-        of_query, of_key = (of_scores @ key).mul_(ctx.scale), (of_scores.mT @ folded).mul_(ctx.scale)
-        return of_query.view(ctx.shape), of_key, shares.mT @ gradient, None, None
+        parts, whole = [], gradient.reshape(*ctx.saved_tensors[0].shape[:3], -1)
+        for folded, key, value, mask, gradient in _in_parts(*ctx.saved_tensors, whole):
+            shares = _probabilities(folded, key, mask, ctx.scale)
+            of_scores = torch._softmax_backward_data(gradient @ value.mT, shares, -1, shares.dtype)
+            parts.append((of_scores @ key, of_scores.mT @ folded, shares.mT @ gradient))
+        of_query, of_key, of_value = map(torch.cat, zip(*parts, strict=True))
+        return of_query.mul_(ctx.scale).view(ctx.shape), of_key.mul_(ctx.scale), of_value, None, None
+
+
+def _in_parts(folded: Tensor, key: Tensor, *others: Tensor) -> Iterator[tuple[Tensor, ...]]:
+    """Take a few segments at a time, so that their scores stay in the processor's cache."""
+    segments = max(1, SCORES_AT_ONCE // (folded.shape[1:3].numel() * key.shape[2]))
+    return zip(*(each.split(segments) for each in (folded, key, *others)), strict=True)
 
 
 def _probabilities(folded: Tensor, key: Tensor, mask: Tensor, scale: float) -> Tensor:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from offleash.engine.kernels.matmul import add_product_, product
 
 # A slice fits a CPU's cache. A GPU needs larger slices to keep busy.
-LOGITS_IN_A_SLICE, LOGITS_IN_A_GPU_SLICE = 2**20, 2**26
+LOGITS_IN_A_SLICE, LOGITS_IN_A_GPU_SLICE = 2**19, 2**26
 NARROWEST_SLICE = 512
 # Up to this many logits are kept for the backward pass. With more, they are recomputed.
 LOGITS_KEPT = 2**26
