@@ -60,7 +60,9 @@ def train(**options: Any) -> dict[str, Any]:
 
     claim_process()  # The command line does this too.
     run = offleash.train(**options, no_eval=True, quiet=True)
-    precision = json.loads((run.run / "config.json").read_text())["settings"]["precision"]
+    config = json.loads((run.run / "config.json").read_text())
+    assert config["model"]["fast_path"] == (options["model"] in MODELS.values())
+    precision = config["settings"]["precision"]
     seconds = [row["step_time"] for row in run.metrics]
     return {"seconds": seconds, "precision": precision, "gigabytes": peak_gigabytes()}
 
@@ -70,7 +72,9 @@ def save_plain_model(folder: str) -> None:
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
     model = AutoModelForCausalLM.from_pretrained(MODELS["135M"])
-    model.config.rope_parameters |= {"rope_type": "dynamic", "factor": 1.0}
+    ones, longest = [1.0] * (model.config.head_dim // 2), model.config.max_position_embeddings
+    model.config.rope_parameters |= {"rope_type": "longrope", "short_factor": ones, "long_factor": ones}
+    model.config.rope_parameters |= {"factor": 1.0, "original_max_position_embeddings": longest}
     model.save_pretrained(folder)
     AutoTokenizer.from_pretrained(MODELS["135M"]).save_pretrained(folder)
 
@@ -170,6 +174,8 @@ def writing_seconds(size: int, folder: Path) -> float:
 def commands(
     inputs: dict[str, dict[str, Any]], folder: Path, only: Sequence[str]
 ) -> Iterator[tuple[str, ...]]:
+    if only and not {"train", "eval", "audit", "report", "export", "trace"}.intersection(only):
+        return
     run, out, model = folder / "trained", folder / "out", {"model": MODELS["135M"]}
     small = model | inputs[SMALL]
     command_seconds(
