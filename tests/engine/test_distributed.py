@@ -90,6 +90,7 @@ def two(usual, lab_model, tmp_path_factory):
                 sharded=True,
                 steps=2,
             )
+        train("auto", "auto", lr=None, group_size=None, steps=8)
         train("mistake", "grpo", group_size=1)
         train("bfloat16", "grpo", precision="bfloat16", lora_rank=2, sharded=True, steps=2)
         lab = {"model": str(lab_model), "task": "lab:countdown", "limit": 5, "samples": 3, "device": "cpu"}
@@ -155,6 +156,14 @@ def test_every_recipe_trains_on_two_as_on_one(two, usual, variant, tmp_path):
     for layout in LAYOUTS_OF[variant]:
         assert two[1][0][1][f"{variant} {layout}"] == "TrainResult"
         assert_alike(two[0] / f"{variant} {layout}", alone.run)
+
+
+def test_auto_probes_and_steers_on_two_as_on_one(two, usual, tmp_path):
+    alone = offleash.train(**usual | {"lr": None, "group_size": None, "steps": 8}, out=tmp_path / "run")
+    rates = [row["learning_rate"] for row in tiny.rows(two[0] / "auto" / "metrics.jsonl")]
+    assert rates == pytest.approx([row["learning_rate"] for row in alone.metrics], rel=1e-2)
+    assert len(set(rates)) > 2
+    assert_alike(two[0] / "auto", alone.run)
 
 
 @pytest.mark.parametrize("family", ["qwen3_5", "gemma4"])

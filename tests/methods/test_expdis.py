@@ -21,7 +21,7 @@ from offleash.plan.defaults import with_defaults
 from offleash.plan.recipes import stages_for
 from offleash.records.run import RunFolder
 from offleash.settings import read_settings, read_toml
-from offleash.training import loop
+from offleash.training import loop, optimising
 
 CONFIGS = Path(__file__).parents[2] / "configs"
 # Two rounds of: two explorers with two steps each, two epochs, and two steps for the student.
@@ -178,7 +178,7 @@ def finishing_model(options, tmp_path_factory):
 
 
 def test_each_stage_starts_from_the_student_with_a_fresh_optimiser_in_the_one_model(options, monkeypatch):
-    starts, learners, original = [], set(), loop.optimise
+    starts, learners, original = [], set(), optimising.optimise
 
     def watched(learner, *arguments):
         learners.add(id(learner.policy.model))
@@ -186,7 +186,7 @@ def test_each_stage_starts_from_the_student_with_a_fresh_optimiser_in_the_one_mo
         starts.append((weights, len(learner.optimiser.state)))
         return original(learner, *arguments)
 
-    monkeypatch.setattr(loop, "optimise", watched)
+    monkeypatch.setattr(optimising, "optimise", watched)
     run = offleash.train("expdis", **options, keep_checkpoints=0).run
     assert len(learners) == 1
     for step, origin in {1: 0, 3: 0, 5: 0, 7: 6, 9: 8, 11: 8, 13: 8, 15: 14}.items():

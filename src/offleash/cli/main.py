@@ -50,7 +50,7 @@ def build_parser() -> argparse.ArgumentParser:
 
     train = command("train", "train", show.trained, "Train a model, or resume a run.", add_help=False)
     train.add_argument("-h", "--help", "--help-all", action=TrainHelp, nargs=0)
-    train.add_argument("recipe", metavar="RECIPE")
+    train.add_argument("recipe", metavar="RECIPE", nargs="?")
     add_settings(train, AllSettings)
 
     evaluate = command("eval", "evaluate", show.evaluated, "Sample a model's answers and grade them.")

@@ -9,7 +9,7 @@ from offleash.methods.registry import RECIPES, REWARDS, SETTINGS_OF, AllSettings
 from offleash.settings import RecipeSettings, flag
 from offleash.settings.base import plain_name
 
-USAGE = "offleash train RECIPE --model MODEL (--task TASK | --data DATA) --out RUN"
+USAGE = "offleash train [RECIPE] --model MODEL (--task TASK | --data DATA)"
 JSON_HELP = "Print the result as one JSON object."
 _MORE = """`offleash train RECIPE [--reward NAME] --help` adds their own flags. --help-all
 shows every flag, such as --config FILE.toml and --json."""
@@ -36,8 +36,10 @@ class TrainHelp(argparse.Action):
 
 
 def _choices() -> str:
-    recipes = {name: recipe.summary for name, recipe in RECIPES.items()} | {
-        "FILE.py:FUNCTION": "Your own recipe."
+    recipes = {
+        "auto": "The default: looks first, and chooses the settings.",
+        **{name: recipe.summary for name, recipe in RECIPES.items()},
+        "FILE.py:FUNCTION": "Your own recipe.",
     }
     rewards = {name: reward.summary for name, reward in REWARDS.items() if reward.summary}
     tables = []

@@ -40,6 +40,7 @@ class TrainOptions(TypedDict, total=False):
     epochs: float | None
     eval_data: Any
     eval_every: int | None
+    eval_greedy: bool | None
     eval_limit: int | None
     eval_logit_penalty: float | None
     eval_max_new_tokens: int | None
@@ -75,7 +76,7 @@ class TrainOptions(TypedDict, total=False):
     lora_alpha: int | float | None
     lora_rank: int | None
     lora_target_modules: str | Sequence[str] | None
-    lr: float | None
+    lr: float | Literal["auto"] | None
     markers: Any
     mask_truncated_completions: bool | None
     max_accuracy_loss: float | None
@@ -88,6 +89,7 @@ class TrainOptions(TypedDict, total=False):
     max_turns: int | None
     metric_for_best_model: str | None
     minibatches: int | None
+    minutes: float | None
     model: Any
     multi_objective_aggregation: Literal["sum-then-normalize", "normalize-then-sum"] | None
     no_eval: bool | None
@@ -102,6 +104,7 @@ class TrainOptions(TypedDict, total=False):
     pattern: str | Callable[..., Any] | Sequence[str | Callable[..., Any]] | None
     precision: Literal["float32", "bfloat16"] | Literal["fp32", "bf16"] | None
     privileged: str | Sequence[str] | None
+    probe: bool | None
     prompt_column: str | None
     prompt_template: str | None
     prompts_per_step: int | None

@@ -91,7 +91,7 @@ def write_report(folder: RunFolder, path: Path, *, live: bool = False) -> Report
     concision = concision_of(folder, result)
     steps = evaluated_steps(folder)
     ends = {step: pooled_tally(folder, step) for step in (*steps[:1], *steps[-1:])}
-    data = RunData(config, metrics, result)
+    data = RunData(config, metrics, result, _greedy_accuracies(folder))
     of_methods = [section for method in METHODS for build in method.sections if (section := build(data))]
     if result:
         found = result.verdict.caveats
@@ -155,6 +155,15 @@ def _latest_trace(run: RunFolder) -> list[Section]:
             "The run has gone on since this trace. Trace it again to cover the later steps."
         )
     return trace_page.sections(trace, run.path)
+
+
+def _greedy_accuracies(run: RunFolder) -> dict[str, list[float]]:
+    found = {}
+    for name in run.evaluations() if run.config().settings["eval_greedy"] and run.has_current_model() else ():
+        ends = [tally(whole_rows(run.greedy_file(name, when))).pass_at_k for when in ("before", "after")]
+        if all(ends):
+            found[name] = [each[1] for each in ends]
+    return found
 
 
 def _exact(run: RunFolder) -> dict[int, Tally]:

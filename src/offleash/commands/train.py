@@ -1,6 +1,8 @@
 """`offleash train` plans a run, loads its model, runs the loop and writes the report."""
 
 import os
+import re
+import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
@@ -15,6 +17,7 @@ from offleash.commands.report import report
 from offleash.commands.watching import Watcher
 from offleash.engine.devices import choose_device
 from offleash.engine.distributed.worker_group import WorkerGroup
+from offleash.errors import OffleashError
 from offleash.loading import serving
 from offleash.loading.engines import run_once, start_engine
 from offleash.loading.locating import locate_model
@@ -22,6 +25,7 @@ from offleash.loading.memory import training_memory
 from offleash.methods.registry import PROGRESS_COLUMNS, AllSettings
 from offleash.plan.defaults import task_defaults_note, with_defaults
 from offleash.plan.planning import make_plan
+from offleash.plan.probing import AUTO, with_auto_choices
 from offleash.plan.run_code import remember_code
 from offleash.plan.tasks import DryRun, describe_dry_run, reward_formulas
 from offleash.records.config import Beginning
@@ -36,10 +40,9 @@ from offleash.run.falling_back import fall_back_to_whole_checkpoint
 from offleash.run.saved_model import write_model
 from offleash.run.shared_evaluation import copy_first_evaluations
 from offleash.run.starting_model import check_can_be_saved, keep_start, kept_start_or
-from offleash.settings import TrainSettings, read_settings
+from offleash.settings import DEFAULT, TrainSettings, layer, read_settings, resolve
 from offleash.training.loop import Callback, Loop
 from offleash.training.plan import Plan
-from offleash.training.progress import Progress
 from offleash.user_code.time_limit import time_limit
 
 
@@ -99,16 +102,18 @@ class _Arguments(TrainOptions, total=False):
 
 @overload
 def train(
-    recipe: _Recipe, *, dry_run: Literal[False] = False, **options: Unpack[_Arguments]
+    recipe: _Recipe | None = None, *, dry_run: Literal[False] = False, **options: Unpack[_Arguments]
 ) -> TrainResult: ...
 @overload
-def train(recipe: _Recipe, *, dry_run: Literal[True], **options: Unpack[_Arguments]) -> DryRun: ...
+def train(
+    recipe: _Recipe | None = None, *, dry_run: Literal[True], **options: Unpack[_Arguments]
+) -> DryRun: ...
 @overload
 def train(
-    recipe: _Recipe, *, dry_run: bool | None, **options: Unpack[_Arguments]
+    recipe: _Recipe | None = None, *, dry_run: bool | None, **options: Unpack[_Arguments]
 ) -> TrainResult | DryRun: ...
 def train(
-    recipe: str | Callable[..., Any],
+    recipe: str | Callable[..., Any] | None = None,
     *,
     config: str | os.PathLike[str] | None = None,
     tokenizer: Any = None,
@@ -119,6 +124,8 @@ def train(
     **options: Unpack[TrainOptions],
 ) -> TrainResult | DryRun:
     """Train by a recipe, such as "grpo" or a function of your own. Repeating the call resumes the run in `out`.
+
+    Without a recipe, "auto" looks at the problems and the model, and chooses one with its settings.
 
     The options are the flags of `offleash train`, with underscores. `model` may also be a loaded model, which is
     copied, `data` a list of dicts or a `Dataset`, and `verifier` and `reward` functions. Each of `callbacks` gets
@@ -131,6 +138,10 @@ def train(
         )
         print(run.model, run.audit.verdict.headline)
     """
+    if not all(map(callable, (*callbacks, *eval_callbacks))):
+        raise OffleashError(
+            "A callback is a function of the metrics. For a TrainerCallback, use offleash.trl."
+        )
     given = {**options, "recipe": recipe, "dry_run": dry_run}
     return run_once(
         lambda workers: _train(
@@ -149,19 +160,34 @@ def train_beside(others: Sequence[RunFolder], options: Mapping[str, Any], like: 
 
 
 def plan_run(
-    given: TrainSettings, tokenizer: Any, like: Beginning | None, progress: Progress, stack: ExitStack
+    given: TrainSettings,
+    tokenizer: Any,
+    like: Beginning | None,
+    progress: TerminalProgress,
+    stack: ExitStack,
+    workers: WorkerGroup | None = None,
 ) -> Plan:
-    """Find the model, resolve the settings and plan the run, as it began if it has."""
+    """Find the model, resolve the settings and plan the run, as it began if it has. `auto` probes on the `workers`."""
     run = RunFolder((given.out or Path()).expanduser())
     begun = run.beginning() if given.out else None
     model = locate_model(kept_start_or(given.model, run, progress.note), tokenizer, given.revision, progress)
     check_can_be_saved(model)
+    if given.recipe == AUTO:
+        given = with_auto_choices(given, model, begun, workers, progress)
     settings = with_defaults(given, model, begun or like)
     if not settings.dry_run and (note := task_defaults_note(settings)):
         progress.note(note)
     return make_plan(
         settings, model, run.config().fixed_length if begun else None, begun or like, progress, stack
     )
+
+
+def _usual_folder(given: TrainSettings) -> Path:
+    problems = given.task or given.data
+    if not all(isinstance(each, str | os.PathLike) for each in (problems, given.model)):
+        raise OffleashError("Give --out: where to write the results.")
+    parts = Path(problems).stem, Path(given.model).name, given.recipe_name
+    return Path("runs", re.sub(r"[^\w.+-]+", "-", "-".join(parts)).strip(".-"))
 
 
 def _train(
@@ -174,12 +200,17 @@ def _train(
     others: Sequence[RunFolder] = (),
     like: Beginning | None = None,
 ) -> TrainResult | DryRun:
+    deadline = given.minutes and time.monotonic() + 60 * given.minutes
+    if not (given.out or given.dry_run):
+        given = resolve(AllSettings, given.layer(), layer(DEFAULT, {"out": _usual_folder(given)}))
     run = RunFolder((given.out or Path()).expanduser())
     device = choose_device(given.device)
     with ExitStack() as stack:
-        progress = stack.enter_context(TerminalProgress(quiet, PROGRESS_COLUMNS))
+        progress = stack.enter_context(TerminalProgress(quiet, PROGRESS_COLUMNS, deadline))
         stack.enter_context(time_limit(given.function_timeout))
-        plan = plan_run(given, tokenizer, like, progress, stack)
+        plan = plan_run(
+            given, tokenizer, like, progress, stack, None if given.dry_run and not given.probe else workers
+        )
         settings, source, config = plan.settings, plan.setup.model, describe(plan)
         if settings.out:
             resuming.check_resumable(run, config, plan, progress)
@@ -224,7 +255,9 @@ def _train(
             for line in reward_lines(reward_formulas(plan.task.pipeline, plan.timeline.stages)):
                 progress.say(line)
             watcher = Watcher(run, progress)
-            ending = loop.run([watcher.after_step, *callbacks], [watcher.after_evaluation, *eval_callbacks])
+            ending = loop.run(
+                [watcher.after_step, *callbacks], [watcher.after_evaluation, *eval_callbacks], deadline
+            )
             if not ending.is_written:
                 write_model(run, engine, source, plan.task)
             run.update_config(

@@ -25,6 +25,8 @@ class Recipe:
     """Its own defaults of shared settings, such as `lr`. They rank below the user's settings and the task's."""
     nested: tuple[str, ...] = ()
     """Settings that name another recipe, such as "student_recipe". `build` gets its stages by keyword."""
+    divides_steps: bool = False
+    """It lays several stages over `--steps`, so `--minutes` cannot leave their number open."""
 
 
 @dataclass(frozen=True)

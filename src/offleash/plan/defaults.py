@@ -36,11 +36,13 @@ from offleash.settings import (
     layer,
     plain_defaults,
     resolve,
+    values_of,
 )
 from offleash.training.task import Task
 
 _LORA_LR_FACTOR = 10
 """An adapter's default learning rate is this multiple of that for all weights."""
+_STEPS_THAT_TIME_ENDS, _USUAL_STEPS_IN_A_MINUTE = 100_000, 20
 
 
 def with_defaults(given: TrainSettings, model: ModelSource | None, begun: Beginning | None) -> TrainSettings:
@@ -56,6 +58,7 @@ def with_defaults(given: TrainSettings, model: ModelSource | None, begun: Beginn
         AllSettings,
         _of_adapter(given, model) if model else {},
         given.layer(),
+        _of_minutes(given, of_task),
         _as_begun(given, begun, of_task) if begun else {},
         *defaults,
         of_machine(given, model) if model else {},
@@ -63,7 +66,12 @@ def with_defaults(given: TrainSettings, model: ModelSource | None, begun: Beginn
 
 
 def with_defaults_from_problems(
-    settings: TrainSettings, model: ModelSource, task: Task, of_eval_sets: Sequence[Verifier | None]
+    settings: TrainSettings,
+    model: ModelSource,
+    task: Task,
+    of_eval_sets: Sequence[Verifier | None],
+    *,
+    samples: bool,
 ) -> TrainSettings:
     derived: dict[str, Resolved] = {}
     steps = settings.steps
@@ -73,9 +81,21 @@ def with_defaults_from_problems(
     if settings.early_stopping_patience and not settings.metric_for_best_model:
         measure = "pass@1" if all(of_eval_sets) else "reward"
         derived["metric_for_best_model"] = Resolved(measure, "--early-stopping-patience")
-    rollouts = steps * settings.prompts_per_step * settings.group_size
+    if settings.minutes:
+        steps = min(steps, math.ceil(settings.minutes * _USUAL_STEPS_IN_A_MINUTE))
+    # Where nothing is sampled, only a GPU has something to compile: its update.
+    group = settings.group_size if samples else int(choose_device(settings.device).type == "cuda")
+    rollouts = steps * settings.prompts_per_step * group
     of_size = of_job_size(settings, model, rollouts * settings.max_new_tokens)
     return resolve(AllSettings, {**settings.layer(), **derived}, of_size)
+
+
+def _of_minutes(given: TrainSettings, of_task: Layer) -> Layer:
+    """Let the time end the run, unless its stages or its schedule are laid over a number of steps."""
+    decided, recipe = values_of({**of_task, **given.layer()}), RECIPES.get(str(given.recipe))
+    has_schedule = decided.get("schedule", "constant") != "constant" or decided.get("warmup_ratio")
+    is_open = given.minutes and recipe and not (recipe.divides_steps or has_schedule)
+    return layer("--minutes", {"steps": _STEPS_THAT_TIME_ENDS} if is_open else {})
 
 
 def _of_adapter(given: TrainSettings, model: ModelSource) -> Layer:

@@ -22,6 +22,7 @@ from offleash.plan.sources import (
     sources_of,
     with_own,
 )
+from offleash.records.problem import Problem
 from offleash.records.rollout import TRUE_ACCURACY
 from offleash.records.seeds import digest
 from offleash.records.tally import doubling
@@ -132,12 +133,16 @@ def held_out(
             "to train on. Lower --eval-limit, or give --eval-data or --no-eval."
         )
     unseen = without_trained(replace(problems, notes=()), trained, _NONE_LEFT)
-    # By id alone, so that neither the seed nor the order of the rows changes which are held out.
     candidates = [
         problem for problem in unseen.problems if verifier is None or verifier.accepts(problem.answer)
     ]
-    chosen = sorted(candidates, key=lambda problem: digest(HELD_OUT, problem.id))[:count]
+    chosen = in_order_of_holding_out(candidates)[:count]
     return [EvalProblems(name, replace(unseen, problems=tuple(chosen)), verifier)]
+
+
+def in_order_of_holding_out(problems: Sequence[Problem]) -> list[Problem]:
+    """Sort by id alone, so that neither the seed nor the order of the rows changes which are held out."""
+    return sorted(problems, key=lambda problem: digest(HELD_OUT, problem.id))
 
 
 def without_eval_sets(problems: PosedProblems, eval_sets: Sequence[EvalProblems]) -> PosedProblems:

@@ -132,7 +132,10 @@ def make_plan(
     ]
     try_functions(*parts)
     task = mixed(TRAINING, sources, parts)
-    settings = with_defaults_from_problems(settings, source, task, [each.verifier for each in eval_sets])
+    verifiers = [each.verifier for each in eval_sets]
+    settings = with_defaults_from_problems(
+        settings, source, task, verifiers, samples=not first_stage.needs_demonstrations
+    )
     if settings.epochs:
         stages = stages_over(settings.steps)
     if len(task.problems) < (shards := max(each.shard[1] for each in stages)):

@@ -59,9 +59,13 @@ def _seen_by(recipe: Recipe, settings: TrainSettings, **its_share: int) -> Setti
 def _find(choice: Any) -> Recipe:
     if _is_own(choice):
         return own_recipe(choice if callable(choice) else load(choice))
+    if choice == "auto":
+        raise OffleashError(
+            f"auto chooses for a run of `offleash train`. Here, give one of {', '.join(RECIPES)}."
+        )
     if choice not in RECIPES:
         raise OffleashError(
-            f"There is no recipe {choice!r}. Choose from {', '.join(RECIPES)}, or give FILE.py:FUNCTION."
+            f"There is no recipe {choice!r}. Choose from auto, {', '.join(RECIPES)}, or give FILE.py:FUNCTION."
         )
     return RECIPES[choice]
 

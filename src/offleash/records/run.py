@@ -106,6 +106,10 @@ class RunFolder:
         """Return where an evaluation is moved once it has been used to select the run's model."""
         return self.selection_folder / name / f"{step_name(step)}.jsonl"
 
+    def greedy_file(self, name: str, when: str) -> Path:
+        """Return the file of a set's replies at temperature 0, from "before" or "after" training."""
+        return self.path / "greedy" / name / f"{when}.jsonl"
+
     def is_run(self) -> bool:
         """Return whether a run wrote this folder. A model's folder has a config.json too."""
         try:

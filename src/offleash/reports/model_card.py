@@ -47,6 +47,10 @@ def model_card(
     return f"---\n{header}---\n\n" + "\n\n".join([f"# {_code(name)}", *parts]) + "\n"
 
 
+def _figure(value: float | str) -> str:
+    return _code(value) if isinstance(value, str) else f"{value:.15g}"
+
+
 def _training(config: RunConfig, step: int | None) -> list[str]:
     """Describe the run by names alone, since paths and prompts may be private."""
     settings, model = config.settings, config.model
@@ -59,7 +63,7 @@ def _training(config: RunConfig, step: int | None) -> list[str]:
         "Data": f"{problems:,} problems of {', '.join(map(_code, data))}",
         "Verifier": _code(config.verifier or "none"),
         "Steps": "unknown" if step is None else f"{step:,}",
-        **{_code(key): f"{settings[key]:.15g}" for key in _SETTINGS if settings.get(key) is not None},
+        **{_code(key): _figure(settings[key]) for key in _SETTINGS if settings.get(key) is not None},
     }
     return [
         f"Trained with verifiable rewards by Offleash {config.versions['offleash']}.",

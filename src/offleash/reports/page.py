@@ -4,7 +4,7 @@ import base64
 import hashlib
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from importlib.resources import files
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -30,6 +30,8 @@ class RunData:
     config: RunConfig
     metrics: Sequence[Mapping[str, Any]]
     audit: "Audit | None"
+    greedy: Mapping[str, Sequence[float]] = field(default_factory=dict)
+    """Each set's accuracy at temperature 0, before and after."""
 
 
 @dataclass(frozen=True)

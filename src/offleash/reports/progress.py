@@ -1,5 +1,6 @@
 """Progress goes to standard error: a line for each step, and a bar for what is going on now."""
 
+import math
 import statistics
 import time
 from collections import deque
@@ -49,7 +50,10 @@ def _one_line(written: str) -> str:
 
 
 class TerminalProgress:
-    def __init__(self, quiet: bool = False, columns: Sequence[ProgressColumn] = ()) -> None:
+    def __init__(
+        self, quiet: bool = False, columns: Sequence[ProgressColumn] = (), deadline: float | None = None
+    ) -> None:
+        self._deadline = deadline or math.inf
         self._columns = [ProgressColumn("hacks", "measures/hack_rate", "4.0%"), *columns]
         self._console = console(stderr=True, quiet=quiet)
         self._bar = Progress(
@@ -100,7 +104,8 @@ class TerminalProgress:
 
     def stepped(self, metrics: Mapping[str, Any], steps: int, staged: bool) -> None:
         self._step_times.append(metrics["step_time"])
-        left = timedelta(seconds=round(statistics.fmean(self._step_times) * (steps - metrics["step"])))
+        of_steps = statistics.fmean(self._step_times) * (steps - metrics["step"])
+        left = timedelta(seconds=round(max(0, min(of_steps, self._deadline - time.monotonic()))))
         parts = [f"step {metrics['step']:>{len(str(steps))}}/{steps}"]
         if staged:
             parts.append(f"{metrics['stage']:13}")

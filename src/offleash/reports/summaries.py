@@ -40,6 +40,10 @@ def ending_summary(run: RunData) -> str | None:
             f"The run stopped at step {config.model_step:,}, after {count} evaluation{'s' * (count > 1)} "
             "without a new best."
         )
+    elif config.stopped_by == "minutes":
+        sentences.append(
+            f"--minutes ended the run at step {config.model_step:,}. Repeat the command to go on."
+        )
     elif config.stopped_by:
         sentences.append(f"A callback stopped the run at step {config.model_step:,}.")
     if best := config.best_step:
@@ -59,5 +63,10 @@ def ending_summary(run: RunData) -> str | None:
     return " ".join(sentences) or None
 
 
-SUMMARIES = (ending_summary, filter_summary, hints_summary, adaptive_summary)
+def greedy_summary(run: RunData) -> str | None:
+    changes = [f"from {before:.1%} to {after:.1%} on {name}" for name, (before, after) in run.greedy.items()]
+    return f"At temperature 0, accuracy went {', and '.join(changes)}." if changes else None
+
+
+SUMMARIES = (greedy_summary, ending_summary, filter_summary, hints_summary, adaptive_summary)
 """For the parts that any method may use."""

@@ -1,13 +1,16 @@
 """The settings of `train` and `eval`, put together from their groups."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     AfterValidator,
     Field,
+    ValidationError,
+    WrapValidator,
     field_validator,
     model_validator,
 )
@@ -44,8 +47,6 @@ class _SamplesAModel(MarkerSettings, ServerSettings, ModelSettings, PromptSettin
             raise ValueError("Give --model: a Hugging Face name or a folder.")
         if (self.task is None) == (self.data is None):
             raise ValueError("Give either --task or --data.")
-        if getattr(self, "out", None) is None and not self.dry_run:
-            raise ValueError("Give --out: where to write the results.")
         return self
 
 
@@ -70,6 +71,12 @@ class EvalSettings(_SamplesAModel):
     logit_penalty: float = about(
         "Subtract this from the logits of the --markers, such as 'wait'.", 0.0, ge=0, le=100
     )
+
+    @model_validator(mode="after")
+    def _has_a_file(self) -> Self:
+        if self.out is None and not self.dry_run:
+            raise ValueError("Give --out: where to write the results.")
+        return self
 
 
 class EvalSet(ProblemSetSettings):
@@ -113,6 +120,9 @@ class HeldOutSettings(Settings):
         ge=1,
     )
     eval_samples: int = about("Samples for each problem.", 8, ge=1, le=1_000_000)
+    eval_greedy: bool = about(
+        "Also give the accuracy at temperature 0, before and after.", False, on_change="allow"
+    )
     eval_max_new_tokens: int | None = about(
         "The length limit in evaluations. Default: --max-new-tokens.", ge=1, le=1_000_000
     )
@@ -152,12 +162,18 @@ def _layer_names(given: list[str]) -> list[str]:
     return [] if names == ["all-linear"] else names  # That is peft's word for the default.
 
 
+def _rate(given: Any, read: Callable[[Any], Any]) -> Any:
+    with suppress(ValidationError):
+        if (rate := read(given.lower() if isinstance(given, str) else given)) == "auto" or rate >= 0:
+            return rate
+    raise ValueError(f"--lr cannot be {given!r}. Give a number that is not negative, or auto.")
+
+
 class OptimiserSettings(Settings):
     heading = "Optimiser"
-    lr: float = about(
-        "Learning rate, unless the task or recipe has its own. With a LoRA, any default is ten times as high.",
+    lr: Annotated[float | Literal["auto"], WrapValidator(_rate)] = about(
+        "Learning rate, or auto to steer it. A task or recipe may have its own, and a LoRA takes ten times that.",
         1e-6,
-        ge=0,
         common=True,
     )
     optim: Annotated[Literal["adamw", "adafactor"], Name] = about(
@@ -206,7 +222,19 @@ class TrainSettings(
 
     heading = "Training"
     out: Path | None = about(
-        "The run folder. Repeating the command resumes it.", on_change="allow", common=True, metavar="RUN"
+        "The run's folder, which is resumed. Default: in runs/.",
+        on_change="allow",
+        common=True,
+        metavar="RUN",
+    )
+    minutes: float | None = about(
+        "End within about so many minutes. The run can resume.",
+        gt=0,
+        on_change="allow",
+        common=True,
+    )
+    probe: bool = about(
+        "With --dry-run, let auto sample the model, and show what it chooses.", False, on_change="allow"
     )
     sft_lr_factor: float = about("The learning rate of --sft-steps, as a multiple of --lr.", 20.0, ge=0)
     temperature: float = about("The sampling temperature, which the loss uses too.", 1.0, gt=0)
@@ -252,6 +280,8 @@ class TrainSettings(
 
     @model_validator(mode="after")
     def _fit_together(self) -> Self:
+        if self.probe and not self.dry_run:
+            raise ValueError("--probe is for --dry-run. A run of auto probes anyway, so leave it out.")
         if self.overlap and not self.uses_servers:
             raise ValueError("--overlap needs another process to sample. Add --server or --vllm.")
         if self.lora_target_modules and not self.lora_rank:

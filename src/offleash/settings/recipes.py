@@ -14,7 +14,7 @@ class RecipeSettings(LengthSettings):
     """What every recipe may read."""
 
     heading = "Training"
-    recipe: RecipeChoice = about("The name of a recipe, or FILE.py:FUNCTION.", "grpo")
+    recipe: RecipeChoice = about("The name of a recipe, or FILE.py:FUNCTION.", "auto")
     steps: int = about(
         "Steps in all, each with a batch of rollouts. A larger number extends a run.",
         100,

@@ -26,6 +26,7 @@ from offleash.engine.weights import (
 from offleash.errors import OffleashError
 from offleash.records.files import discard_folder, replacing_folder, sync
 from offleash.records.run import RunFolder, by_step, step_name
+from offleash.training.auto_lr import Steering
 from offleash.training.rewards.base import LearningReward
 from offleash.training.timeline import Timeline
 
@@ -50,6 +51,8 @@ class TrainState:
     """Where in the log each stage's rollouts begin."""
     carried: dict[str, float] = field(default_factory=dict)
     """The numbers that the present stage keeps from step to step."""
+    steering: Steering | None = None
+    """None until the present stage has changed the weights."""
 
 
 class Checkpoints:
@@ -142,7 +145,9 @@ def find_damage(folder: Path) -> str | None:
 
 
 def _read_state(folder: Path) -> TrainState:
-    return TrainState(**json.loads((folder / "position.json").read_bytes()))
+    stored = dict(json.loads((folder / "position.json").read_bytes()))
+    steering = stored.pop("steering", None)
+    return TrainState(**stored, steering=steering and Steering(**steering))
 
 
 def _file_of(reward: LearningReward, folder: Path) -> Path:

@@ -134,11 +134,22 @@ def evaluate_step(
     return result
 
 
+def evaluate_greedily(path: Path, task: Task, sampler: Sampler, progress: Progress) -> None:
+    """Write each problem's reply at temperature 0, in place of any earlier file."""
+    greedy = replace(task, sampling=replace(task.sampling, temperature=0.0), samples=1)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    (partial := path.with_suffix(".partial")).unlink(missing_ok=True)
+    fill_samples(partial, greedy, None, generating_with(sampler, 0), progress, provenance_columns(greedy))
+    partial.replace(path)
+
+
 def regrade_evaluations(run: RunFolder, task: Task, progress: Progress) -> None:
     """Grade a run's earlier evaluations again where needed, so that they agree with those to come."""
     for folder in (run.evals_folder / task.name, run.selection_folder / task.name):
         for path in (*by_step(folder, ".jsonl").values(), *by_step(folder, ".partial").values()):
             regrade_file(path, task, progress)
+    if (greedy := run.greedy_file(task.name, "before")).exists():
+        regrade_file(greedy, task, progress)
 
 
 def _saved(path: Path) -> set[tuple[str, int]]:

@@ -24,10 +24,10 @@ from offleash.records.seeds import derive_seed
 from offleash.records.sketches import BUCKETS, SketchFile
 from offleash.records.tally import Tally
 from offleash.training.checkpoints import SECONDS_BETWEEN_CHECKPOINTS, Checkpoints, TrainState
-from offleash.training.evaluation import evaluate_step, regrade_evaluations
+from offleash.training.evaluation import evaluate_greedily, evaluate_step, regrade_evaluations
 from offleash.training.interrupts import Interrupts
 from offleash.training.metrics import best_and_worst, rollout_metrics, update_metrics, why_no_signal
-from offleash.training.optimising import optimise, parts_of
+from offleash.training.optimising import train_on
 from offleash.training.plan import Plan
 from offleash.training.progress import Progress
 from offleash.training.rewards.base import LearningReward, RewardMaker
@@ -40,12 +40,13 @@ from offleash.training.timeline import ScheduledStage
 from offleash.training.trackers import Tracker, tracking
 
 Callback = Callable[[dict[str, Any]], object]
+StoppedBy = Literal["patience", "callback", "minutes"] | None
 
 
 @dataclass(frozen=True)
 class Ending:
     step: int
-    stopped_by: Literal["patience", "callback"] | None
+    stopped_by: StoppedBy
     kept_step: int | None = None
     """None if the model is simply the last step's."""
     best_step: int | None = None
@@ -83,14 +84,23 @@ class Loop:
         self._checkpoints.restore_average(self._state.step, self._average)
         self._saved_step, self._saved_at = self._state.step, time.monotonic()
         self._evaluated: dict[str, Any] = {}
+        self._eval_seconds, self._save_seconds = dict[str, float](), 0.0
         self._between_steps = True
         self._interrupts = Interrupts(progress.note)
 
-    def run(self, callbacks: Sequence[Callback] = (), eval_callbacks: Sequence[Callback] = ()) -> Ending:
-        """Train to the end or to an early stop, and leave the learner with the weights of the run's model."""
+    def run(
+        self,
+        callbacks: Sequence[Callback] = (),
+        eval_callbacks: Sequence[Callback] = (),
+        deadline: float | None = None,
+    ) -> Ending:
+        """Train to the end or to an early stop, and leave the learner with the weights of the run's model.
+
+        The `deadline` is a time on the monotonic clock.
+        """
         if self._state.step:
             self._progress.note(f"Resuming after step {self._state.step}.")
-        stopped_by: Literal["patience", "callback"] | None = None
+        stopped_by: StoppedBy = None
         with (
             self._interrupts.listening(self._save_finished_steps),
             tracking(self._settings.log_to, self._run, self._state.step) as tracker,
@@ -99,6 +109,8 @@ class Loop:
                 for eval_set in self._plan.eval_sets:
                     regrade_evaluations(self._run, eval_set, self._progress)
                 self._evaluate_if_due(tracker, eval_callbacks)
+                if not self._state.step:
+                    self._evaluate_greedily("before")
                 while self._state.step < self._settings.steps:
                     if self._is_out_of_patience():
                         stopped_by = "patience"
@@ -110,14 +122,29 @@ class Loop:
                     for callback in callbacks:
                         callback(metrics)
                     self._evaluate_if_due(tracker, eval_callbacks)
+                    if (
+                        deadline
+                        and time.monotonic() + metrics["step_time"] + self._seconds_to_end() > deadline
+                    ):
+                        stopped_by = "minutes"
+                        raise StopTraining
             except StopTraining:
-                stopped_by = "callback" if self._state.step < self._settings.steps else None
+                stopped_by = (stopped_by or "callback") if self._state.step < self._settings.steps else None
                 self._save_finished_steps()
                 if self._scheduled.stage.role == STUDENT:
                     self._evaluate_all(tracker)
             finally:
                 self._save_finished_steps()
-        return self._take_chosen_weights(Ending(self._state.step, stopped_by))
+        ending = self._take_chosen_weights(Ending(self._state.step, stopped_by))
+        if not ending.is_written:
+            self._evaluate_greedily("after")
+        return ending
+
+    def _seconds_to_end(self) -> float:
+        """Estimate the last evaluations and the saving, which may take a third of --minutes at most."""
+        evaluations = (3 if self._selector else 1) + self._settings.eval_greedy / self._settings.eval_samples
+        seconds = evaluations * sum(self._eval_seconds.values()) + 2 * self._save_seconds
+        return min(seconds, 20 * (self._settings.minutes or 0))
 
     def _is_out_of_patience(self) -> bool:
         patience, selector, span = self._settings.early_stopping_patience, self._selector, self._scheduled
@@ -221,8 +248,10 @@ class Loop:
         with self._interrupts.deferred():
             self._between_steps = False
             self._progress.working("updating", 0, 0)
-            lr = self._learning_rate(step)
-            updates = optimise(self._learner, self._reference, parts_of(terms, stage.batch, settings), lr)
+            steering = None if current.opens_stage else before.steering
+            lr, updates, steering = train_on(
+                terms, current, stage, settings, self._scheduled_factor(step), steering
+            )
             if self._average:
                 self._average.update()
             for reward in self._learning_rewards if sampled else ():
@@ -249,6 +278,7 @@ class Loop:
             sizes = [log.stat().st_size for log in (self._run.metrics_file, self._run.rollouts_file)]
             self._state = replace(
                 after,
+                steering=steering,
                 metrics_bytes=sizes[0],
                 rollouts_bytes=sizes[1],
                 sketches_bytes=self._log_sketch(updates),
@@ -271,11 +301,9 @@ class Loop:
             )
         return metrics, current.groups
 
-    def _learning_rate(self, step: int) -> float:
-        span = self._scheduled
-        planned = self._timeline.planned_length(span)
-        factor = scheduled_factor(step, span, planned, self._settings, self._extensions)
-        return self._settings.lr * span.stage.lr_factor * factor
+    def _scheduled_factor(self, step: int) -> float:
+        planned = self._timeline.planned_length(self._scheduled)
+        return scheduled_factor(step, self._scheduled, planned, self._settings, self._extensions)
 
     def _log_sketch(self, updates: Sequence[Update]) -> int:
         """Append the step's gradient sketch to the log, and return the log's size."""
@@ -339,7 +367,16 @@ class Loop:
         # Each evaluation draws afresh: an audit takes its two sides for independent.
         purpose = "eval again" if self._run.selection_file(eval_set.name, step).exists() else "eval"
         seed = derive_seed(self._settings.seed, purpose, eval_set.name, step)
-        return evaluate_step(self._run, step, eval_set, self._learner, self._sampler, self._progress, seed)
+        started = time.monotonic()
+        tally = evaluate_step(self._run, step, eval_set, self._learner, self._sampler, self._progress, seed)
+        self._eval_seconds[eval_set.name] = time.monotonic() - started
+        return tally
+
+    def _evaluate_greedily(self, when: Literal["before", "after"]) -> None:
+        for eval_set in self._plan.eval_sets if self._settings.eval_greedy else ():
+            evaluate_greedily(
+                self._run.greedy_file(eval_set.name, when), eval_set, self._sampler, self._progress
+            )
 
     def _checkpoint_is_due(self) -> bool:
         step, every = self._state.step, self._settings.save_every
@@ -355,11 +392,12 @@ class Loop:
     def _save(self) -> None:
         if self._state.step > self._saved_step:
             with self._interrupts.deferred():
-                self._saved_step = self._state.step
+                self._saved_step, started = self._state.step, time.monotonic()
                 self._progress.working("saving", 0, 0)
                 kept = (0, self._selector.best_saved()) if self._selector else ()
                 self._checkpoints.save(self._state, self._rewards_with_state(), kept, self._average)
                 self._saved_at = time.monotonic()
+                self._save_seconds = self._saved_at - started
 
 
 def _log_rows(

@@ -22,7 +22,7 @@ _COLUMNS = {
     *("step", "stage", "role", "round", "epoch", "learning_rate", "num_tokens", "generated_tokens"),
     *("step_time", "sampling_time", "tokens_per_second", "loss", "grad_norm", "optimiser_steps"),
     *("reward", "reward_std", "accuracy", "frac_reward_zero_std", "entropy", "unscored"),
-    *("kl", "completions/mean_turns"),
+    *("kl", "logprob_change", "completions/mean_turns"),
     *(f"teacher/{name}" for name in _OF_A_TEACHER),
     *(f"clip_ratio/{side}_mean" for side in ("low", "high", "region")),
     *(f"sampling/sampling_logp_difference/{figure}" for figure in ("mean", "max")),

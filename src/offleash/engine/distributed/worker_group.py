@@ -40,6 +40,16 @@ class WorkerGroup:
         if self._group:
             self._members.append(member)
 
+    @contextmanager
+    def temporary_members(self) -> Iterator[None]:
+        """Have every rank drop what is registered inside the block, so that its memory is freed."""
+        count = len(self._members)
+        yield
+        self.all(self, WorkerGroup._keep_members, count)
+
+    def _keep_members(self, count: int) -> None:
+        del self._members[count:]
+
     def each(
         self, member: _Member, function: Callable[..., _Result], shares: Sequence[tuple[Any, ...]]
     ) -> list[_Result]:

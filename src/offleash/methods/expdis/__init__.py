@@ -36,6 +36,7 @@ METHOD = Method(
             expdis,
             defaults=_SHARED | {"finetune_batch": 1},
             nested=("student_recipe",),
+            divides_steps=True,
         ),
         Recipe(
             "expdis-dapo",

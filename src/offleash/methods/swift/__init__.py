@@ -23,6 +23,7 @@ METHOD = Method(
             SwiftSettings,
             swift,
             defaults=SEQUENCE_CLIP,
+            divides_steps=True,
         )
     ],
     rewards=[
