@@ -63,7 +63,7 @@ def test_the_logged_change_is_that_of_the_stock_model(options):
 
 
 @pytest.mark.parametrize("lora_rank", [0, 2])
-def test_a_steered_run_resumes_and_replays_exactly(lora_rank, options):
+def test_a_steered_run_resumes_exactly_and_exports(lora_rank, options):
     def stop(metrics):
         if metrics["step"] == 7:
             raise StopTraining
