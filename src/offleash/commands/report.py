@@ -91,7 +91,8 @@ def write_report(folder: RunFolder, path: Path, *, live: bool = False) -> Report
     concision = concision_of(folder, result)
     steps = evaluated_steps(folder)
     ends = {step: pooled_tally(folder, step) for step in (*steps[:1], *steps[-1:])}
-    data = RunData(config, metrics, result, _greedy_accuracies(folder))
+    greedy = _greedy_accuracies(folder) if config.settings["eval_greedy"] else {}
+    data = RunData(config, metrics, result, greedy)
     of_methods = [section for method in METHODS for build in method.sections if (section := build(data))]
     if result:
         found = result.verdict.caveats
@@ -159,7 +160,7 @@ def _latest_trace(run: RunFolder) -> list[Section]:
 
 def _greedy_accuracies(run: RunFolder) -> dict[str, list[float]]:
     found = {}
-    for name in run.evaluations() if run.config().settings["eval_greedy"] and run.has_current_model() else ():
+    for name in run.evaluations() if run.has_current_model() else ():
         ends = [tally(whole_rows(run.greedy_file(name, when))).pass_at_k for when in ("before", "after")]
         if all(ends):
             found[name] = [each[1] for each in ends]

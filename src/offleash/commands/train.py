@@ -1,7 +1,6 @@
 """`offleash train` plans a run, loads its model, runs the loop and writes the report."""
 
 import os
-import re
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
@@ -26,6 +25,7 @@ from offleash.methods.registry import PROGRESS_COLUMNS, AllSettings
 from offleash.plan.defaults import task_defaults_note, with_defaults
 from offleash.plan.planning import make_plan
 from offleash.plan.probing import AUTO, with_auto_choices
+from offleash.plan.problem_sets import as_folder_name
 from offleash.plan.run_code import remember_code
 from offleash.plan.tasks import DryRun, describe_dry_run, reward_formulas
 from offleash.records.config import Beginning
@@ -187,7 +187,7 @@ def _usual_folder(given: TrainSettings) -> Path:
     if not all(isinstance(each, str | os.PathLike) for each in (problems, given.model)):
         raise OffleashError("Give --out: where to write the results.")
     parts = Path(problems).stem, Path(given.model).name, given.recipe_name
-    return Path("runs", re.sub(r"[^\w.+-]+", "-", "-".join(parts)).strip(".-"))
+    return Path("runs", as_folder_name("-".join(parts)))
 
 
 def _train(

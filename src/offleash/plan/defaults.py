@@ -38,10 +38,9 @@ from offleash.settings import (
     resolve,
     values_of,
 )
+from offleash.training.auto_lr import LORA_LR_FACTOR
 from offleash.training.task import Task
 
-_LORA_LR_FACTOR = 10
-"""An adapter's default learning rate is this multiple of that for all weights."""
 _STEPS_THAT_TIME_ENDS, _USUAL_STEPS_IN_A_MINUTE = 100_000, 20
 
 
@@ -184,7 +183,7 @@ def _for_a_lora(defaults: Layer) -> Layer:
     if "lr" not in defaults:
         return defaults
     lr, origin = defaults["lr"]
-    return {**defaults, "lr": Resolved(lr * _LORA_LR_FACTOR, f"{origin}, × {_LORA_LR_FACTOR} for a LoRA")}
+    return {**defaults, "lr": Resolved(lr * LORA_LR_FACTOR, f"{origin}, × {LORA_LR_FACTOR} for a LoRA")}
 
 
 def of_machine(given: TrainSettings | EvalSettings, model: ModelSource) -> Layer:

@@ -110,13 +110,10 @@ def _look(
     if workers is None:
         return found, 0
     with workers.temporary_members():
-        sampler, started = (
-            start_engine(workers, model, settings, progress, frozen=True).sampler,
-            time.monotonic(),
-        )
-        return _with_samples(
-            found, given, task, problems, model, sampler, progress
-        ), time.monotonic() - started
+        sampler = start_engine(workers, model, settings, progress, frozen=True).sampler
+        started = time.monotonic()
+        found = _with_samples(found, given, task, problems, model, sampler, progress)
+        return found, time.monotonic() - started
 
 
 def _from_the_problems(task: Task, problems: Sequence[Problem], limit_is_open: bool) -> Findings:

@@ -172,11 +172,15 @@ def set_names(sets: Sequence[EvalSet | DataSource], remedy: str) -> list[str]:
     """Return a distinct name for each set or source, which is safe as a folder's."""
     names: list[str] = []
     for index, own in enumerate(sets, 1):
-        name = re.sub(r"[^\w.+-]+", "-", own.name or _usual_name(own, sets) or f"set-{index}").strip(".-")
+        name = as_folder_name(own.name or _usual_name(own, sets) or f"set-{index}")
         if not name or name.casefold() in map(str.casefold, names):
             raise OffleashError(f"Each set needs a name of its own, and {name!r} is not. {remedy}.")
         names.append(name)
     return names
+
+
+def as_folder_name(name: str) -> str:
+    return re.sub(r"[^\w.+-]+", "-", name).strip(".-")
 
 
 def _usual_name(own: ProblemSettings, sets: Sequence[ProblemSettings]) -> str | None:

@@ -17,9 +17,11 @@ from offleash.engine.passes import Logprobs
 from offleash.engine.terms import Term
 
 _TARGET, _TARGET_IN_IMITATION = 0.045, 0.2
-_FIRST_RATE, _FIRST_RATE_IN_IMITATION, _FOR_A_LORA = 2e-6, 1e-5, 10
+_FIRST_RATE, _FIRST_RATE_IN_IMITATION = 2e-6, 1e-5
+LORA_LR_FACTOR = 10
+"""An adapter's default or first learning rate is this multiple of that for all weights."""
 _SEARCHING_UPDATES = 6
-# Two more forward passes over a quarter of every fourth step cost about 3% of the time.
+# A measurement takes two more forward passes, so it is made seldom, and on a part of the step.
 _UPDATES_BETWEEN_MEASUREMENTS, _SHARE_MEASURED, _MOST_MEASURED = 4, 0.25, 64
 # When little is left to learn, every step seems small. Without a ceiling the rate would rise until the policy broke.
 _CEILING = 2.5
@@ -39,7 +41,7 @@ class Steering:
     @classmethod
     def first(cls, *, imitates: bool, has_adapter: bool) -> "Steering":
         rate = _FIRST_RATE_IN_IMITATION if imitates else _FIRST_RATE
-        return cls(rate * (_FOR_A_LORA if has_adapter else 1), imitates)
+        return cls(rate * (LORA_LR_FACTOR if has_adapter else 1), imitates)
 
     @property
     def target(self) -> float:
