@@ -61,6 +61,22 @@ def test_a_run_stops_when_its_measure_no_longer_rises_and_keeps_the_best_step(op
     assert offleash.train("grpo", **options | {"early_stopping_patience": 4}).steps >= run.steps + 2
 
 
+def test_an_evaluation_where_a_run_was_stopped_does_not_use_up_its_patience(options):
+    options |= {"verifier": lambda completions, **_: [0.0] * len(completions)}
+    options |= {"steps": 30, "eval_every": 3, "early_stopping_patience": 2}
+    for step in (1, 2):
+        assert offleash.train("grpo", **options, callbacks=[stop_at(step)]).steps == step
+    assert offleash.train("grpo", **options).steps == 6
+
+
+@pytest.mark.parametrize(("samples", "again"), [(1, True), (128, False)])
+def test_the_start_is_sampled_again_only_if_luck_could_have_had_it_chosen(samples, again, options):
+    options |= {"steps": 8, "eval_every": 4, "eval_samples": samples, "group_size": 16}
+    run = offleash.train("grpo", **options, metric_for_best_model="pass@1")
+    chose = {int(file.stem[5:]) for file in (run.run / "selection" / "held-out").iterdir()}
+    assert run.kept_step and chose == {run.kept_step, *[0] * again}
+
+
 def test_a_run_that_never_improves_keeps_the_start_and_says_so(options, cli):
     options |= {"verifier": lambda completions, **_: [0.0] * len(completions), "eval_every": 1}
     run = offleash.train("grpo", **options, metric_for_best_model="held-out/PASS@2")

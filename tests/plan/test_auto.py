@@ -14,6 +14,7 @@ NUMBERS = range(40)
 LABELS = [{"prompt": f"Is {n} odd or even?", "answer": ["even", "odd"][n % 2]} for n in NUMBERS]
 SUMS = [{"prompt": f"{n}+1", "answer": str(n + 1)} for n in NUMBERS]
 WORKED = [row | {"answer": f"We count on by one from there.\n#### {row['answer']}"} for row in SUMS]
+SOLVED = [row | {"solution": f"We count on by one from there, to {row['answer']}."} for row in SUMS]
 OBJECTS = [{"prompt": f"{n} as JSON", "answer": json.dumps({"n": n})} for n in NUMBERS]
 REPLIES = [{"prompt": f"Say {n}", "completion": f"Here it is, as you asked: {n}."} for n in NUMBERS]
 
@@ -45,6 +46,24 @@ def never(completions, **_):
 def test_the_problems_decide_the_method(data, given, stages, model_folder):
     planned = offleash.train(model=model_folder, data=data, max_new_tokens=48, **given, dry_run=True)
     assert list(planned.stages) == stages and planned.defaults["auto"]["lr"] == "auto"
+
+
+@pytest.mark.parametrize(
+    ("data", "verifier", "stages", "kl_in_reward"),
+    [
+        (SOLVED, lambda completions, **_: [float("count" in each) for each in completions], 2, None),
+        (SOLVED, tiny.has_digit, 1, None),
+        (REPLIES, tiny.has_digit, 2, 0.05),
+    ],
+    ids=["seldom right", "often right", "no golds"],
+)
+def test_worked_solutions_are_imitated_only_by_a_model_that_seldom_succeeds(
+    data, verifier, stages, kl_in_reward, model_folder
+):
+    planned = offleash.train(
+        model=model_folder, data=data, verifier=verifier, max_new_tokens=8, dry_run=True, probe=True
+    )
+    assert len(planned.stages) == stages and planned.defaults["auto"].get("kl_in_reward") == kl_in_reward
 
 
 def test_a_flag_wins_over_the_probe(options):

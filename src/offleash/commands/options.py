@@ -70,6 +70,7 @@ class TrainOptions(TypedDict, total=False):
     judge_timeout: float | None
     keep_checkpoints: int | None
     kl: float | None
+    kl_in_reward: float | None
     labels: str | Sequence[str] | None
     log_completions_every: int | None
     log_to: Literal["tensorboard", "wandb"] | Sequence[Literal["tensorboard", "wandb"]] | None

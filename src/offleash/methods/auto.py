@@ -1,7 +1,7 @@
 """`auto` is a choice of one of the other recipes, and of its settings, from a look at the problems and the model.
 
 The one right reply is known        imitate it
-Only a verifier knows               MaxRL
+Only a verifier knows               MaxRL, after imitating any worked solutions if the model seldom succeeds
 A verifier, and good examples too   imitate those first, and then MaxRL near the model that has done so
 """
 
@@ -16,11 +16,12 @@ from offleash.records.rollout import Group, Rollout
 from offleash.replies.reasoning import has_reasoning_block
 from offleash.settings import TrainSettings, values_of
 
-Examples = Literal["none", "bare answers", "the one right reply", "good replies"]
+Examples = Literal["none", "bare answers", "the one right reply", "worked solutions", "good replies"]
+"""Worked solutions end in a gold. Where there is no gold, only good replies show what the user wants."""
 
-_MOST_STEPS, _WARM_START_STEPS, _KL_TO_THE_WARM_START = 2000, 20, 0.05
-_MOST_HELD_OUT, _EVAL_SAMPLES = 128, 4
-_ENOUGH_SUCCESSES = 8
+_MOST_STEPS, _WARM_START_STEPS, _KL_TO_THE_WARM_START = 2000, 40, 0.05
+_MOST_HELD_OUT = 128
+_ENOUGH_SUCCESSES, _SELDOM = 8, 0.15
 
 
 @dataclass(frozen=True)
@@ -68,7 +69,7 @@ class Choice(NamedTuple):
 
 def needs_more_samples(found: Findings, given: TrainSettings) -> bool:
     """Return whether the choice rests on how often the model succeeds, and the probe cannot tell that yet."""
-    if _imitates(_decided([_method(found, given)], found, given)):
+    if found.examples != "worked solutions" and _imitates(_decided([_method(found, given)], found, given)):
         return False
     return len(found.groups) < 32 or (found.has_verifier and len(found.successes) < _ENOUGH_SUCCESSES)
 
@@ -114,28 +115,37 @@ def _method(found: Findings, given: TrainSettings) -> Choice:
                 "or --demonstration-column, or give a --verifier or a --reward."
             )
         return Choice({"recipe": "sft"}, "There are replies to imitate, and nothing to grade by.")
-    asks_for_rl = given.reward or given.sft_steps or given.hints or given.adaptive_sampling
+    asks_for_rl = (
+        given.reward or given.kl_in_reward or given.sft_steps or given.hints or given.adaptive_sampling
+    )
     if found.examples == "the one right reply" and not (asks_for_rl or found.reasons_its_way):
         return Choice({"recipe": "sft"}, "Each problem has one right reply, so imitation is quickest.")
     is_plain = given.verifier_weight == 1 and given.multi_objective_aggregation == "sum-then-normalize"
     recipe = "maxrl" if found.has_verifier and is_plain else "dapo-loss"
-    if found.examples == "good replies" and given.steps > 1:
-        settings = {
-            "sft_steps": min(_WARM_START_STEPS, math.ceil(given.steps / 3)),
-            "kl": _KL_TO_THE_WARM_START,
-        }
-        return Choice(
-            {"recipe": recipe, **settings},
-            "The examples show what a good reply is like, and RL makes it right.",
-        )
+    if (warm_steps := min(_WARM_START_STEPS, _steps(found, given) // 3)) and not found.reasons_its_way:
+        warm = {"recipe": recipe, "sft_steps": warm_steps}
+        if found.examples == "good replies":
+            return Choice(
+                warm | {"kl_in_reward": _KL_TO_THE_WARM_START},
+                "The examples show what a good reply is like, and RL makes it right without straying from that.",
+            )
+        # A model that often succeeds in its own words loses accuracy by imitating other people's.
+        if found.examples == "worked solutions" and len(found.successes) <= _SELDOM * len(found.rollouts):
+            return Choice(warm, "The worked solutions give RL some successes to start from.")
     judge = "the verifier" if found.has_verifier else "the reward"
     return Choice({"recipe": recipe}, f"Only {judge} knows a good reply, so the model must find its own.")
+
+
+def _steps(found: Findings, given: TrainSettings) -> int:
+    if given.epochs:
+        return int(given.epochs * found.problems / given.prompts_per_step)
+    return given.steps if "steps" in given.layer() or given.no_eval else _MOST_STEPS
 
 
 def _batch(found: Findings, given: TrainSettings, decided: Mapping[str, Any]) -> Iterator[Choice]:
     if not _imitates(decided):
         _check_there_is_a_signal(found, given)
-    if found.limit_is_open and (longest := _longest_good_reply(found, _imitates(decided))):
+    if found.limit_is_open and (longest := _longest_good_reply(found, decided)):
         limit = min(8 * math.ceil((1.25 * longest + 4) / 8), found.limit)
         yield Choice({"max_new_tokens": limit}, f"19 in 20 good replies have at most {longest:,} tokens.")
     if found.groups and not _imitates(decided):
@@ -145,7 +155,9 @@ def _batch(found: Findings, given: TrainSettings, decided: Mapping[str, Any]) ->
         )
     if decided["recipe"] == "sft":
         yield Choice({"prompts_per_step": 16}, "A step of imitation is cheap.")
-    elif _reply_tokens(found, decided) > 12:
+    elif decided["kl_in_reward"] and _imitates(decided):
+        yield Choice({"group_size": 4}, "With a KL in the reward every group teaches, so small ones will do.")
+    elif not _imitates(decided) and _reply_tokens(found, decided) > 12:
         yield Choice(
             {"prompts_per_step": 4}, "With replies of this length, smaller steps teach more in a minute."
         )
@@ -170,10 +182,17 @@ def _check_there_is_a_signal(found: Findings, given: TrainSettings) -> None:
     )
 
 
-def _longest_good_reply(found: Findings, imitates: bool) -> int:
-    """Return the tokens that 95% of the examples and of the model's successes fit, or else of all its replies."""
-    replies = found.successes if imitates or len(found.successes) >= _ENOUGH_SUCCESSES else found.rollouts
-    kinds = [len(each.ids) for each in replies], found.example_lengths if imitates else ()
+def _longest_good_reply(found: Findings, decided: Mapping[str, Any]) -> int:
+    """Return the tokens that 95% of the good replies fit: the examples, the model's successes, or all its replies."""
+    own = [len(each.ids) for each in found.successes]
+    if (
+        decided["recipe"] == "sft"
+    ):  # Room for the model's own costs little, and keeps its first evaluation fair.
+        kinds = [found.example_lengths, own]
+    elif decided["sft_steps"]:
+        kinds = [found.example_lengths]
+    else:
+        kinds = [own if len(own) >= _ENOUGH_SUCCESSES else [len(each.ids) for each in found.rollouts]]
     return max((sorted(each)[math.ceil(0.95 * len(each)) - 1] for each in kinds if each), default=0)
 
 
@@ -184,14 +203,18 @@ def _ending(found: Findings, given: TrainSettings, decided: Mapping[str, Any]) -
             yield Choice({"epochs": 2}, "No evaluation can say when to stop.")
         return
     count = _MOST_HELD_OUT if given.task else max(1, min(_MOST_HELD_OUT, found.problems // 5))
-    held_out = {"eval_samples": _EVAL_SAMPLES, "eval_greedy": found.has_verifier}
+    samples = 2 if is_sft else 4  # Only RL can cost coverage, which takes more samples to see.
+    held_out = {"eval_samples": samples, "eval_greedy": found.has_verifier}
     yield Choice(
         held_out | ({} if given.eval_data else {"eval_limit": count}),
         "Many problems with few samples each tell most about accuracy.",
     )
-    # An evaluation's large batches take about half the time for each token, so this gives it a seventh of the run.
-    evaluated = count * (found.prompt_tokens + _EVAL_SAMPLES * _reply_tokens(found, decided))
-    every = min(max(10 * round(0.3 * evaluated / tokens_in_a_step(found, decided)), 20), 50)
+    if is_sft:  # Only a second pass over the problems can overfit.
+        every = (found.problems - count) / decided["prompts_per_step"]
+    else:  # An evaluation's large batches take about half the time for each token, so this gives it a tenth of the run.
+        evaluated = count * (found.prompt_tokens + samples * _reply_tokens(found, decided))
+        every = 5 * evaluated / tokens_in_a_step(found, decided)
+    every = min(max(10 * round(every / 10), 20), 100)
     yield Choice(
         {"steps": _MOST_STEPS, "eval_every": every, "early_stopping_patience": 3 if is_sft else 4},
         "The run keeps its best step, and ends when its evaluations stop improving.",

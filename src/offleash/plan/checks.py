@@ -9,6 +9,7 @@ from offleash.methods.hints.stage import hint_ids
 from offleash.methods.registry import AllSettings, users_of
 from offleash.plan.rewards import named_reward
 from offleash.settings import MarkerSettings, TrainSettings, as_json, flag, plain_defaults
+from offleash.training.kl_penalty import KLReward
 from offleash.training.rewards.base import Reward, RewardMaker, factor_of, needs_verifier
 from offleash.training.rewards.overlong import Overlong
 from offleash.training.stage import Stage
@@ -55,14 +56,15 @@ def check_rewards(
                 )
 
 
-def check_verifier_weight(
+def check_reward_weights(
     settings: TrainSettings, stages: Sequence[Stage], verifier: Verifier | None, rewards: Sequence[Reward]
 ) -> None:
+    rewarded = [stage for stage in stages if stage.rewarded]
+    if not rewarded and (settings.kl_in_reward or settings.verifier_weight != 1):
+        idle = "--kl-in-reward" if settings.kl_in_reward else "--verifier-weight"
+        raise OffleashError(f"{settings.recipe_name} uses no reward here. Leave out {idle}.")
     if settings.verifier_weight == 1:
         return
-    rewarded = [stage for stage in stages if stage.rewarded]
-    if not rewarded:
-        raise OffleashError(f"{settings.recipe_name} uses no reward here. Leave out --verifier-weight.")
     if settings.verifier_weight:
         if verifier is None:
             raise OffleashError(
@@ -75,7 +77,7 @@ def check_verifier_weight(
             raise OffleashError(
                 f"{scaling[0]} scales the verifier's score, so it does nothing at --verifier-weight 0. Raise that."
             )
-        if not any(reward.weight for reward in paid if not isinstance(reward, Overlong)):
+        if not any(reward.weight for reward in paid if not isinstance(reward, Overlong | KLReward)):
             raise OffleashError("With --verifier-weight 0 there is nothing to learn from. Add a --reward.")
 
 

@@ -27,8 +27,8 @@ from offleash.plan.checks import (
     check_hard_problems,
     check_learnable,
     check_length,
+    check_reward_weights,
     check_rewards,
-    check_verifier_weight,
 )
 from offleash.plan.defaults import with_defaults_from_problems
 from offleash.plan.eval_sets import (
@@ -106,7 +106,7 @@ def make_plan(
             f"{ungraded[0]} has no verifier, and another source of --data has one. Give it golds or a `verifier`."
         )
     check_rewards(settings, stages, verifier, [reward.name for reward in task_rewards])
-    check_verifier_weight(settings, stages, verifier, task_rewards)
+    check_reward_weights(settings, stages, verifier, task_rewards)
     trained = None if settings.no_eval or settings.include_trained else trained_on(source)
     eval_sets = list(
         named_eval_sets(settings, labels_of(own for _, own in read), had, progress, stack, trained)

@@ -6,8 +6,9 @@ The probe has a fixed seed, and its size follows from what it finds. The clock d
 import os
 import time
 from collections.abc import Sequence
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 from statistics import fmean
 
 from offleash.answers import gold_text
@@ -48,6 +49,14 @@ _PROBLEMS_BY_ROUND, _SAMPLES, _SEED = (8, 32, 64), 8, 0
 _EXAMPLES_READ, _LONGEST_REASONING = 256, 4096
 _OF_ONE_RIGHT_REPLY = {"label", "json", "tool-call", "exact", "verbatim"}
 _CHARACTERS_AROUND_A_BARE_ANSWER = 20
+_BY_CAUTION: list[Examples] = [
+    "bare answers",
+    "none",
+    "good replies",
+    "worked solutions",
+    "the one right reply",
+]
+"""A mixture is treated as the first of these that any of its sources has."""
 _OF_THE_PROBE = {*EvalSettings.model_fields, "reward"} - {
     *ServerSettings.model_fields,
     "markers",
@@ -118,13 +127,11 @@ def _look(
 
 def _from_the_problems(task: Task, problems: Sequence[Problem], limit_is_open: bool) -> Findings:
     kinds = {_examples_of(source) for source in task.sources}
-    if kinds == {"the one right reply", "good replies"}:
-        kinds = {"good replies"}
-    examples = kinds.pop() if len(kinds) == 1 else "bare answers"
+    examples = next(each for each in _BY_CAUTION if each in kinds)
     read = problems[:_EXAMPLES_READ]
     lengths = [len(task.demonstration(each).ids) for each in read if each.demonstration is not None]
     prompts = [task.of(each).prompter.render(each).ids for each in read]
-    is_imitable = examples in ("the one right reply", "good replies")
+    is_imitable = examples not in ("none", "bare answers")
     return Findings(
         problems=min(len(source.problems) for source in task.sources),
         has_verifier=task.pipeline.verifier is not None,
@@ -155,7 +162,10 @@ def _examples_of(task: Task) -> Examples:
     kind = choose_verifier(shown).verifier if isinstance(verifier, FunctionVerifier) else verifier.name
     if kind in _OF_ONE_RIGHT_REPLY and (is_bare or kind in ("json", "tool-call")):
         return "the one right reply"
-    return "bare answers" if is_bare else "good replies"
+    if is_bare:
+        return "bare answers"
+    has_golds = all(gold_text(each.answer) and not each.gold_is_implied for each in tried)
+    return "worked solutions" if has_golds else "good replies"
 
 
 def _is_bare(problem: Problem) -> bool:
@@ -177,14 +187,8 @@ def _with_samples(
             parts = {name: limited(part) for name, part in each.parts.items()}
             return replace(each, sampling=replace(each.sampling, max_new_tokens=limit), parts=parts)
 
-        requests, rollouts = [GroupRequest("probe", each, range(_SAMPLES)) for each in chosen], []
-        with closing(limited(task).generate(sampler, requests, _SEED)) as stream:
-            for rollout in stream:
-                rollouts.append(rollout)
-                progress.working("probing", len(rollouts), _SAMPLES * len(chosen))
-        return task.pipeline(
-            [tuple(rollouts[at : at + _SAMPLES]) for at in range(0, len(rollouts), _SAMPLES)]
-        )
+        requests = [GroupRequest("probe", each, range(_SAMPLES)) for each in chosen]
+        return limited(task).sample_groups(sampler, requests, _SEED, partial(progress.working, "probing"))
 
     room = (model.context or _LONGEST_REASONING) - (task.longest - task.sampling.max_new_tokens)
     for count in _PROBLEMS_BY_ROUND:

@@ -18,7 +18,7 @@ from offleash.methods.registry import RECIPES, AllSettings
 from offleash.methods.sft import after_sft
 from offleash.records.rollout import Group
 from offleash.settings import Settings, TrainSettings
-from offleash.training.kl_penalty import with_kl_penalty
+from offleash.training.kl_penalty import with_kl_in_reward, with_kl_penalty
 from offleash.training.stage import Stage
 from offleash.user_code.calling import is_function, load, name_of, running
 
@@ -44,7 +44,7 @@ def stages_for(
     stages = after_sft(build, settings, steps) if settings.sft_steps else build(steps)
     if settings.mask_truncated_completions:
         stages = list(map(with_truncated_masked, stages))
-    return [for_hard_problems(stage, settings) for stage in stages]
+    return [with_kl_in_reward(for_hard_problems(stage, settings), settings.kl_in_reward) for stage in stages]
 
 
 def _seen_by(recipe: Recipe, settings: TrainSettings, **its_share: int) -> Settings:

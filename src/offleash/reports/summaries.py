@@ -53,7 +53,7 @@ def ending_summary(run: RunData) -> str | None:
         )
     elif measure and kept:
         sentences.append(
-            f"Its model is that of step {kept:,}, which had the best {measure}. The figures for it and for the start "
+            f"Its model is that of step {kept:,}, which had the best {measure}. Its figures "
             "come from other samples than those that chose it."
         )
     elif measure and kept == 0:

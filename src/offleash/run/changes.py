@@ -213,6 +213,11 @@ CHANGES = (
         "--kl was added to each token of each term, and is now averaged as the recipe's own loss is",
     ),
     Change(
+        "auto lr 1",
+        lambda plan: plan.settings.lr == "auto",
+        "--lr auto now has other targets, and decays from the rate that its first steps find",
+    ),
+    Change(
         "bfloat16 rounding 1",
         lambda plan: plan.settings.precision == "bfloat16",
         "in bfloat16 on a CPU, weights are now rounded so that small updates show",

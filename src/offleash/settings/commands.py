@@ -248,6 +248,9 @@ class TrainSettings(
         "sum-then-normalize",
         metavar="ORDER",
     )
+    kl_in_reward: float = about(
+        "Take this times each whole reply's KL to the starting model from its reward.", 0.0, ge=0
+    )
     mask_truncated_completions: bool = about("Do not train on rollouts that hit the length limit.", False)
     epochs: float | None = about(
         "In place of --steps: as many steps as draw each problem this many times.",

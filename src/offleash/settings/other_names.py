@@ -3,7 +3,8 @@
 import re
 
 _OURS = {
-    "--kl": "beta kl_loss_coef kl_coef use_kl_loss",
+    "--kl": "beta kl_loss_coef use_kl_loss",
+    "--kl-in-reward": "use_kl_in_reward kl_coef",
     "--lr": "learning_rate optim.lr",
     "--steps": "max_steps total_training_steps",
     "--epochs": "num_train_epochs total_epochs",

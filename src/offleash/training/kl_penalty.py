@@ -1,14 +1,17 @@
-"""Adding a KL penalty to the starting model to any recipe's stages."""
+"""Adding a KL penalty to the starting model to any recipe's stages: in the loss, or in the reward."""
 
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import replace
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any
 
 from offleash.engine.terms import ReferenceKL, Term
 from offleash.records.rollout import Group
-from offleash.training.stage import Stage
+from offleash.training.stage import Stage, Step
+
+if TYPE_CHECKING:
+    from offleash.engine.learner import Learner
 
 
 def with_kl_penalty(stage: Stage, beta: float | None) -> Stage:
@@ -29,6 +32,44 @@ def with_kl_penalty(stage: Stage, beta: float | None) -> Stage:
         return terms + penalties
 
     return replace(stage, objective=objective, needs_reference=True)
+
+
+@dataclass(eq=False)
+class KLReward:
+    """The score is ln π_ref − ln π of the whole reply."""
+
+    weight: float
+    reference: "Learner | None" = None
+    name: str = "kl"
+
+    def score(self, groups: Sequence[Group]) -> list[float | None]:
+        from offleash.engine.packing import Continuation  # It imports torch.
+
+        assert self.reference
+        rollouts = [rollout for group in groups for rollout in group]
+        asked = [Continuation(each.prompt_ids, each.ids, each.by_policy) for each in rollouts]
+        scored = self.reference.score(asked)
+        return [
+            scored[key].sum().item() - math.fsum(rollout.logprobs)
+            for key, rollout in zip(asked, rollouts, strict=True)
+        ]
+
+
+def with_kl_in_reward(stage: Stage, beta: float) -> Stage:
+    """Return the stage with β·KL taken from each reward.
+
+    The loss's penalty mends each token's distribution where it stands. This one also charges a token for all that it
+    leads to, so it keeps the policy from finding a way to pass that the reference would never write.
+    """
+    if not (beta and stage.rewarded):
+        return stage
+    reward = KLReward(beta)
+
+    def collect(step: Step) -> list[Group]:
+        reward.reference = step.models.reference
+        return stage.collect(step)
+
+    return replace(stage, collect=collect, rewards=(*stage.rewards, reward), needs_reference=True)
 
 
 def logged_another_penalty(rows: Iterable[Mapping[str, Any]], beta: float) -> bool:

@@ -22,9 +22,8 @@ from offleash.records.rollout import STUDENT, Group
 from offleash.records.run import RunFolder
 from offleash.records.seeds import derive_seed
 from offleash.records.sketches import BUCKETS, SketchFile
-from offleash.records.tally import Tally
 from offleash.training.checkpoints import SECONDS_BETWEEN_CHECKPOINTS, Checkpoints, TrainState
-from offleash.training.evaluation import evaluate_greedily, evaluate_step, regrade_evaluations
+from offleash.training.evaluator import Evaluator
 from offleash.training.interrupts import Interrupts
 from offleash.training.metrics import best_and_worst, rollout_metrics, update_metrics, why_no_signal
 from offleash.training.optimising import train_on
@@ -32,7 +31,6 @@ from offleash.training.plan import Plan
 from offleash.training.progress import Progress
 from offleash.training.rewards.base import LearningReward, RewardMaker
 from offleash.training.schedule import scheduled_factor
-from offleash.training.selection import CheckpointSelector
 from offleash.training.stage import Models
 from offleash.training.step import LoopStep
 from offleash.training.task import Task
@@ -69,7 +67,8 @@ class Loop:
         self._learner, self._sampler, self._progress = learner, sampler, progress
         self._teacher, self._lasting = teacher, dict[str, LearningReward]()
         self._extensions = run.config().extensions
-        self._selector = CheckpointSelector(run, plan.criterion) if plan.criterion else None
+        self._evaluator = Evaluator(plan, run, learner, sampler, progress)
+        self._selector = self._evaluator.selector
         self._checkpoints = Checkpoints(run, learner, plan.timeline, plan.settings.keep_checkpoints)
         if self._selector or 0 in plan.timeline.origins_after(max(run.checkpoints(), default=0)):
             self._checkpoints.save_start()
@@ -83,8 +82,7 @@ class Loop:
         self._start_average()
         self._checkpoints.restore_average(self._state.step, self._average)
         self._saved_step, self._saved_at = self._state.step, time.monotonic()
-        self._evaluated: dict[str, Any] = {}
-        self._eval_seconds, self._save_seconds = dict[str, float](), 0.0
+        self._save_seconds = 0.0
         self._between_steps = True
         self._interrupts = Interrupts(progress.note)
 
@@ -106,13 +104,12 @@ class Loop:
             tracking(self._settings.log_to, self._run, self._state.step) as tracker,
         ):
             try:
-                for eval_set in self._plan.eval_sets:
-                    regrade_evaluations(self._run, eval_set, self._progress)
+                self._evaluator.regrade()
                 self._evaluate_if_due(tracker, eval_callbacks)
                 if not self._state.step:
-                    self._evaluate_greedily("before")
+                    self._evaluator.evaluate_greedily("before")
                 while self._state.step < self._settings.steps:
-                    if self._is_out_of_patience():
+                    if self._evaluator.is_out_of_patience(self._state.step):
                         stopped_by = "patience"
                         break
                     metrics, groups = self._step()
@@ -132,27 +129,18 @@ class Loop:
                 stopped_by = (stopped_by or "callback") if self._state.step < self._settings.steps else None
                 self._save_finished_steps()
                 if self._scheduled.stage.role == STUDENT:
-                    self._evaluate_all(tracker)
+                    self._evaluator.evaluate(self._state.step, tracker)
             finally:
                 self._save_finished_steps()
         ending = self._take_chosen_weights(Ending(self._state.step, stopped_by))
         if not ending.is_written:
-            self._evaluate_greedily("after")
+            self._evaluator.evaluate_greedily("after")
         return ending
 
     def _seconds_to_end(self) -> float:
         """Estimate the last evaluations and the saving, which may take a third of --minutes at most."""
-        evaluations = (3 if self._selector else 1) + self._settings.eval_greedy / self._settings.eval_samples
-        seconds = evaluations * sum(self._eval_seconds.values()) + 2 * self._save_seconds
+        seconds = self._evaluator.seconds_at_the_end + 2 * self._save_seconds
         return min(seconds, 20 * (self._settings.minutes or 0))
-
-    def _is_out_of_patience(self) -> bool:
-        patience, selector, span = self._settings.early_stopping_patience, self._selector, self._scheduled
-        # A stage that only prepares the model, such as a warm start, may lower the measure on its way.
-        may_stop = span.stage.rewarded or span is self._timeline.stages[-1]
-        if not (patience and selector and may_stop and self._evaluated.get("step") == self._state.step):
-            return False
-        return selector.evaluations_since_best() >= patience
 
     def _show(self, metrics: dict[str, Any], groups: Sequence[Group], tracker: Tracker) -> None:
         step, every = metrics["step"], self._settings.log_completions_every
@@ -174,14 +162,11 @@ class Loop:
             pass
         best = self._selector.best()
         ending = replace(ending, kept_step=chosen, best_step=None if best == chosen else best)
-        # The chosen step and the start are evaluated again on fresh samples, to avoid selection bias.
-        for step in dict.fromkeys((0, chosen)):
+        for step in self._evaluator.steps_to_evaluate_again():
             if step not in self._run.checkpoints():
                 return replace(ending, is_written=True)
             self._checkpoints.start_from(step)
-            for eval_set in self._plan.eval_sets:
-                self._selector.reserve_for_selection(eval_set.name, step)
-                self._evaluate(eval_set, step)
+            self._evaluator.evaluate_again(step)
         return ending
 
     def _take_reference(self) -> None:
@@ -336,54 +321,20 @@ class Loop:
             return []
         return self._loop_step(after).requests_if_drawing(current.expected_draws())
 
-    def _evaluation_is_due(self) -> bool:
-        step, every, stage = self._state.step, self._settings.eval_every, self._scheduled.stage
-        asked_for = every and step % every == 0 and stage.role == STUDENT and stage.updates_weights
-        return bool(asked_for) or self._timeline.calls_for_evaluation(step)
-
     def _evaluate_if_due(self, tracker: Tracker, callbacks: Sequence[Callback]) -> None:
-        if self._plan.eval_sets and self._evaluation_is_due():
-            figures = self._evaluate_all(tracker)
+        if self._evaluator.is_due(self._state.step):
+            figures = self._evaluator.evaluate(self._state.step, tracker)
             for callback in callbacks:
                 callback(figures)
-
-    def _evaluate_all(self, tracker: Tracker) -> dict[str, Any]:
-        """Evaluate the present step on every set, and return the figures. Each step is shown only once."""
-        step = self._state.step
-        if self._evaluated.get("step") != step:
-            figures: dict[str, Any] = {"step": step}
-            for eval_set in self._plan.eval_sets:
-                tally = self._evaluate(eval_set, step)
-                self._progress.evaluated(eval_set.name, step, tally)
-                own = tally.sampled_figures() | {
-                    f"exact/pass@{k}": p for k, p in tally.exact_pass_at_k.items()
-                }
-                figures |= {f"eval/{eval_set.name}/{name}": value for name, value in own.items()}
-            tracker.log(step, figures)
-            self._evaluated = figures
-        return dict(self._evaluated)
-
-    def _evaluate(self, eval_set: Task, step: int) -> Tally:
-        # Each evaluation draws afresh: an audit takes its two sides for independent.
-        purpose = "eval again" if self._run.selection_file(eval_set.name, step).exists() else "eval"
-        seed = derive_seed(self._settings.seed, purpose, eval_set.name, step)
-        started = time.monotonic()
-        tally = evaluate_step(self._run, step, eval_set, self._learner, self._sampler, self._progress, seed)
-        self._eval_seconds[eval_set.name] = time.monotonic() - started
-        return tally
-
-    def _evaluate_greedily(self, when: Literal["before", "after"]) -> None:
-        for eval_set in self._plan.eval_sets if self._settings.eval_greedy else ():
-            evaluate_greedily(
-                self._run.greedy_file(eval_set.name, when), eval_set, self._sampler, self._progress
-            )
 
     def _checkpoint_is_due(self) -> bool:
         step, every = self._state.step, self._settings.save_every
         overdue = (
             step % every == 0 if every else time.monotonic() - self._saved_at > SECONDS_BETWEEN_CHECKPOINTS
         )
-        return overdue or step == self._scheduled.last or bool(self._selector and self._evaluation_is_due())
+        return (
+            overdue or step == self._scheduled.last or bool(self._selector and self._evaluator.is_due(step))
+        )
 
     def _save_finished_steps(self) -> None:
         if self._between_steps:

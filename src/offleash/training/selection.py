@@ -1,7 +1,7 @@
 """Selecting one of a run's evaluated steps as its model: the best by a measure, or the most concise."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
@@ -10,7 +10,7 @@ from offleash.records.files import whole_rows
 from offleash.records.run import RunFolder, by_step
 from offleash.records.tally import Tally, tally
 
-_ROUNDING = 1e-9
+_ROUNDING, _STANDARD_ERRORS = 1e-9, 4
 
 
 @dataclass(frozen=True)
@@ -85,9 +85,19 @@ class CheckpointSelector:
     def _best_of(self, candidates: Mapping[int, Tally]) -> int:
         return self._criterion.choose(candidates) if candidates else 0
 
-    def evaluations_since_best(self) -> int:
-        best = self.best()
-        return sum(step > best for step in self._tallies)
+    def start_is_far_behind(self) -> bool:
+        """Return whether no luck could have had the start chosen. The choice has then not biased its samples."""
+        tallies = self.tallies()
+        if not (isinstance(self._criterion, Highest) and self._criterion.measure == "pass@1" and tallies):
+            return False
+        start, chosen = (self._criterion.value(tallies[step]) or 0 for step in (0, self.best_saved()))
+        return chosen - start > _STANDARD_ERRORS * math.sqrt(2 * 0.25 / tallies[0].samples)
+
+    def evaluations_since_best(self, counts: Callable[[int], bool]) -> int:
+        """Only the steps for which `counts` holds are considered."""
+        tallies = {step: each for step, each in self.tallies().items() if counts(step)}
+        best = self._best_of(tallies)
+        return sum(step > best for step in tallies)
 
     def reserve_for_selection(self, name: str, step: int) -> None:
         """Reserve an evaluation for selection only, so that the step is evaluated again for the report."""

@@ -1,8 +1,8 @@
 """Collecting one step's rollouts."""
 
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import closing
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -159,19 +159,12 @@ class LoopStep:
         self.recorded |= metrics
 
     def _sample(self, group_requests: Sequence[GroupRequest], role: str, **labels: Any) -> list[Group]:
-        size = self.task.samples
-        rollouts: list[Rollout] = []
-        self.progress.working("sampling", 0, size * len(group_requests))
-        labels |= self._labels
-        stream = self.task.generate(self._sampler, group_requests, self._seed, role=role, **labels)
-        with closing(stream):
-            for rollout in stream:
-                rollouts.append(rollout)
-                self._generated += rollout.length
-                self.progress.working("sampling", len(rollouts), size * len(group_requests))
-        return self.task.pipeline(
-            [tuple(rollouts[start : start + size]) for start in range(0, len(rollouts), size)]
+        report, labels = partial(self.progress.working, "sampling"), labels | self._labels
+        groups = self.task.sample_groups(
+            self._sampler, group_requests, self._seed, report, role=role, **labels
         )
+        self._generated += sum(rollout.length for group in groups for rollout in group)
+        return groups
 
     def _keep(self, requests: Sequence[GroupRequest], groups: list[Group]) -> list[Group]:
         for request, group in zip(requests, groups, strict=True):

@@ -1,7 +1,7 @@
 """The task, which generates the rollouts for both training and evaluation."""
 
 from collections import deque
-from collections.abc import Generator, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -12,7 +12,7 @@ from offleash.engine.prompts import Prompter, Rendered
 from offleash.engine.sampling.base import Request, Sampler, SamplingParams
 from offleash.environments.base import Environment, Episode
 from offleash.records.problem import Problem
-from offleash.records.rollout import Rollout
+from offleash.records.rollout import Group, Rollout
 from offleash.records.seeds import derive_seed, digest
 from offleash.training.episodes import EpisodeLimits, EpisodeState, run_episodes
 from offleash.training.order import ProblemOrder
@@ -108,6 +108,24 @@ class Task:
         with sampler.fixed_weights():
             while wave := deque(islice(states, at_once)):
                 yield from run_episodes(wave, sampler, self.sampling, workers)
+
+    def sample_groups(
+        self,
+        sampler: Sampler,
+        group_requests: Sequence[GroupRequest],
+        seed: int,
+        report: Callable[[int, int], None],
+        **labels: Any,
+    ) -> list[Group]:
+        """Return a scored group for each request. `report` hears how many rollouts are done, and of how many."""
+        total, rollouts = sum(len(each.samples) for each in group_requests), []
+        report(0, total)
+        with closing(self.generate(sampler, group_requests, seed, **labels)) as stream:
+            for rollout in stream:
+                rollouts.append(rollout)
+                report(len(rollouts), total)
+        remaining = iter(rollouts)
+        return self.pipeline([tuple(islice(remaining, len(each.samples))) for each in group_requests])
 
     def demonstration(self, problem: Problem) -> Rollout:
         """Return the problem's demonstration as a rollout. The environment answers its earlier replies."""
