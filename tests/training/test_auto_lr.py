@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM
 
 import offleash
 from offleash import OffleashError, StopTraining
-from offleash.training.auto_lr import Steering, logprob_change
+from offleash.training.auto_lr import Measurement, Steering, logprob_change
 
 
 def steered(change_at, steps):
@@ -22,11 +22,11 @@ def steered(change_at, steps):
 
 
 @pytest.mark.parametrize("right", [3e-7, 5e-6, 1e-4, 5e-4])
-def test_it_finds_any_usual_rate_within_eight_steps_and_keeps_it_through_noise(right):
+def test_it_finds_any_usual_rate_within_ten_steps_and_keeps_it_through_noise(right):
     noise, target = random.Random(0), steered(None, 0)[1]
     rates, _ = steered(lambda _, rate: target * rate / right * noise.lognormvariate(0, 0.3), 50)
-    assert all(right / 2 < rate < 2 * right for rate in rates[8:])
-    assert geometric_mean(rates[8:]) == pytest.approx(right, rel=0.3)
+    assert all(right / 2 < rate < 2 * right for rate in rates[10:])
+    assert geometric_mean(rates[10:]) == pytest.approx(right, rel=0.3)
 
 
 def test_it_decays_when_nothing_moves_and_backs_off_at_once_when_too_much_does():
@@ -34,8 +34,33 @@ def test_it_decays_when_nothing_moves_and_backs_off_at_once_when_too_much_does()
     rates, _ = steered(
         lambda step, rate: target * rate / 1e-5 * (1 if step < 10 else 0 if step < 500 else 100), 505
     )
-    assert max(rates) == pytest.approx(1e-5) and rates[308] == pytest.approx(1e-5 / 2)
+    assert max(rates) == pytest.approx(1e-5) and rates[310] == pytest.approx(1e-5 / 2)
     assert rates[501] == pytest.approx(rates[500] / 4)
+
+
+@pytest.mark.parametrize("rounding", [0, 0.02, 0.15])
+def test_imitation_finds_its_rate_although_every_step_is_rounded(rounding):
+    state = Steering.first(imitates=True, has_adapter=False)
+    for _ in range(10):
+        state = state.after(math.hypot(state.aims.target * state.rate / 1e-4, rounding))
+    assert state.rate == pytest.approx(1e-4, rel=0.25)
+
+
+def test_only_imitation_slows_down_with_each_epoch():
+    for imitates, share in ((True, 1 / 4), (False, 1)):
+        state = Steering(1e-4, imitates, updates=50, ceiling=1e-4)
+        assert state.after(None, epochs=3).rate == pytest.approx(share * state.after(None).rate)
+
+
+def test_in_imitation_a_fall_of_the_demonstrations_counts_and_a_rise_does_not():
+    measurement, before = Measurement({"own": []}, ["random"]), torch.full((4,), -9.0)
+
+    def change(own, random):
+        after = {"own": before + own, "random": before + random}
+        return measurement.change({"own": before, "random": before}, after, same_weights_sampled=True)
+
+    assert change(own=5, random=0.125) == pytest.approx(0.125 / 2)
+    assert change(own=-0.5, random=0.01) == pytest.approx(2 * Steering(0, imitates=True).aims.target)
 
 
 def test_rounding_does_not_count_as_change():
@@ -72,7 +97,7 @@ def test_a_steered_run_resumes_exactly_and_exports(lora_rank, options):
     options |= {"lr": "AUTO", "steps": 14, "sft_steps": 3, "lora_rank": lora_rank, "no_eval": True}
     first = offleash.train("maxrl", **options, callbacks=[stop])
     rates = [row["learning_rate"] / (10 if lora_rank else 1) for row in first.metrics]
-    assert rates[0] == pytest.approx(1e-5) and rates[3] == pytest.approx(2e-6) and len(set(rates)) > 4
+    assert rates[0] == rates[3] == pytest.approx(2e-6) and len(set(rates)) > 4
     assert_resumes(options, "maxrl")
     offleash.export(options["out"], format="hf", out=(exported := options["out"].with_name("exported")))
     assert "auto" in (exported / "README.md").read_text()

@@ -146,7 +146,8 @@ def _batch(found: Findings, given: TrainSettings, decided: Mapping[str, Any]) ->
     if not _imitates(decided):
         _check_there_is_a_signal(found, given)
     if found.limit_is_open and (longest := _longest_good_reply(found, decided)):
-        limit = min(8 * math.ceil((1.25 * longest + 4) / 8), found.limit)
+        spare = 0.1 if decided["sft_steps"] else 0.25  # RL would use spare room to ramble.
+        limit = min(8 * math.ceil(((1 + spare) * longest + 2) / 8), found.limit)
         yield Choice({"max_new_tokens": limit}, f"19 in 20 good replies have at most {longest:,} tokens.")
     if found.groups and not _imitates(decided):
         size = 8 if found.useful_share >= 0.5 else 16 if found.useful_share >= 0.15 else 32
@@ -157,7 +158,7 @@ def _batch(found: Findings, given: TrainSettings, decided: Mapping[str, Any]) ->
         yield Choice({"prompts_per_step": 16}, "A step of imitation is cheap.")
     elif decided["kl_in_reward"] and _imitates(decided):
         yield Choice({"group_size": 4}, "With a KL in the reward every group teaches, so small ones will do.")
-    elif not _imitates(decided) and _reply_tokens(found, decided) > 12:
+    elif not _imitates(decided) and _reply_tokens(found, decided) > 64:
         yield Choice(
             {"prompts_per_step": 4}, "With replies of this length, smaller steps teach more in a minute."
         )
@@ -184,7 +185,7 @@ def _check_there_is_a_signal(found: Findings, given: TrainSettings) -> None:
 
 def _longest_good_reply(found: Findings, decided: Mapping[str, Any]) -> int:
     """Return the tokens that 95% of the good replies fit: the examples, the model's successes, or all its replies."""
-    own = [len(each.ids) for each in found.successes]
+    own = [len(each.ids) for each in found.successes if len(found.successes) >= _ENOUGH_SUCCESSES]
     if (
         decided["recipe"] == "sft"
     ):  # Room for the model's own costs little, and keeps its first evaluation fair.
@@ -192,7 +193,7 @@ def _longest_good_reply(found: Findings, decided: Mapping[str, Any]) -> int:
     elif decided["sft_steps"]:
         kinds = [found.example_lengths]
     else:
-        kinds = [own if len(own) >= _ENOUGH_SUCCESSES else [len(each.ids) for each in found.rollouts]]
+        kinds = [own or [len(each.ids) for each in found.rollouts]]
     return max((sorted(each)[math.ceil(0.95 * len(each)) - 1] for each in kinds if each), default=0)
 
 
@@ -211,11 +212,11 @@ def _ending(found: Findings, given: TrainSettings, decided: Mapping[str, Any]) -
     )
     if is_sft:  # Only a second pass over the problems can overfit.
         every = (found.problems - count) / decided["prompts_per_step"]
-    else:  # An evaluation's large batches take about half the time for each token, so this gives it a tenth of the run.
+    else:  # This gives evaluations about a tenth of the run.
         evaluated = count * (found.prompt_tokens + samples * _reply_tokens(found, decided))
-        every = 5 * evaluated / tokens_in_a_step(found, decided)
+        every = 12 * evaluated / tokens_in_a_step(found, decided)
     every = min(max(10 * round(every / 10), 20), 100)
     yield Choice(
-        {"steps": _MOST_STEPS, "eval_every": every, "early_stopping_patience": 3 if is_sft else 4},
+        {"steps": _MOST_STEPS, "eval_every": every, "early_stopping_patience": 3},
         "The run keeps its best step, and ends when its evaluations stop improving.",
     )

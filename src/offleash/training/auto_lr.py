@@ -6,8 +6,9 @@ on: later steps seem small when little is left to learn, and a rate that rose to
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import islice
+from random import Random
 from typing import NamedTuple
 
 import torch
@@ -18,20 +19,23 @@ from offleash.engine.terms import Term
 
 LORA_LR_FACTOR = 10
 """An adapter's default or first learning rate is this multiple of that for all weights."""
-_SEARCHING_UPDATES, _FULL_CORRECTIONS = 8, 3
+_FIRST_RATE = 2e-6
+_SEARCHING_UPDATES, _FULL_CORRECTIONS, _MEASURED_AT_A_FIXED_RATE = 10, 3, 6
 # A measurement takes two more forward passes, so it is made seldom, and on a part of the step.
 _UPDATES_BETWEEN_MEASUREMENTS, _SHARE_MEASURED, _MOST_MEASURED = 4, 0.25, 64
-_BARELY = 0.2
+_RANDOM_TEXTS, _RANDOM_TOKENS, _RANDOM_VOCABULARY = 2, 48, 5000
+_LARGEST_FALL = 0.25
 
 
 class _Aims(NamedTuple):
-    first_rate: float
     target: float
     decay_updates: int
     """After n times as many updates, the ceiling is divided by √(1 + n). No end need be known for that."""
+    barely: float
+    """A fixed rate that changes the step's own tokens by less is worth a note."""
 
 
-_IN_RL, _IN_IMITATION = _Aims(2e-6, 0.04, 100), _Aims(1e-5, 0.35, 15)
+_IN_RL, _IN_IMITATION = _Aims(0.045, 100, 0.012), _Aims(0.035, 20, 0.05)
 
 
 @dataclass(frozen=True)
@@ -44,47 +48,73 @@ class Steering:
     """Steps that have changed the weights."""
     ceiling: float | None = None
     """The rate that the search found."""
+    rounding: float = 0.0
+    """Imitation has no sampler to tell how much change is only rounding. Its first, tiny update does."""
 
     @classmethod
     def first(cls, *, imitates: bool, has_adapter: bool) -> "Steering":
-        rate = (_IN_IMITATION if imitates else _IN_RL).first_rate
-        return cls(rate * (LORA_LR_FACTOR if has_adapter else 1), imitates)
+        return cls(_FIRST_RATE * (LORA_LR_FACTOR if has_adapter else 1), imitates)
 
     @property
     def aims(self) -> _Aims:
         return _IN_IMITATION if self.imitates else _IN_RL
 
+    def measurement(self, terms: Sequence[Term], *, steers: bool) -> "Measurement | None":
+        if not (self.is_due(steers=steers) and any(term.matters for term in terms)):
+            return None
+        random = _random_texts(terms, self.updates) if self.imitates and steers else []
+        return Measurement(_some_rollouts(terms), random)
+
     def is_due(self, *, steers: bool) -> bool:
-        """Return whether to measure the next update. A fixed rate is measured once."""
+        """A fixed rate is measured once."""
         if not steers:
-            return self.updates == _SEARCHING_UPDATES - 2
+            return self.updates == _MEASURED_AT_A_FIXED_RATE
         return self.updates < _SEARCHING_UPDATES or self.updates % _UPDATES_BETWEEN_MEASUREMENTS == 0
 
-    def is_barely(self, change: float) -> bool:
-        return change < _BARELY * self.aims.target
-
-    def after(self, change: float | None) -> "Steering":
+    def after(self, change: float | None, epochs: float = 0) -> "Steering":
         """Return the state after an update that changed the policy by so much, or that was not measured."""
-        rate, updates = self.rate * (1 if change is None else self._correction(change)), self.updates + 1
+        rounding = (change or 0) if self.imitates and not self.updates else self.rounding
+        rate, updates = self.rate, self.updates + 1
+        if change is not None:
+            rate *= self._correction(_beyond(change, rounding))
         ceiling = rate if updates == _SEARCHING_UPDATES else self.ceiling
         if ceiling:
-            rate = min(
-                rate, ceiling / math.sqrt(1 + (updates - _SEARCHING_UPDATES) / self.aims.decay_updates)
-            )
-        return replace(self, rate=rate, updates=updates, ceiling=ceiling)
+            decay = math.sqrt(1 + (updates - _SEARCHING_UPDATES) / self.aims.decay_updates)
+            # Fresh rollouts are always new, but each pass over the same demonstrations has less to teach.
+            rate = min(rate, ceiling / decay / (1 + epochs * self.imitates))
+        return Steering(rate, self.imitates, updates, ceiling, rounding)
 
     def _correction(self, change: float) -> float:
         # The change is about proportional to the rate, but one measurement of it is noisy.
         ratio = self.aims.target / max(change, 1e-9)
         if self.updates < _FULL_CORRECTIONS:
             return min(max(ratio, 0.25), 4)
-        return min(max(math.sqrt(ratio), 0.25), 1.5)
+        # Once the search is over, only a step of twice the target lowers the rate.
+        return min(max(math.sqrt(ratio if self.ceiling is None else 2 * ratio), 0.25), 1.7)
 
 
-def to_measure(terms: Sequence[Term]) -> dict[Continuation, list[float]]:
-    """Return some of the terms' tokens, each with the sampler's log-probabilities if it has them."""
-    if not any(term.matters for term in terms):
-        return {}
+@dataclass(frozen=True)
+class Measurement:
+    """The tokens to score before and after an update."""
+
+    own: Mapping[Continuation, list[float]]
+    """Some of the step's rollouts, each with the sampler's log-probabilities if it has them."""
+    random: Sequence[Continuation]
+
+    @property
+    def tokens(self) -> list[Continuation]:
+        return [*self.own, *self.random]
+
+    def change(self, before: Logprobs, after: Logprobs, *, same_weights_sampled: bool) -> float:
+        if not self.random:
+            return logprob_change(before, after, self.own if same_weights_sampled else {})
+        # A demonstration that gains much was only easy to learn. One that loses much shows a step that overshot.
+        falls = torch.cat([after[key] - before[key] for key in self.own]).clamp(max=0)
+        drift = logprob_change({key: before[key] for key in self.random}, after, {})
+        return max(drift, _rms(falls) * _IN_IMITATION.target / _LARGEST_FALL)
+
+
+def _some_rollouts(terms: Sequence[Term]) -> dict[Continuation, list[float]]:
     distinct = {
         Continuation(
             term.context or term.rollout.prompt_ids, term.rollout.ids, term.rollout.by_policy
@@ -95,13 +125,30 @@ def to_measure(terms: Sequence[Term]) -> dict[Continuation, list[float]]:
     return dict(islice(distinct.items(), min(max(2, round(_SHARE_MEASURED * len(distinct))), _MOST_MEASURED)))
 
 
+def _random_texts(terms: Sequence[Term], seed: int) -> list[Continuation]:
+    """No id is above the step's highest, so the model has them all."""
+    first = terms[0].rollout.prompt_ids
+    highest = max(max((*term.rollout.prompt_ids, *term.rollout.ids)) for term in terms)
+    random, vocabulary = Random(seed), range(min(highest + 1, _RANDOM_VOCABULARY))
+    texts = (tuple(random.choices(vocabulary, k=_RANDOM_TOKENS)) for _ in range(_RANDOM_TEXTS))
+    return [Continuation(first[:1], ids, (True,) * len(ids)) for ids in texts]
+
+
 def logprob_change(before: Logprobs, after: Logprobs, sampled: Mapping[Continuation, list[float]]) -> float:
-    """Return the root mean square change, over the log-probabilities' own root mean square within ½ and 2.
+    """Return the root mean square change, over the log-probabilities' own root mean square held within 1 and 2.
 
     In bfloat16 much of a small change is only rounding. The gap to the `sampled` figures tells how much.
     """
-    old, new = (torch.cat([each[key] for key in before]).double() for each in (before, after))
+    old, new = (torch.cat([each[key] for key in before]) for each in (before, after))
     gaps = [before[key] - torch.tensor(values) for key, values in sampled.items() if values]
-    squared, rounding = (new - old).square().mean(), torch.cat(gaps).square().mean() if gaps else 0
-    squared = torch.maximum(squared - rounding, squared / 9)
-    return float((squared / old.square().mean().clamp(0.25, 4)).sqrt().nan_to_num(1e9))
+    change = _beyond(_rms(new - old), _rms(torch.cat(gaps)) if gaps else 0)
+    return change / min(max(_rms(old), 1), 2)
+
+
+def _rms(values: torch.Tensor) -> float:
+    return float(values.double().square().mean().sqrt().nan_to_num(1e9, 1e9))
+
+
+def _beyond(change: float, rounding: float) -> float:
+    """Take out the rounding. Its estimate is rough, so a third of the change always stays."""
+    return math.sqrt(max(change**2 - rounding**2, change**2 / 9))

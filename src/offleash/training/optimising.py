@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from offleash.engine.learner import Learner, Update, continuation_of
 from offleash.engine.terms import Term
 from offleash.settings import OptimiserSettings, TrainSettings
-from offleash.training.auto_lr import Steering, logprob_change, to_measure
+from offleash.training.auto_lr import Steering
 from offleash.training.stage import Stage, Step
 
 
@@ -23,22 +23,23 @@ def train_on(
     imitates = any(term.rollout.role == "demonstration" for term in terms)
     state = steering or Steering.first(imitates=imitates, has_adapter=learner.policy.has_adapter)
     rate = state.rate * bool(stage.lr_factor) if settings.lr == "auto" else settings.lr * stage.lr_factor
-    sampled = to_measure(terms) if state.is_due(steers=steers) else {}
-    before = learner.score(sampled) if sampled else {}
+    measurement = state.measurement(terms, steers=steers)
+    before = learner.score(measurement.tokens) if measurement else {}
     updates = optimise(
         learner, step.models.reference, parts_of(terms, stage.batch, settings), rate * scheduled
     )
     if not (rate and any(update.applied for update in updates)):
         return rate * scheduled, updates, steering
     change = None
-    if before:
-        # With --overlap, other weights have sampled.
-        measured = logprob_change(before, learner.score(before), {} if settings.overlap else sampled)
+    if measurement:
+        measured = measurement.change(
+            before, learner.score(before), same_weights_sampled=not settings.overlap
+        )
         step.record({"logprob_change": measured})
         change = measured / scheduled
-        if not steers and state.is_barely(change):
+        if not steers and change < state.aims.barely:
             step.progress.note(f"At --lr {settings.lr:g} a step barely moves this model. Try --lr auto.")
-    return rate * scheduled, updates, state.after(change)
+    return rate * scheduled, updates, state.after(change, step.trainer_state.epoch)
 
 
 def parts_of(terms: Sequence[Term], batch: int | None, settings: OptimiserSettings) -> list[list[Term]]:
