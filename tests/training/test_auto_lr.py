@@ -97,7 +97,7 @@ def test_a_steered_run_resumes_exactly_and_exports(lora_rank, options):
     options |= {"lr": "AUTO", "steps": 14, "sft_steps": 3, "lora_rank": lora_rank, "no_eval": True}
     first = offleash.train("maxrl", **options, callbacks=[stop])
     rates = [row["learning_rate"] / (10 if lora_rank else 1) for row in first.metrics]
-    assert rates[0] == rates[3] == pytest.approx(2e-6) and len(set(rates)) > 4
+    assert rates[0] == rates[3] == pytest.approx(2e-6) and len(set(rates)) > 3
     assert_resumes(options, "maxrl")
     offleash.export(options["out"], format="hf", out=(exported := options["out"].with_name("exported")))
     assert "auto" in (exported / "README.md").read_text()

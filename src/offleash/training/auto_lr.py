@@ -141,7 +141,8 @@ def logprob_change(before: Logprobs, after: Logprobs, sampled: Mapping[Continuat
     """
     old, new = (torch.cat([each[key] for key in before]) for each in (before, after))
     gaps = [before[key] - torch.tensor(values) for key, values in sampled.items() if values]
-    change = _beyond(_rms(new - old), _rms(torch.cat(gaps)) if gaps else 0)
+    change, rounding = _rms(new - old), _rms(torch.cat(gaps)) if gaps else 0
+    change = max(_beyond(change, rounding), change / 3)  # The gap is only a rough estimate.
     return change / min(max(_rms(old), 1), 2)
 
 
@@ -150,5 +151,4 @@ def _rms(values: torch.Tensor) -> float:
 
 
 def _beyond(change: float, rounding: float) -> float:
-    """Take out the rounding. Its estimate is rough, so a third of the change always stays."""
-    return math.sqrt(max(change**2 - rounding**2, change**2 / 9))
+    return math.sqrt(max(change**2 - rounding**2, 0))
