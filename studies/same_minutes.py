@@ -1,6 +1,6 @@
 """Give each arm of a design the same minutes through the command line, and judge all models with one evaluator.
 
-    python studies/same_minutes.py studies/auto-tuning.toml --problems problems --out runs/auto-tuning
+    python studies/same_minutes.py studies/minutes/auto-tuning.toml --problems problems --out runs/auto-tuning
 
 `--problems` has a folder for each task, from real_tasks.py. Run nothing else meanwhile. Each finished run adds a row to
 the CSV file beside the design, and a run that has its row is not repeated.
