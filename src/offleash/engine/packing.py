@@ -18,6 +18,7 @@ from torch import Tensor
 from offleash.engine.kernels.attention import AttentionLayout, PackedLayout, Segment
 from offleash.engine.shared_prefix import SharedPrefix
 from offleash.engine.terms import TokenQuery
+from offleash.records.rollout import Rollout
 
 _Item = TypeVar("_Item")
 
@@ -31,6 +32,11 @@ class Continuation:
     watches: tuple[TokenQuery, ...] = ()
     candidates: tuple[tuple[int, ...], ...] = ()
     """Other tokens that need a log-probability too, equally many for each scored token."""
+
+    @classmethod
+    def of(cls, rollout: Rollout, prompt: tuple[int, ...] | None = None) -> "Continuation":
+        """Return the rollout's reply after its own prompt, or after another."""
+        return cls(prompt or rollout.prompt_ids, rollout.ids, rollout.by_policy)
 
     @property
     def outputs(self) -> int:

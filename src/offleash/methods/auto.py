@@ -186,9 +186,8 @@ def _check_there_is_a_signal(found: Findings, given: TrainSettings) -> None:
 def _longest_good_reply(found: Findings, decided: Mapping[str, Any]) -> int:
     """Return the tokens that 95% of the good replies fit: the examples, the model's successes, or all its replies."""
     own = [len(each.ids) for each in found.successes if len(found.successes) >= _ENOUGH_SUCCESSES]
-    if (
-        decided["recipe"] == "sft"
-    ):  # Room for the model's own costs little, and keeps its first evaluation fair.
+    if decided["recipe"] == "sft":
+        # Room for the model's own replies costs little, and keeps its first evaluation fair.
         kinds = [found.example_lengths, own]
     elif decided["sft_steps"]:
         kinds = [found.example_lengths]

@@ -70,9 +70,7 @@ def _sketch(history: History, row: Row, buckets: int) -> tuple[Sketches, float]:
         found = history.learner.sketch(
             [replace(term, context=term.context or rollout.prompt_ids) for term in terms]
         )
-        [logprobs] = history.learner.score(
-            [Continuation(rollout.prompt_ids, rollout.ids, rollout.by_policy)]
-        ).values()
+        [logprobs] = history.learner.score([Continuation.of(rollout)]).values()
         return folded(found.sketch, buckets) / np.float32(total), logprobs.mean().item()
     found = history.learner.sketch(
         [Term(rollout, LogLikelihood(), 1 / rollout.length, 1, rollout.prompt_ids)]

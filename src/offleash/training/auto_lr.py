@@ -116,11 +116,7 @@ class Measurement:
 
 def _some_rollouts(terms: Sequence[Term]) -> dict[Continuation, list[float]]:
     distinct = {
-        Continuation(
-            term.context or term.rollout.prompt_ids, term.rollout.ids, term.rollout.by_policy
-        ): term.sampled
-        for term in terms
-        if term.rollout.length
+        Continuation.of(term.rollout, term.context): term.sampled for term in terms if term.rollout.length
     }
     return dict(islice(distinct.items(), min(max(2, round(_SHARE_MEASURED * len(distinct))), _MOST_MEASURED)))
 

@@ -47,7 +47,7 @@ class KLReward:
 
         assert self.reference
         rollouts = [rollout for group in groups for rollout in group]
-        asked = [Continuation(each.prompt_ids, each.ids, each.by_policy) for each in rollouts]
+        asked = list(map(Continuation.of, rollouts))
         scored = self.reference.score(asked)
         return [
             scored[key].sum().item() - math.fsum(rollout.logprobs)

@@ -44,7 +44,7 @@ def continuations_of(
         render = cache(partial(step.task.of(problem).prompter.render, problem))
         for rollout in group:
             prompt = render(rollout.opening, contexts.get(rollout.key))
-            continuations[rollout.key] = Continuation(prompt.ids, rollout.ids, rollout.by_policy)
+            continuations[rollout.key] = Continuation.of(rollout, prompt.ids)
     return continuations
 
 
@@ -66,9 +66,7 @@ def with_log_ratios(
     rollouts = [rollout for group in groups for rollout in group]
     if student.trusts_sampler:
         for rollout in rollouts:
-            logprobs[student][Continuation(rollout.prompt_ids, rollout.ids, rollout.by_policy)] = (
-                rollout.logprobs
-            )
+            logprobs[student][Continuation.of(rollout)] = rollout.logprobs
     for learner, known in logprobs.items():
         wanted = [
             continuations[rollout.key]
