@@ -28,6 +28,14 @@ def contents(run):
     return metrics, rollouts, {file.relative_to(run): file.read_bytes() for file in files}
 
 
+def stop_at(step):
+    def callback(metrics):
+        if metrics["step"] == step:
+            raise offleash.StopTraining
+
+    return callback
+
+
 def assert_resumes(options, recipe="dapo"):
     unbroken = offleash.train(recipe, **options | {"out": options["out"].with_name("unbroken")})
     assert contents(offleash.train(recipe, **options).run) == contents(unbroken.run)

@@ -3,11 +3,11 @@ from collections import Counter
 
 import pytest
 import tiny
-from resuming import contents
+from resuming import contents, stop_at
 from safetensors.torch import load_file
 
 import offleash
-from offleash import OffleashError, StopTraining
+from offleash import OffleashError
 
 
 def accuracy(file):
@@ -18,14 +18,6 @@ def accuracy(file):
 def weights(folder):
     [file] = folder.glob("*model.safetensors")
     return {name: tensor.tolist() for name, tensor in load_file(file).items()}
-
-
-def stop_at(step):
-    def callback(metrics):
-        if metrics["step"] == step:
-            raise StopTraining
-
-    return callback
 
 
 def test_a_run_stops_when_its_measure_no_longer_rises_and_keeps_the_best_step(options):
@@ -75,6 +67,12 @@ def test_the_start_is_sampled_again_only_if_luck_could_have_had_it_chosen(sample
     run = offleash.train("grpo", **options, metric_for_best_model="pass@1")
     chose = {int(file.stem[5:]) for file in (run.run / "selection" / "held-out").iterdir()}
     assert run.kept_step and chose == {run.kept_step, *[0] * again}
+
+
+def test_a_step_without_a_rival_is_not_sampled_again(options):
+    options |= {"steps": 8, "eval_every": 8, "eval_samples": 128, "group_size": 16}
+    run = offleash.train("grpo", **options, metric_for_best_model="pass@1")
+    assert run.kept_step == 8 and not (run.run / "selection").exists()
 
 
 def test_a_run_that_never_improves_keeps_the_start_and_says_so(options, cli):

@@ -28,6 +28,7 @@ LAYOUTS = {"data-parallel": {}, "sharded": {"sharded": True}}
 VARIANTS = {
     **{recipe: (recipe, {}) for recipe in tiny.TRAINING_RECIPES},
     "lora": ("grpo", {"lora_rank": 2, "minibatches": 2, "activation_checkpointing": True, "sketch": True}),
+    "averaged": ("sft", {"average_weights": True, "eval_every": 2}),
     "episodes": (
         "jolt-plus",
         {"env": f"{tiny.__file__}:Echo", "max_new_tokens": 40, "cosine_every": 2, "steps": 2},

@@ -15,6 +15,7 @@ class TrainOptions(TypedDict, total=False):
     adaptive_sampling: bool | None
     adaptive_subset: int | None
     answer_column: str | None
+    average_weights: bool | None
     batch_tokens: int | None
     cache_gb: float | None
     clip_high: float | None

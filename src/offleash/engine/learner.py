@@ -16,7 +16,12 @@ from torch import Tensor
 from offleash.engine.devices import if_out_of_memory
 from offleash.engine.distributed.placement import Placement, Replicas
 from offleash.engine.distributed.sharding import whole
-from offleash.engine.optimisers import make_optimiser, over_adams_denominator
+from offleash.engine.optimisers import (
+    make_optimiser,
+    over_adams_denominator,
+    swap_with_averages,
+    update_averages,
+)
 from offleash.engine.packing import Continuation, even_runs
 from offleash.engine.passes import Logprobs, scoring_passes, state_passes, top_token_passes
 from offleash.engine.policy import Policy
@@ -76,6 +81,7 @@ class Learner:
         beta2: float = 0.999,
         importance_cap: float | None = None,
         sketches_steps: bool = False,
+        averages_weights: bool = False,
     ) -> None:
         """Set `importance_cap` if the sampler's probabilities are not exactly the learner's."""
         self.placement: Placement = Replicas(weights) if isinstance(weights, Policy) else weights
@@ -87,12 +93,18 @@ class Learner:
         """Rises whenever the weights change."""
         self.temperature, self.batch_tokens = temperature, batch_tokens
         self._max_grad_norm, self._importance_cap = max_grad_norm, importance_cap
-        self._sketches_steps = sketches_steps
+        self._sketches_steps, self._averages_weights = sketches_steps, averages_weights
         self.workers.register(self)
 
     def frozen_copy(self) -> "Learner":
         """Return a learner that keeps the current weights, such as a reference for the KL penalty."""
         return self.workers.first(self, Learner._frozen_copy, [()] * self.workers.count)
+
+    def swap_with_average(self) -> None:
+        """Exchange the weights and their average over the steps, if the learner keeps one."""
+        if self._averages_weights and self.optimiser.state:
+            self.workers.all(self, Learner._swap_with_average)
+            self.version += 1
 
     def score(
         self,
@@ -218,6 +230,10 @@ class Learner:
     def _frozen_copy(self) -> "Learner":
         return Learner(self.placement.frozen(), temperature=self.temperature, batch_tokens=self.batch_tokens)
 
+    def _swap_with_average(self) -> None:
+        swap_with_averages(self.optimiser)
+        self.placement.refresh()
+
     @torch.no_grad()
     @if_out_of_memory("while scoring rollouts", "Lower --batch-tokens.")
     def _score(
@@ -283,6 +299,8 @@ class Learner:
                 self.optimiser.param_groups[0]["lr"] = lr
                 with if_out_of_memory("for the optimiser's state", _SMALLER_STATE):
                     self.optimiser.step()
+                    if self._averages_weights:
+                        update_averages(self.optimiser)
                 self.placement.refresh()
             return update
         finally:

@@ -104,8 +104,8 @@ class Training:
     has_reference: bool = False
     has_average: bool = False
     """The run keeps a moving average of the trained weights."""
-    has_moments: bool = True
-    """The optimiser keeps two numbers for each weight, as AdamW does."""
+    optimiser_numbers: int = 2
+    """For each trained weight. AdamW keeps two."""
     tokens: int = 0
     """In the largest micro-batch."""
     checkpoints_activations: bool = False
@@ -125,7 +125,7 @@ def estimate(
         # FSDP keeps only the float32 weights, and casts a layer's weights as it gathers them.
         working = 4 if training.shards > 1 else size
         weights = (size * frozen + working * trained) / training.shards
-        optimiser = (8 * training.has_moments + 4 * (working != 4)) * trained / training.shards
+        optimiser = (4 * training.optimiser_numbers + 4 * (working != 4)) * trained / training.shards
         reference = training.other_bytes + training.has_reference * size * trained / training.shards
         reference += training.has_average * (4 + size * (working != 4)) * trained / training.shards
         reference += (

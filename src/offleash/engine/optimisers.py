@@ -11,6 +11,9 @@ from offleash.engine.distributed.sharding import whole
 
 # torch's default floor is above the squares of RL's gradients, and would distort every step.
 _SMALLEST_MEAN_SQUARE = 1e-18
+AVERAGE = "average"
+"""A weight's average is part of the optimiser's state, and so is sharded, saved and reset with that."""
+_RECENCY = 6
 
 
 def make_optimiser(name: str, weights: Iterable[Tensor], beta2: float, weight_decay: float) -> Optimizer:
@@ -19,6 +22,28 @@ def make_optimiser(name: str, weights: Iterable[Tensor], beta2: float, weight_de
         # A step is lr × max(the second eps, the weights' RMS). With 1 there, lr means what it does in AdamW.
         return torch.optim.Adafactor(groups, eps=(_SMALLEST_MEAN_SQUARE, 1.0), weight_decay=weight_decay)
     return torch.optim.AdamW(groups, betas=(0.9, beta2), weight_decay=weight_decay, fused=True)
+
+
+@torch.no_grad()
+def update_averages(optimiser: Optimizer) -> None:
+    """Polynomial-decay averaging (Shamir and Zhang, 2013): the last ninth of the steps has half of the weight."""
+    states = {
+        each: optimiser.state[each] for each in optimiser.param_groups[0]["params"] if each in optimiser.state
+    }
+    steps = float(next(iter(states.values()))["step"])
+    for weight, state in states.items():
+        if AVERAGE in state:
+            state[AVERAGE].lerp_(weight, _RECENCY / (steps + _RECENCY - 1))
+        else:
+            state[AVERAGE] = weight.detach().clone()
+
+
+@torch.no_grad()
+def swap_with_averages(optimiser: Optimizer) -> None:
+    for weight, state in optimiser.state.items():
+        if AVERAGE in state:
+            average, state[AVERAGE] = state[AVERAGE], weight.detach().clone()
+            weight.copy_(average)
 
 
 def over_adams_denominator(

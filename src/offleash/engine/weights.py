@@ -16,6 +16,7 @@ from offleash.engine.distributed.sharding import whole
 from offleash.engine.kernels.rounding import rounded
 from offleash.engine.learner import Learner
 from offleash.engine.models import ModelSource, copy_processor_files, quiet_progress_bars
+from offleash.engine.optimisers import AVERAGE
 from offleash.errors import OffleashError
 
 WEIGHTS, _OPTIMISER = "weights.safetensors", "optimiser.safetensors"
@@ -62,9 +63,25 @@ def load_optimiser(learner: Learner, folder: Path) -> None:
 
 def load_weights(learner: Learner, folder: Path, name: str = WEIGHTS) -> None:
     """Load a checkpoint's weights, and reset the optimiser's state."""
-    _broadcast(learner, read_tensors(folder / name, learner.trained))
+    _set_weights(learner, read_tensors(folder / name, learner.trained))
+
+
+def load_model_weights(learner: Learner, folder: Path) -> None:
+    _set_weights(learner, model_weights(folder, learner.trained))
+
+
+def _set_weights(learner: Learner, weights: Iterable[tuple[str, Tensor]]) -> None:
+    _broadcast(learner, weights)
     learner.workers.all(learner, _reset_optimiser)
     learner.version += 1
+
+
+def model_weights(folder: Path, names: Iterable[str] | None = None) -> Iterator[tuple[str, Tensor]]:
+    """Yield the weights of a checkpoint's model: their averages, if the run keeps those."""
+    with safe_open(folder / _OPTIMISER, "pt") as file:
+        state = set(file.keys())
+        for name, weight in read_tensors(folder / WEIGHTS, names):
+            yield name, file.get_tensor(key).clone() if (key := f"{name}:{AVERAGE}") in state else weight
 
 
 def moments_of(optimiser: Optimizer, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:

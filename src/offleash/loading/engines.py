@@ -163,6 +163,7 @@ def _trainer(placement: Placement, settings: TrainSettings, device: torch.device
         beta2=settings.adam_beta2,
         importance_cap=None if samples_exactly else settings.importance_cap,
         sketches_steps=settings.sketch,
+        averages_weights=settings.average_weights,
     )
 
 

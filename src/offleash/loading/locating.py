@@ -15,7 +15,7 @@ import torch
 from offleash.engine.adapter_base import point_adapter_at, record_base_weights
 from offleash.engine.models import ModelSource, base_files, find_model, fingerprint, load_model
 from offleash.engine.trainable import make_trainable
-from offleash.engine.weights import WEIGHTS, read_tensors, save_pretrained
+from offleash.engine.weights import WEIGHTS, model_weights, save_pretrained
 from offleash.errors import OffleashError
 from offleash.lab.models import lab_source
 from offleash.lab.worlds import world_named
@@ -64,7 +64,7 @@ def _model_at(run: RunFolder, step: int, progress: Progress) -> Path:
     source, model, base_weights = _like_the_runs_model(run, progress)
     weights = dict(model.named_parameters())
     with torch.no_grad():
-        for name, tensor in read_tensors(checkpoint / WEIGHTS):
+        for name, tensor in model_weights(checkpoint):
             if name not in weights:
                 raise OffleashError(
                     f"{checkpoint} holds {name}, which this Offleash does not train. Finish the run with the "

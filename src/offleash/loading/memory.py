@@ -27,7 +27,7 @@ def training_memory(plan: Plan, source: ModelSource, device: torch.device) -> Me
         shards=process_count() if settings.sharded else 1,
         has_reference=plan.timeline.needs_reference,
         has_average=any(each.stage.average_rate is not None for each in plan.timeline.stages),
-        has_moments=settings.optim == "adamw",
+        optimiser_numbers=2 * (settings.optim == "adamw") + settings.average_weights,
         teacher_config=plan.setup.teacher.config if plan.setup.teacher else None,
         other_bytes=plan.setup.other_bytes + assistant_bytes(settings.judge),
         tokens=tokens_in_a_pass(shape, batch_tokens(settings, device), *sizes, longest - reply, reply),

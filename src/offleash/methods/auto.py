@@ -80,6 +80,8 @@ def choose(found: Findings, given: TrainSettings) -> list[Choice]:
         _method(found, given),
         Choice({"lr": "auto"}, "The rate follows how far each step moves the model."),
     ]
+    if choices[0].settings["recipe"] == "sft":
+        choices.append(Choice({"average_weights": True}, "That evens out the noise of the last steps."))
     choices += _batch(found, given, _decided(choices, found, given))
     return [*choices, *_ending(found, given, _decided(choices, found, given))]
 
@@ -214,7 +216,7 @@ def _ending(found: Findings, given: TrainSettings, decided: Mapping[str, Any]) -
     else:  # This gives evaluations about a tenth of the run.
         evaluated = count * (found.prompt_tokens + samples * _reply_tokens(found, decided))
         every = 12 * evaluated / tokens_in_a_step(found, decided)
-    every = min(max(10 * round(every / 10), 20), 100)
+    every = min(max(10 * round(every / 10), 20), 200 if is_sft else 100)
     yield Choice(
         {"steps": _MOST_STEPS, "eval_every": every, "early_stopping_patience": 3},
         "The run keeps its best step, and ends when its evaluations stop improving.",

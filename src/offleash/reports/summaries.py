@@ -53,8 +53,8 @@ def ending_summary(run: RunData) -> str | None:
         )
     elif measure and kept:
         sentences.append(
-            f"Its model is that of step {kept:,}, which had the best {measure}. Its figures "
-            "come from other samples than those that chose it."
+            f"Its model is that of step {kept:,}, which had the best {measure}. Its figures owe nothing to "
+            "the luck of that choice."
         )
     elif measure and kept == 0:
         sentences.append(f"No step beat the start on {measure}, so the run's model is the starting one.")

@@ -184,6 +184,10 @@ class OptimiserSettings(Settings):
     schedule: Literal["constant", "linear", "cosine"] = about(
         "The learning rate after the warm-up: constant, linear or cosine.", "constant"
     )
+    average_weights: bool = about(
+        "The model is an average of the latest steps' weights, which does much of a decaying schedule's work.",
+        False,
+    )
     max_grad_norm: float = about("Gradients are scaled down to this norm. 0 never scales.", 1.0, ge=0)
     weight_decay: float = about("Weight decay, apart from the gradient as in AdamW.", 0.0, ge=0)
     adam_beta2: float = about(

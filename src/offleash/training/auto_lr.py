@@ -6,7 +6,7 @@ on: later steps seem small when little is left to learn, and a rate that rose to
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 from random import Random
 from typing import NamedTuple
@@ -22,7 +22,7 @@ LORA_LR_FACTOR = 10
 _FIRST_RATE = 2e-6
 _SEARCHING_UPDATES, _FULL_CORRECTIONS, _MEASURED_AT_A_FIXED_RATE = 10, 3, 6
 # A measurement takes two more forward passes, so it is made seldom, and on a part of the step.
-_UPDATES_BETWEEN_MEASUREMENTS, _SHARE_MEASURED, _MOST_MEASURED = 4, 0.25, 64
+_SHARE_MEASURED, _MOST_MEASURED = 0.25, 64
 _RANDOM_TEXTS, _RANDOM_TOKENS, _RANDOM_VOCABULARY = 2, 48, 5000
 _LARGEST_FALL = 0.25
 
@@ -30,12 +30,13 @@ _LARGEST_FALL = 0.25
 class _Aims(NamedTuple):
     target: float
     decay_updates: int
-    """After n times as many updates, the ceiling is divided by √(1 + n). No end need be known for that."""
+    """At an age of n times this, the ceiling is divided by √(1 + n). No end need be known for that."""
+    measured_every: int
     barely: float
     """A fixed rate that changes the step's own tokens by less is worth a note."""
 
 
-_IN_RL, _IN_IMITATION = _Aims(0.045, 100, 0.012), _Aims(0.035, 20, 0.05)
+_IN_RL, _IN_IMITATION = _Aims(0.045, 100, 4, 0.012), _Aims(0.035, 10, 8, 0.05)
 
 
 @dataclass(frozen=True)
@@ -50,6 +51,11 @@ class Steering:
     """The rate that the search found."""
     rounding: float = 0.0
     """Imitation has no sampler to tell how much change is only rounding. Its first, tiny update does."""
+    first_loss: float = 0.0
+    """The mean over the search."""
+    age: float = 0.0
+    """Updates since the search. In imitation each counts by the share of `first_loss` that is left: a loss that
+    stays is noise, which only a falling rate averages out, while one that vanishes does no harm at a high rate."""
 
     @classmethod
     def first(cls, *, imitates: bool, has_adapter: bool) -> "Steering":
@@ -69,20 +75,20 @@ class Steering:
         """A fixed rate is measured once."""
         if not steers:
             return self.updates == _MEASURED_AT_A_FIXED_RATE
-        return self.updates < _SEARCHING_UPDATES or self.updates % _UPDATES_BETWEEN_MEASUREMENTS == 0
+        return self.updates < _SEARCHING_UPDATES or self.updates % self.aims.measured_every == 0
 
-    def after(self, change: float | None, epochs: float = 0) -> "Steering":
+    def after(self, change: float | None, loss: float = 1, epochs: float = 0) -> "Steering":
         """Return the state after an update that changed the policy by so much, or that was not measured."""
         rounding = (change or 0) if self.imitates and not self.updates else self.rounding
-        rate, updates = self.rate, self.updates + 1
-        if change is not None:
-            rate *= self._correction(_beyond(change, rounding))
-        ceiling = rate if updates == _SEARCHING_UPDATES else self.ceiling
-        if ceiling:
-            decay = math.sqrt(1 + (updates - _SEARCHING_UPDATES) / self.aims.decay_updates)
-            # Fresh rollouts are always new, but each pass over the same demonstrations has less to teach.
-            rate = min(rate, ceiling / decay / (1 + epochs * self.imitates))
-        return Steering(rate, self.imitates, updates, ceiling, rounding)
+        rate = self.rate if change is None else self.rate * self._correction(_beyond(change, rounding))
+        state = replace(self, rate=rate, updates=self.updates + 1, rounding=rounding)
+        if self.ceiling is None:
+            ceiling = rate if state.updates == _SEARCHING_UPDATES else None
+            return replace(state, ceiling=ceiling, first_loss=self.first_loss + loss / _SEARCHING_UPDATES)
+        age = self.age + (loss / self.first_loss if self.imitates and 0 <= loss < self.first_loss else 1)
+        # Fresh rollouts are always new, but each pass over the same demonstrations has less to teach.
+        decay = math.sqrt(1 + age / self.aims.decay_updates) * math.hypot(1, epochs * self.imitates)
+        return replace(state, rate=min(rate, self.ceiling / decay), age=age)
 
     def _correction(self, change: float) -> float:
         # The change is about proportional to the rate, but one measurement of it is noisy.

@@ -17,6 +17,7 @@ from offleash.engine.learner import Learner
 from offleash.engine.weights import (
     is_readable,
     load_learner,
+    load_model_weights,
     load_weights,
     read_tensors,
     save_learner,
@@ -103,11 +104,11 @@ class Checkpoints:
 
     def start_from(self, step: int) -> None:
         """Load the weights of that step, and reset the optimiser."""
-        if damage := find_damage(self._folder(step)):
-            raise OffleashError(
-                f"The run needs the weights of step {step}, but {damage}. Put it back from a copy."
-            )
-        load_weights(self._learner, self._folder(step))
+        load_weights(self._learner, self._undamaged(step))
+
+    def load_model(self, step: int) -> None:
+        """As `start_from`, but with the weights' average if the run keeps one."""
+        load_model_weights(self._learner, self._undamaged(step))
 
     def discard_if_damaged(self, step: int) -> bool:
         folder = self._folder(step)
@@ -126,6 +127,13 @@ class Checkpoints:
                 write_tensors(_file_of(reward, folder), reward.state())
             (folder / "position.json").write_text(json.dumps(asdict(state)))
             write_checksums(folder)
+
+    def _undamaged(self, step: int) -> Path:
+        if damage := find_damage(self._folder(step)):
+            raise OffleashError(
+                f"The run needs the weights of step {step}, but {damage}. Put it back from a copy."
+            )
+        return self._folder(step)
 
     def _folder(self, step: int) -> Path:
         return self._run.checkpoints_folder / step_name(step)

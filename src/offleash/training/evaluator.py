@@ -1,6 +1,8 @@
 """When a run evaluates itself, and whether those evaluations tell it to stop."""
 
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, Literal
 
 from offleash.engine.learner import Learner
@@ -49,8 +51,9 @@ class Evaluator:
         if self._latest.get("step") != step:
             figures: dict[str, Any] = {"step": step}
             started = time.monotonic()
-            for eval_set in self._sets:
-                tally = self._tally(eval_set, step)
+            with self._as_the_model():
+                tallies = [self._tally(eval_set, step) for eval_set in self._sets]
+            for eval_set, tally in zip(self._sets, tallies, strict=True):
                 self._progress.evaluated(eval_set.name, step, tally)
                 exact = {f"exact/pass@{k}": chance for k, chance in tally.exact_pass_at_k.items()}
                 own = tally.sampled_figures() | exact
@@ -58,15 +61,15 @@ class Evaluator:
             tracker.log(step, figures)
             self._latest, seconds = figures, time.monotonic() - started
             greedy = self._settings.eval_greedy / self._settings.eval_samples
-            self.seconds_at_the_end = seconds * (1 + len(self.steps_to_evaluate_again()) + greedy)
+            again = max(len(self.steps_to_evaluate_again()), bool(step and self.selector))
+            self.seconds_at_the_end = seconds * (1 + again + greedy)
         return dict(self._latest)
 
     def steps_to_evaluate_again(self) -> list[int]:
         """Return the steps whose figures the selection may have biased. The chosen one is last."""
-        if self.selector is None:
+        if not (self.selector and (rivals := self.selector.rivals())):
             return []
-        chosen = self.selector.best_saved()
-        return [0, chosen] if chosen and not self.selector.start_is_far_behind() else [chosen]
+        return [*rivals & {0}, self.selector.best_saved()]
 
     def evaluate_again(self, step: int) -> None:
         """Replace the samples that the selection has seen with fresh ones, which it cannot have biased."""
@@ -89,6 +92,14 @@ class Evaluator:
             return False
         # A run is also evaluated where it is stopped. That must not change how it goes on.
         return self.selector.evaluations_since_best(self.is_due) >= patience
+
+    @contextmanager
+    def _as_the_model(self) -> Iterator[None]:
+        self._learner.swap_with_average()
+        try:
+            yield
+        finally:
+            self._learner.swap_with_average()
 
     def _tally(self, eval_set: Task, step: int) -> Tally:
         # Each evaluation draws afresh: an audit takes its two sides for independent.

@@ -154,19 +154,22 @@ class Loop:
         """Load the weights that become the run's model, unless they are the present ones."""
         if self._selector is None:
             if self._scheduled.stage.role == STUDENT or self._state.step == self._settings.steps:
+                self._learner.swap_with_average()
                 return ending
             origin = self._scheduled.origin  # The run was stopped in an explorer's stage.
-            self._checkpoints.start_from(origin)
+            self._checkpoints.load_model(origin)
             return replace(ending, kept_step=origin)
         while (chosen := self._selector.best_saved()) and self._checkpoints.discard_if_damaged(chosen):
             pass
         best = self._selector.best()
         ending = replace(ending, kept_step=chosen, best_step=None if best == chosen else best)
-        for step in self._evaluator.steps_to_evaluate_again():
+        again = self._evaluator.steps_to_evaluate_again()
+        for step in again or [chosen]:
             if step not in self._run.checkpoints():
                 return replace(ending, is_written=True)
-            self._checkpoints.start_from(step)
-            self._evaluator.evaluate_again(step)
+            self._checkpoints.load_model(step)
+            if again:
+                self._evaluator.evaluate_again(step)
         return ending
 
     def _take_reference(self) -> None:
@@ -332,9 +335,9 @@ class Loop:
         overdue = (
             step % every == 0 if every else time.monotonic() - self._saved_at > SECONDS_BETWEEN_CHECKPOINTS
         )
-        return (
-            overdue or step == self._scheduled.last or bool(self._selector and self._evaluator.is_due(step))
-        )
+        # An evaluation may choose this step. It also swaps in the average, which a signal must not find unsaved.
+        is_needed = bool(self._selector or self._settings.average_weights) and self._evaluator.is_due(step)
+        return overdue or step == self._scheduled.last or is_needed
 
     def _save_finished_steps(self) -> None:
         if self._between_steps:

@@ -85,13 +85,16 @@ class CheckpointSelector:
     def _best_of(self, candidates: Mapping[int, Tally]) -> int:
         return self._criterion.choose(candidates) if candidates else 0
 
-    def start_is_far_behind(self) -> bool:
-        """Return whether no luck could have had the start chosen. The choice has then not biased its samples."""
-        tallies = self.tallies()
-        if not (isinstance(self._criterion, Highest) and self._criterion.measure == "pass@1" and tallies):
-            return False
-        start, chosen = (self._criterion.value(tallies[step]) or 0 for step in (0, self.best_saved()))
-        return chosen - start > _STANDARD_ERRORS * math.sqrt(2 * 0.25 / tallies[0].samples)
+    def rivals(self) -> set[int]:
+        """Return the other steps that luck could have had chosen. Without any, the choice has biased nothing."""
+        tallies, chosen = self.tallies(), self.best_saved()
+        others = tallies.keys() - {chosen}
+        if not (isinstance(self._criterion, Highest) and self._criterion.measure == "pass@1" and others):
+            return others
+        value, luck = self._criterion.value, _STANDARD_ERRORS * math.sqrt(2 * 0.25 / tallies[chosen].samples)
+        return {
+            step for step in others if (value(tallies[chosen]) or 0) - (value(tallies[step]) or 0) <= luck
+        }
 
     def evaluations_since_best(self, counts: Callable[[int], bool]) -> int:
         """Only the steps for which `counts` holds are considered."""
