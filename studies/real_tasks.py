@@ -7,7 +7,8 @@ Each task gets test.jsonl with 300 problems, dev.jsonl with 200, and train.jsonl
 the public validation file as far as it goes, and no wording is in two of them. The public folders hold:
 
 equations, operations   train.csv and dev.csv of MAWPS (Koncel-Kedziorski et al., 2016), as in Patel et al.'s SVAMP
-sentences               train.parquet and validation.parquet of CommonGen (Lin et al., 2020)
+sentences, keywords,    train.parquet and validation.parquet of CommonGen (Lin et al., 2020)
+questions
 slots                   train_INTENT_full.json and validate_INTENT.json of SNIPS (Coucke et al., 2018)
 """
 
@@ -39,6 +40,7 @@ SETTINGS: dict[str, dict[str, Any]] = {
         "prompts_per_step": 4,
         "group_size": 8,
     },
+    "questions": {"verifier": f"{__file__}:is_short_question"},
 }
 _TEST, _DEV = 300, 200
 _EXAMPLES = [
@@ -142,18 +144,42 @@ def slots(file: Path) -> Iterator[dict[str, Any]]:
         yield {"prompt": prompt, "answer": json.dumps(found, ensure_ascii=False)}
 
 
-TASKS = {"equations": equations, "operations": operations, "sentences": sentences, "slots": slots}
+def keywords(file: Path) -> Iterator[dict[str, Any]]:
+    for row in sentences(file):
+        asked = "List the key nouns and verbs of this sentence in their base forms, in alphabetical order."
+        yield {"prompt": f"{asked}\n\nSentence: {row['demonstration']}", "answer": ", ".join(row["words"])}
+
+
+def questions(file: Path) -> Iterator[dict[str, Any]]:
+    for row in sentences(file):
+        first, *_, last = row["words"]
+        prompt = f'Ask one question of at most twelve words that uses both "{first}" and "{last}".'
+        yield {"prompt": prompt, "words": [first, last]}
+
+
+def is_short_question(completions: list[Any], words: list[list[str]], **_: Any) -> list[float]:
+    texts = [each if isinstance(each, str) else each[-1]["content"] for each in completions]
+    return [
+        has_words * (len(text.split()) <= 12 and bool(re.fullmatch(r'[^.?!\n]+\?"?', text.strip())))
+        for text, has_words in zip(texts, uses_all_words(texts, words), strict=True)
+    ]
+
+
+_MAWPS, _COMMONGEN = ("dev.csv", "train.csv"), ("validation.parquet", "train.parquet")
 _FILES = {
-    "equations": ("dev.csv", "train.csv"),
-    "operations": ("dev.csv", "train.csv"),
-    "sentences": ("validation.parquet", "train.parquet"),
-    "slots": ("validate_*.json", "train_*_full.json"),
+    equations: _MAWPS,
+    operations: _MAWPS,
+    sentences: _COMMONGEN,
+    keywords: _COMMONGEN,
+    questions: _COMMONGEN,
+    slots: ("validate_*.json", "train_*_full.json"),
 }
+TASKS = {task.__name__: task for task in _FILES}
 
 
 def splits(task: str, folder: Path) -> dict[str, list[dict[str, Any]]]:
     by_wording: dict[str, dict[str, Any]] = {}
-    for pattern in _FILES[task]:
+    for pattern in _FILES[TASKS[task]]:
         found = [row for file in sorted(folder.glob(pattern)) for row in TASKS[task](file)]
         if not found:
             raise SystemExit(f"{folder} has no {pattern}.")

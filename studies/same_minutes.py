@@ -38,7 +38,7 @@ _COLUMNS = [
     "counted",
     "bleu",
 ]
-_LIMITS = {"equations": 16, "operations": 16, "sentences": 32, "slots": 96}
+_LIMITS = {"equations": 16, "operations": 16, "sentences": 32, "slots": 96, "keywords": 32, "questions": 32}
 _OF_THE_TASK = ("verifier", "raw_prompts", "stop_token")
 
 

@@ -46,12 +46,6 @@ def test_imitation_finds_its_rate_although_every_step_is_rounded(rounding):
     assert state.rate == pytest.approx(1e-4, rel=0.25)
 
 
-def test_only_imitation_slows_down_with_each_epoch():
-    for imitates, share in ((True, 1 / math.sqrt(10)), (False, 1)):
-        state = Steering(1e-4, imitates, updates=50, ceiling=1e-4)
-        assert state.after(None, epochs=3).rate == pytest.approx(share * state.after(None).rate)
-
-
 @pytest.mark.parametrize(("loss", "share"), [(0, 1), (0.2, 1 / math.sqrt(1.3)), (2, 1 / 2), (50, 1 / 2)])
 def test_imitation_slows_down_as_far_as_its_loss_stays(loss, share):
     state = Steering(1e-4, imitates=True)

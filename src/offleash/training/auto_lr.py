@@ -77,7 +77,7 @@ class Steering:
             return self.updates == _MEASURED_AT_A_FIXED_RATE
         return self.updates < _SEARCHING_UPDATES or self.updates % self.aims.measured_every == 0
 
-    def after(self, change: float | None, loss: float = 1, epochs: float = 0) -> "Steering":
+    def after(self, change: float | None, loss: float = 1) -> "Steering":
         """Return the state after an update that changed the policy by so much, or that was not measured."""
         rounding = (change or 0) if self.imitates and not self.updates else self.rounding
         rate = self.rate if change is None else self.rate * self._correction(_beyond(change, rounding))
@@ -86,8 +86,7 @@ class Steering:
             ceiling = rate if state.updates == _SEARCHING_UPDATES else None
             return replace(state, ceiling=ceiling, first_loss=self.first_loss + loss / _SEARCHING_UPDATES)
         age = self.age + (loss / self.first_loss if self.imitates and 0 <= loss < self.first_loss else 1)
-        # Fresh rollouts are always new, but each pass over the same demonstrations has less to teach.
-        decay = math.sqrt(1 + age / self.aims.decay_updates) * math.hypot(1, epochs * self.imitates)
+        decay = math.sqrt(1 + age / self.aims.decay_updates)
         return replace(state, rate=min(rate, self.ceiling / decay), age=age)
 
     def _correction(self, change: float) -> float:

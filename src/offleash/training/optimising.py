@@ -39,7 +39,7 @@ def train_on(
         change = measured / scheduled
         if not steers and change < state.aims.barely:
             step.progress.note(f"At --lr {settings.lr:g} a step barely moves this model. Try --lr auto.")
-    return rate * scheduled, updates, state.after(change, updates[0].loss, step.trainer_state.epoch)
+    return rate * scheduled, updates, state.after(change, updates[0].loss)
 
 
 def parts_of(terms: Sequence[Term], batch: int | None, settings: OptimiserSettings) -> list[list[Term]]:
