@@ -21,14 +21,15 @@ from offleash.lab import models
 from offleash.lab.worlds import WORLDS
 from offleash.lab.worlds.base import Pretraining
 from offleash.methods.registry import AllSettings
-from offleash.methods.swift.flags import without_flagged
+from offleash.methods.swift.flags import Flags, with_flags, without_flagged
 from offleash.methods.swift.penalty import Overthinking
 from offleash.overthinking_audit.markers import PUBLISHED, Markers, read_markers
 from offleash.overthinking_audit.patterns import BUILT_IN, flagged
+from offleash.overthinking_audit.spans import merged
 from offleash.overthinking_audit.trace import ReasoningTrace
 from offleash.plan.rewards import make_reward
 from offleash.records.files import append_rows
-from offleash.records.rollout import Verdict
+from offleash.records.rollout import Turn, Verdict
 from offleash.records.run import RunFolder
 from offleash.settings import PromptSettings
 from offleash.training.rewards.pipeline import RewardPipeline
@@ -186,6 +187,38 @@ def test_a_cut_keeps_the_steps_that_lead_to_the_answer(reasoning, kept, model_fo
     ids = (*tiny.tokenizer().encode(reply, add_special_tokens=False), tiny.END)
     cut = without_flagged(tiny.rollout(ids=ids, text=reply, correct=True), prompter, BUILT_IN, PUBLISHED)
     assert (cut and cut.text) == (kept and f"<think>{kept}</think>5")
+
+
+def episode(*replies):
+    def turn(text, *end, **more):
+        return Turn((*tiny.tokenizer().encode(text, add_special_tokens=False), *end), **more)
+
+    seen = {"role": "tool", "content": "Hmm, 42"}
+    turns = [each for text in replies for each in (turn(text, tiny.END), turn(seen["content"], by_policy=False))]
+    history = [each for text in replies[:-1] for each in ({"role": "assistant", "content": text}, seen)]
+    return replace(tiny.rollout(text=replies[-1], correct=True), turns=tuple(turns[:-1]), history=tuple(history))
+
+
+CALL, LAST = "<think>I multiply. Hmm. Let me check 7 by the tool.</think>6 * 7", f"{WORK}So it is 42.</think>42"
+
+
+def test_an_episodes_earlier_replies_are_flagged_and_penalised_but_not_its_observations(model_folder):
+    prompter = Prompter(find_model(model_folder), PromptSettings())
+    rollout = episode(CALL, CALL, f"{WORK}{CHECK}So it is 42.</think>42")
+    [[noted]] = with_flags([(rollout,)], prompter, BUILT_IN, PUBLISHED)
+    spans = merged(noted.note(Flags).spans)
+    assert [prompter.decode(rollout.own_ids[slice(*span)]) for span in spans] == ["Hmm", "Hmm", CHECK]
+    assert prompter.decode(rollout.own_ids[: noted.note(Flags).arrival]).endswith("<think>6 * 7 = 42")
+
+    penalty = Overthinking(BUILT_IN, PUBLISHED, half=2, weight=1)
+    assert penalty.score([(episode(LAST), episode(CALL, LAST), episode(CALL, CALL, LAST))]) == [0, -1 / 3, -1 / 2]
+
+
+def test_a_cut_in_an_episode_changes_only_reasoning(model_folder):
+    prompter, bare = Prompter(find_model(model_folder), PromptSettings()), "Hmm. 6 * 7"
+    cut = without_flagged(episode(CALL, bare, LAST), prompter, BUILT_IN, PUBLISHED)
+    assert cut == episode(CALL.replace("Hmm. ", ""), bare, LAST)
+    assert without_flagged(episode(bare, LAST), prompter, BUILT_IN, PUBLISHED) is None
 
 
 def test_recovery_also_penalises_a_synonym_of_the_mined_markers_unless_it_is_protected():

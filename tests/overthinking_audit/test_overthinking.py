@@ -260,14 +260,14 @@ def test_overlapping_spans_count_each_word_once():
 
 def test_the_penalty_grows_with_the_flagged_amount_and_padding_does_not_lower_it():
     once, often, padded = (
-        penalty(trace(text), BUILT_IN, half=9)
+        penalty([trace(text)], BUILT_IN, half=9)
         for text in (
             WORK + CHECK,
             WORK + CHECK * 500,
             " ".join(f"w{n}" for n in range(500)) + f". {WORK}{CHECK}",
         )
     )
-    assert penalty(trace(WORK), BUILT_IN, half=9) == 0 and once == padded == 0.5 < often < 1
+    assert penalty([trace(WORK)], BUILT_IN, half=9) == 0 and once == padded == 0.5 < often < 1
 
 
 def test_a_users_pattern_is_a_regular_expression_or_a_function():

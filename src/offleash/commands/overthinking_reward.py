@@ -80,26 +80,34 @@ class _Reward:
                 "", as_prompt(prompts[index] if prompts else "", "a prompt"), row.get(gold or ""), None, row
             )
             attempts.append(
-                Attempt(problem, _text(completion), (), opens_reasoning(problem.messages[-1]["content"]))
+                Attempt(problem, _replies(completion)[-1], (), opens_reasoning(problem.messages[-1]["content"]))
             )
         gradable = [
             index for index, each in enumerate(attempts) if self.verifier.accepts(each.problem.answer)
         ]
         verdicts = self.verifier.verify([attempts[index] for index in gradable]) if gradable else []
         correct = {index for index, verdict in zip(gradable, verdicts, strict=True) if verdict.correct}
-        return [self._score(each) if index in correct else 0.0 for index, each in enumerate(attempts)]
+        return [
+            self._score(each, _replies(completions[index])[:-1]) if index in correct else 0.0
+            for index, each in enumerate(attempts)
+        ]
 
-    def _score(self, attempt: Attempt) -> float:
+    def _score(self, attempt: Attempt, earlier_replies: Sequence[str]) -> float:
         question = question_in(attempt.problem.messages)
         trace = ReasoningTrace(
             attempt.completion, attempt.in_reasoning, question, None, True, markers=self.markers
         )
-        return 0.0 - self.weight * penalty(trace, self.patterns, self.half)
+        return 0.0 - self.weight * penalty(trace.after(earlier_replies), self.patterns, self.half)
 
 
-def _text(completion: Any) -> str:
-    """Return a completion's full text. TRL passes the reasoning separately if the tokenizer parses replies."""
+def _replies(completion: Any) -> list[str]:
     if isinstance(completion, str):
-        return completion
-    reasoning, reply = completion[-1].get("reasoning_content"), completion[-1].get("content") or ""
+        return [completion]
+    earlier = (each for each in completion[:-1] if each.get("role") == "assistant")
+    return list(map(_text, (*earlier, completion[-1])))
+
+
+def _text(message: Any) -> str:
+    """Return a reply's full text. TRL passes the reasoning separately if the tokenizer parses replies."""
+    reasoning, reply = message.get("reasoning_content"), message.get("content") or ""
     return f"<think>{reasoning}</think>{reply}" if reasoning else str(reply)

@@ -2,7 +2,8 @@
 
 import re
 from bisect import bisect_left, bisect_right
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from offleash.answers import math_answer, text_answer
@@ -39,6 +40,13 @@ class ReasoningTrace:
     correct: bool | None = None
     truncated: bool = False
     markers: Markers = PUBLISHED
+    is_last: bool = True
+    """An episode's earlier replies give no answer, though a tool call may end in a number."""
+
+    def after(self, earlier_replies: Iterable[str]) -> list["ReasoningTrace"]:
+        """Return the traces of an episode that ends in this one."""
+        earlier = (replace(self, completion=each, truncated=False, is_last=False) for each in earlier_replies)
+        return [*earlier, self]
 
     @cached_property
     def bounds(self) -> Span:
@@ -74,6 +82,8 @@ class ReasoningTrace:
     @cached_property
     def answer(self) -> str | None:
         """Return the final answer. For reasoning that was cut off, that is the last answer it stated."""
+        if not self.is_last:
+            return None
         reply = reply_of(self.completion, self.in_reasoning)
         text, cut = (reply, self.truncated) if reply.strip() else (self.reasoning, True)
         return math_answer(text, cut, self.question) or text_answer(text, cut)

@@ -13,6 +13,7 @@ from offleash.methods.distill.privileged import is_built_in, problems_with
 from offleash.methods.expdis.novelty import Novelty
 from offleash.methods.hints.cutting import SHARES
 from offleash.methods.hints.stage import hint_ids
+from offleash.methods.swift.penalty import Overthinking
 from offleash.methods.varl.discriminator import Discriminator
 from offleash.plan.recipes import has_own_recipe
 from offleash.records.files import whole_rows
@@ -59,6 +60,10 @@ def _reward(kind: type) -> _Affects:
     return lambda plan: any(
         isinstance(each, kind) for span in plan.timeline.stages for each in span.stage.rewards
     )
+
+
+def _penalises_overthinking(plan: Plan) -> object:
+    return _recipe("swift")(plan) or _reward(Overthinking)(plan)
 
 
 def _any_source(affects: Callable[[Plan, Task], object]) -> _Affects:
@@ -173,6 +178,11 @@ CHANGES = (
         "swift 2",
         _recipe("swift"),
         "Swift's cuts now keep the steps that lead to the answer, and its recovery penalises the published markers",
+    ),
+    Change(
+        "overthinking 1",
+        _any_source(lambda plan, task: task.environment.max_turns > 1 and _penalises_overthinking(plan)),
+        "Swift and the overthinking penalty now read every reply of an episode, and not only its last",
     ),
     Change(
         "discriminator 1",

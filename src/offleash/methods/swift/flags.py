@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import groupby
 from typing import TYPE_CHECKING, NamedTuple
 
-from offleash.methods.swift.penalty import trace_of
+from offleash.methods.swift.penalty import traces_of
 from offleash.overthinking_audit.markers import Markers
 from offleash.overthinking_audit.patterns import Patterns, flagged
 from offleash.overthinking_audit.spans import Span, holds, merged, touched
@@ -42,22 +42,47 @@ def with_flags(
 def without_flagged(
     rollout: Rollout, prompter: Prompter, patterns: Patterns, markers: Markers
 ) -> Rollout | None:
-    """Return the rollout without its needless sentences, or None if none can be cut out.
-
-    A cut that changes the answer or loses the step that reaches it is not made, and nor is one in an episode.
-    """
-    trace, ids = trace_of(rollout, markers), rollout.ids
-    if len(rollout.turns) > 1 or not trace.answer:
+    """Return the rollout without its needless sentences, or None if none can be cut out."""
+    turns, replies = list(rollout.turns), rollout.replies
+    for index, (place, trace) in enumerate(_traces_by_turn(rollout, markers)):
+        ids = turns[place].ids
+        kept = _outside(ids, _needless_sentences(trace, patterns), trace, prompter)
+        rest = replace(trace, completion=prompter.decode(kept))
+        if kept != ids and _says_the_same(rest, trace, is_an_action=bool(rollout.history)):
+            turns[place], replies[index] = Turn(kept), rest.completion
+    if replies == rollout.replies:
         return None
-    tokens, offset = prompter.token_spans(ids[:-1] if ids[-1] in prompter.stop_ids else ids), trace.bounds[0]
-    cuts = merged((offset + start, offset + end) for start, end in _needless_sentences(trace, patterns))
+    earlier = iter(replies)
+    history = tuple(
+        {**each, "content": next(earlier)} if each["role"] == "assistant" else each for each in rollout.history
+    )
+    return replace(rollout, turns=tuple(turns), history=history, text=replies[-1])
+
+
+def _traces_by_turn(rollout: Rollout, markers: Markers) -> Iterator[tuple[int, ReasoningTrace]]:
+    places = (place for place, turn in enumerate(rollout.turns) if turn.by_policy)
+    return zip(places, traces_of(rollout, markers), strict=True)
+
+
+def _token_spans(ids: tuple[int, ...], trace: ReasoningTrace, prompter: Prompter) -> list[Span]:
+    """Return each token's span as offsets into the reasoning. The stop token has none, so it is never flagged."""
+    spans = prompter.token_spans(ids[:-1] if ids[-1] in prompter.stop_ids else ids)
+    return [(start - trace.bounds[0], end - trace.bounds[0]) for start, end in spans]
+
+
+def _outside(
+    ids: tuple[int, ...], cuts: Iterable[Span], trace: ReasoningTrace, prompter: Prompter
+) -> tuple[int, ...]:
     # A token goes with its last character, so that a word keeps the space before it.
+    cuts, tokens = merged(cuts), _token_spans(ids, trace, prompter)
     dropped = {place for place, (_, end) in enumerate(tokens) if holds(cuts, end - 1)}
-    kept = tuple(token for place, token in enumerate(ids) if place not in dropped)
-    cut = replace(rollout, turns=(Turn(kept),), text=prompter.decode(kept))
-    rest = trace_of(cut, markers)
-    is_sound = rest.answer == trace.answer and bool(rest.results) == bool(trace.results)
-    return cut if dropped and is_sound else None
+    return tuple(token for place, token in enumerate(ids) if place not in dropped)
+
+
+def _says_the_same(cut: ReasoningTrace, whole: ReasoningTrace, *, is_an_action: bool) -> bool:
+    """Return whether a cut keeps the answer and the step that reaches it, and all that an environment reads."""
+    keeps_the_answer = cut.answer == whole.answer and bool(cut.results) == bool(whole.results)
+    return keeps_the_answer and bool(whole.reply and cut.reply == whole.reply if is_an_action else whole.answer)
 
 
 def _needless_sentences(trace: ReasoningTrace, patterns: Patterns) -> Iterator[Span]:
@@ -75,15 +100,13 @@ def _needless_sentences(trace: ReasoningTrace, patterns: Patterns) -> Iterator[S
 def _flags(
     rollout: Rollout, prompter: Prompter, patterns: Patterns, markers: Markers, spellings: Spellings
 ) -> Flags:
-    trace, last = trace_of(rollout, markers), rollout.turns[-1].ids
-    # The stop token is no part of the text, and is never flagged.
-    tokens = prompter.token_spans(last[:-1] if last[-1] in prompter.stop_ids else last)
-    earlier, offset = rollout.length - len(last), trace.bounds[0]
-
-    def in_tokens(span: Span) -> Span:
-        first, stop = touched(tokens, (offset + span[0], offset + span[1]))
-        return earlier + first, earlier + stop
-
-    spans = {span for span in map(in_tokens, flagged(trace, patterns)) if span[0] < span[1]}
-    arrival = None if trace.arrival is None else in_tokens((0, trace.arrival))[1]
+    spans, arrival, earlier = set(), None, 0
+    for place, trace in _traces_by_turn(rollout, markers):
+        ids = rollout.turns[place].ids
+        tokens = _token_spans(ids, trace, prompter)
+        in_tokens = (touched(tokens, span) for span in flagged(trace, patterns))
+        spans |= {(earlier + first, earlier + stop) for first, stop in in_tokens if first < stop}
+        if trace.arrival is not None:
+            arrival = earlier + touched(tokens, (0, trace.arrival))[1]
+        earlier += len(ids)
     return Flags(tuple(sorted(spans)), arrival, spellings)

@@ -51,15 +51,16 @@ class Overthinking:
         return 1 + self.weight * score
 
     def _score(self, rollout: Rollout) -> float:
-        return 0.0 - penalty(trace_of(rollout, self.markers), self.patterns, self.half)
+        return 0.0 - penalty(traces_of(rollout, self.markers), self.patterns, self.half)
 
 
-def trace_of(rollout: Rollout, markers: Markers) -> ReasoningTrace:
-    """Return the reasoning to search for overthinking, which for an episode is that of its last reply."""
+def traces_of(rollout: Rollout, markers: Markers) -> list[ReasoningTrace]:
+    """Return the reasoning of each reply. An episode has several."""
     question = question_in(rollout.problem.messages)
-    return ReasoningTrace(
+    last = ReasoningTrace(
         rollout.text, rollout.in_reasoning, question, None, rollout.correct, rollout.truncated, markers
     )
+    return last.after(rollout.replies[:-1])
 
 
 def penalty_summary(run: RunData) -> str | None:

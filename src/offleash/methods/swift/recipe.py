@@ -13,7 +13,7 @@ from offleash.methods.distill.scoring import teacher_log_ratio, with_log_ratios
 from offleash.methods.filtering import CORRECT, FINISHED, filter_rollouts
 from offleash.methods.gspo import SequenceClipped
 from offleash.methods.swift.flags import Flags, with_flags, without_flagged
-from offleash.methods.swift.penalty import Overthinking, trace_of
+from offleash.methods.swift.penalty import Overthinking, traces_of
 from offleash.methods.swift.settings import SwiftSettings
 from offleash.methods.swift.unlikelihood import Unlikelihood
 from offleash.overthinking_audit.markers import PUBLISHED, Markers
@@ -101,7 +101,8 @@ def _mined(step: Step, penalty: Overthinking) -> tuple[Markers, list[str]]:
     """Return the sampled traces' markers, and the words that needed reasoning uses too often to be markers."""
     mine = MarkerMiner(penalty.patterns)
     for rollout in step.logged([_SAMPLING]):
-        mine.add(trace_of(rollout, PUBLISHED), rollout.problem.id)
+        for trace in traces_of(rollout, PUBLISHED):
+            mine.add(trace, rollout.problem.id)
     words = mine.words()
     if not (markers := markers_among(words)):
         step.progress.note("No word sets the overthinking samples apart, so the published markers serve.")
