@@ -1,9 +1,11 @@
 """SDPO's loss and teacher are compared with plain computations on whole distributions."""
 
+import json
 import shutil
 import signal
 from random import Random
 
+import numpy as np
 import pytest
 import tiny
 import torch
@@ -12,10 +14,14 @@ from resuming import assert_resumes, on_call
 from safetensors.torch import load_file
 
 import offleash
-from offleash.engine.learner import Learner, continuation_of
+from offleash.engine.averaging import with_top_tokens
+from offleash.engine.learner import Learner
 from offleash.engine.policy import ChunkedPolicy, Policy
-from offleash.engine.terms import LogLikelihood, Term
+from offleash.engine.terms import Term
 from offleash.methods.distill.sdpo import DIVERGENCE, JensenShannon
+from offleash.records.run import RunFolder
+from offleash.records.sketches import BUCKETS
+from offleash.tracing.history import logged_terms
 
 
 def distributions(model, prompt, ids, temperature=1.0):
@@ -50,11 +56,8 @@ def test_the_loss_and_its_gradient_are_those_of_the_divergence(make, count, monk
     random = Random(0)
     prompt, start = tiny.words(4, random), tiny.words(2, random)
     rollouts = [tiny.rollout(str(n), prompt, start + tiny.words(n, random)) for n in (1, 3, 5)]
-    asked = [continuation_of(Term(each, LogLikelihood(), 1, 1)) for each in rollouts]
-    tops = teacher.top_tokens(asked, count)
-    loss = student.accumulate(
-        [Term(each, JensenShannon(top), 1.0, each.length) for each, top in zip(rollouts, tops, strict=True)]
-    ).loss
+    terms = [Term(each, JensenShannon(each.prompt_ids, count), 1.0, each.length) for each in rollouts]
+    loss = student.accumulate(with_top_tokens(terms, teacher)).loss
 
     plain, guide = (tiny.model(student.policy.model.config.model_type, seed) for seed in (0, 1))
     expected = torch.cat(
@@ -120,14 +123,22 @@ def test_it_resumes_exactly_also_after_a_warm_start(options):
         shutil.rmtree(options["out"])
 
 
-def test_its_log_stays_small_and_tracing_it_is_refused(options):
+def test_tracing_sketches_the_gradient_that_trained_with_each_steps_own_teacher(options):
+    options |= {"steps": 3, "no_eval": True, "save_every": 1, "keep_checkpoints": 0, "teacher_update_rate": 0.5}
+    run = offleash.train("sdpo", **options, sketch=True).run
+    offleash.trace(run, behavior=r"\d", samples=2, quiet=True)
+    rows = tiny.rows(run / "rollouts.jsonl")
+    of_rollouts = np.fromfile(run / f"trace/rollouts-{BUCKETS}.f32", np.float32).reshape(len(rows), BUCKETS)
+    of_steps = np.fromfile(RunFolder(run).sketches_file, np.float32).reshape(3, BUCKETS)
+    for step, recorded in enumerate(of_steps, 1):
+        tokens = np.array([row["tokens"] * (row["step"] == step) for row in rows])
+        assert np.linalg.norm(tokens @ of_rollouts / tokens.sum() - recorded) < 1e-3 * np.linalg.norm(recorded)
+
+
+def test_a_log_without_the_teachers_prompts_cannot_be_replayed(options):
     run = offleash.train("sdpo", **options, no_eval=True).run
-    assert set(tiny.rows(run / "rollouts.jsonl")[0]["terms"][0]) == {
-        "loss",
-        "weight",
-        "size",
-        "context",
-        "order",
-    }
+    row = tiny.rows(run / "rollouts.jsonl")[0]
+    assert len(json.dumps(row["terms"])) < 10 * (len(row["terms"][0]["prompt"]) + row["tokens"]) + 200
+    del row["terms"][0]["prompt"]
     with pytest.raises(offleash.OffleashError, match="JensenShannon, needs, so it cannot be replayed"):
-        offleash.trace(run, behavior=r"\d", buckets=64, samples=2, quiet=True)
+        logged_terms(row)

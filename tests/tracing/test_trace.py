@@ -93,7 +93,8 @@ def close(ours, theirs):
 @pytest.mark.parametrize(
     ("recipe", "more"),
     [
-        *((recipe, {}) for recipe in tiny.TRAINING_RECIPES if recipe != "sdpo"),
+        *((recipe, {}) for recipe in tiny.TRAINING_RECIPES),
+        ("sdpo", {"sft_steps": 1, "teacher_update_rate": 0.5, "minibatches": 2, "lora_rank": 2}),
         ("grpo", {"lora_rank": 2, "minibatches": 2, "passes": 2, "temperature": 0.7, "schedule": "cosine"}),
         ("grpo", {"sft_steps": 1, "sft_lr_factor": 1}),
         ("expdis", {"steps": 8, "explorers": 2, "finetune_batch": 1, "no_filter": True}),

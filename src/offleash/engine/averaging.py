@@ -1,8 +1,13 @@
 """A moving average of a learner's weights changes more slowly than they do, and so makes a steady teacher."""
 
+from collections.abc import Sequence
+from dataclasses import replace
+
 import torch
 
 from offleash.engine.learner import Learner
+from offleash.engine.packing import Continuation
+from offleash.engine.terms import Term, TopTokenLoss
 
 
 class MovingAverage(Learner):
@@ -27,3 +32,16 @@ class MovingAverage(Learner):
         for name, average in self.trained.items():
             average.lerp_(self._followed.trained[name], self._rate)
         self.placement.refresh()
+
+
+def with_top_tokens(terms: Sequence[Term], average: Learner | None) -> list[Term]:
+    """Return the terms, with the average's likeliest tokens in each loss that asks for them."""
+    asking = {place: term.loss for place, term in enumerate(terms) if isinstance(term.loss, TopTokenLoss)}
+    filled = list(terms)
+    if asking:
+        assert average
+        read = [Continuation.of(terms[place].rollout, loss.prompt) for place, loss in asking.items()]
+        tops = average.top_tokens(read, max(loss.count for loss in asking.values()))
+        for (place, loss), top in zip(asking.items(), tops, strict=True):
+            filled[place] = replace(terms[place], loss=replace(loss, teacher=top))
+    return filled

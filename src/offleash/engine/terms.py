@@ -9,6 +9,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 from offleash.records.rollout import Rollout
@@ -115,8 +116,31 @@ class Loss(ABC):
         return ()
 
     def logged_fields(self) -> dict[str, Any]:
-        """Return the fields that the rollout log stores. A loss that leaves any out cannot be replayed."""
+        """Return the fields that the rollout log stores, from which a replay makes the loss again."""
         return vars(self)
+
+
+@dataclass(frozen=True, eq=False)
+class TopTokenLoss(Loss):
+    """A loss against the `count` likeliest tokens of the stage's moving average, which reads `prompt` first.
+
+    The optimiser fills in `teacher`, and so does a replay. In the log it would take a hundred times the room.
+    """
+
+    prompt: tuple[int, ...]
+    count: int
+    teacher: TopTokens | None = None
+
+    @cached_property
+    def _ids(self) -> tuple[tuple[int, ...], ...]:
+        assert self.teacher
+        return tuple(map(tuple, self.teacher.ids.tolist()))
+
+    def candidates(self) -> tuple[tuple[int, ...], ...]:
+        return self._ids
+
+    def logged_fields(self) -> dict[str, Any]:
+        return {"prompt": self.prompt, "count": self.count}
 
 
 @dataclass(frozen=True)

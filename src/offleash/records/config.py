@@ -42,6 +42,7 @@ class StageRecord(_Record):
     batch: int | None
     steps: int
     rewards: dict[str, float]
+    average_rate: float | None = _unless_set()
 
 
 class ProblemsRecord(_Record):

@@ -62,7 +62,8 @@ def describe(plan: Plan) -> RunConfig:
 
 
 def _stage(span: ScheduledStage) -> StageRecord:
-    own = {name: getattr(span.stage, name) for name in ("name", "role", "round", "start", "batch")}
+    names = ("name", "role", "round", "start", "batch", "average_rate")
+    own = {name: getattr(span.stage, name) for name in names}
     return StageRecord(
         **own, steps=span.steps, rewards={each.name: each.weight for each in span.stage.rewards}
     )

@@ -1,12 +1,14 @@
 """A run's history lets a learner go back to any checkpoint, or go through the run's steps again."""
 
 from collections.abc import Collection, Mapping
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
+from offleash.engine.averaging import MovingAverage, with_top_tokens
 from offleash.engine.learner import Learner
 from offleash.engine.terms import ReferenceKL, Term
-from offleash.engine.weights import largest_gap, load_optimiser, load_weights, save_weights
+from offleash.engine.weights import WEIGHTS, largest_gap, load_optimiser, load_weights, save_weights
 from offleash.errors import OffleashError
 from offleash.methods.registry import LOSSES
 from offleash.records.lineage import Row, logged_steps, origins, stand_ins
@@ -14,7 +16,7 @@ from offleash.records.run import RunFolder, step_name
 from offleash.records.seeds import digest
 from offleash.settings import OptimiserSettings
 from offleash.tracing.leaving_out import rollout_of, with_advantages_without
-from offleash.training.checkpoints import find_damage
+from offleash.training.checkpoints import AVERAGE, find_damage
 from offleash.training.optimising import optimise, parts_of
 from offleash.training.progress import Progress
 
@@ -44,6 +46,10 @@ class History:
             self.updates[row["step"]] = max(1, row["optimiser_steps"])
             self._identities[row["step"]] = digest(self._identities[row["step"] - 1], row["grad_norm"])
         self._at: int | None = 0
+        self._stages = {stage.name: stage for stage in self.config.stages}
+        rate = next((each.average_rate for each in self.config.stages if each.average_rate is not None), None)
+        self.average = None if rate is None else MovingAverage.of(learner, rate)
+        """The teacher of a stage that has one, which moves with the learner."""
 
     def identity(self, checkpoint: int) -> str:
         """Return a digest for a checkpoint's weights, since a run that was cut back may have had others there."""
@@ -55,7 +61,7 @@ class History:
 
     def go_to(self, checkpoint: int) -> None:
         if self._at != checkpoint:
-            load_weights(self.learner, self.checkpoints[checkpoint])
+            self._load(self.checkpoints[checkpoint])
             self._at = checkpoint
 
     def load_moments_after(self, checkpoint: int) -> None:
@@ -71,7 +77,6 @@ class History:
         The rest of their groups get the advantages that they would have had without them.
         """
         starts, saved, reference = origins(self.config), {0: self.checkpoints[0]}, None
-        batches = {stage.name: stage.batch for stage in self.config.stages}
         has_kl_penalty = any(
             term["loss"] == ReferenceKL.__name__
             for _, rows in logged_steps(self.run, self.last)
@@ -82,20 +87,27 @@ class History:
         for step, rows in logged_steps(self.run, self.last):
             self.progress.working(activity, step - 1, self.last)
             if step in starts:
-                load_weights(self.learner, saved[starts[step]])
+                self._load(saved[starts[step]])
             if has_kl_penalty and step - 1 == self.config.reference_step:
                 reference = self.learner.frozen_copy()
             left_out = {row["key"] for row in rows if row["key"] in without or row["copy_of"] in without}
             rows = with_advantages_without(rows, left_out)
             if logged := [each for row in rows for each in logged_terms(row, row["key"] in left_out)]:
-                batch = batches[rows[0]["stage"]]
-                terms = [term for _, term in sorted(logged, key=lambda pair: pair[0])]
-                optimise(self.learner, reference, parts_of(terms, batch, self.settings), self.lrs[step])
+                terms = with_top_tokens([term for _, term in sorted(logged, key=itemgetter(0))], self.average)
+                parts = parts_of(terms, self._stages[rows[0]["stage"]].batch, self.settings)
+                optimise(self.learner, reference, parts, self.lrs[step])
+            if self.average:
+                self.average.update()
             if step in starts.values():
                 saved[step] = self._saved(step)
 
     def gap_to_the_end(self) -> float:
         return largest_gap(self.learner, self.checkpoints[self.last])
+
+    def _load(self, folder: Path) -> None:
+        load_weights(self.learner, folder)
+        if self.average:  # It starts as a copy of the weights.
+            load_weights(self.average, folder, AVERAGE if (folder / AVERAGE).exists() else WEIGHTS)
 
     def _saved(self, step: int) -> Path:
         folder = self._scratch / step_name(step)
@@ -111,11 +123,12 @@ def logged_terms(row: Row, left_out: bool = False) -> list[tuple[int, Term]]:
     def term(
         loss: str, weight: Any, size: float, context: Any, order: int = 0, **fields: Any
     ) -> tuple[int, Term]:
-        if loss not in LOSSES:
+        try:
+            return order, Term(rollout, LOSSES[loss](**fields), 0.0 if left_out else weight, size, context)
+        except (KeyError, TypeError):
             raise OffleashError(
                 f"The log does not hold all that the run's loss, {loss}, needs, so it cannot be replayed."
-            )
-        return order, Term(rollout, LOSSES[loss](**fields), 0.0 if left_out else weight, size, context)
+            ) from None
 
     return [term(**_with_tuples(each)) for each in row["terms"]]
 

@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from offleash.engine.averaging import with_top_tokens
 from offleash.engine.packing import Continuation
 from offleash.engine.terms import LogLikelihood, ReferenceKL, Term
 from offleash.errors import OffleashError
@@ -67,9 +68,8 @@ def _sketch(history: History, row: Row, buckets: int) -> tuple[Sketches, float]:
     # Giving the term an explicit context turns off the importance correction for the sampler.
     if token_weights(row) and (total := total_weight(row)):
         terms = [term for _, term in logged_terms(row) if not isinstance(term.loss, ReferenceKL)]
-        found = history.learner.sketch(
-            [replace(term, context=term.context or rollout.prompt_ids) for term in terms]
-        )
+        terms = [replace(term, context=term.context or rollout.prompt_ids) for term in terms]
+        found = history.learner.sketch(with_top_tokens(terms, history.average))
         [logprobs] = history.learner.score([Continuation.of(rollout)]).values()
         return folded(found.sketch, buckets) / np.float32(total), logprobs.mean().item()
     found = history.learner.sketch(

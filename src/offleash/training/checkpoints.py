@@ -32,7 +32,7 @@ from offleash.training.rewards.base import LearningReward
 from offleash.training.timeline import Timeline
 
 SECONDS_BETWEEN_CHECKPOINTS = 300
-_AVERAGE = "average.safetensors"
+AVERAGE = "average.safetensors"
 _CHECKSUMS = "checksums.json"
 
 
@@ -100,7 +100,7 @@ class Checkpoints:
 
     def restore_average(self, step: int, average: Learner | None) -> None:
         if step and average:
-            load_weights(average, self._folder(step), _AVERAGE)
+            load_weights(average, self._folder(step), AVERAGE)
 
     def start_from(self, step: int) -> None:
         """Load the weights of that step, and reset the optimiser."""
@@ -122,7 +122,7 @@ class Checkpoints:
         with replacing_folder(self._folder(state.step)) as folder:
             save_learner(self._learner, folder)
             if average:
-                save_weights(average, folder, _AVERAGE)
+                save_weights(average, folder, AVERAGE)
             for reward in rewards:
                 write_tensors(_file_of(reward, folder), reward.state())
             (folder / "position.json").write_text(json.dumps(asdict(state)))

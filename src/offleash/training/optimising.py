@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 
+from offleash.engine.averaging import with_top_tokens
 from offleash.engine.learner import Learner, Update, continuation_of
 from offleash.engine.terms import Term
 from offleash.settings import OptimiserSettings, TrainSettings
@@ -20,6 +21,7 @@ def train_on(
 ) -> tuple[float, list[Update], Steering | None]:
     """Return the learning rate, the updates and the state of `--lr auto`. `scheduled` is the schedule's factor."""
     learner, steers = step.models.policy, settings.lr == "auto"
+    terms = with_top_tokens(terms, step.models.average)
     imitates = any(term.rollout.role == "demonstration" for term in terms)
     state = steering or Steering.first(imitates=imitates, has_adapter=learner.policy.has_adapter)
     rate = state.rate * bool(stage.lr_factor) if settings.lr == "auto" else settings.lr * stage.lr_factor

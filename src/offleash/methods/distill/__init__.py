@@ -12,7 +12,7 @@ from offleash.methods.distill.check import check_teacher
 from offleash.methods.distill.jolt import jolt
 from offleash.methods.distill.opd import opd, opsd
 from offleash.methods.distill.report import teacher_section, teacher_summary
-from offleash.methods.distill.sdpo import DIVERGENCE, sdpo
+from offleash.methods.distill.sdpo import DIVERGENCE, JensenShannon, sdpo
 from offleash.methods.distill.settings import DistillSettings, JoltSettings, OpdSettings, SdpoSettings
 from offleash.reports.terminal import ProgressColumn
 
@@ -39,6 +39,7 @@ METHOD = Method(
             defaults={"steps": 8, "no_eval": True},
         ),
     ],
+    losses=[JensenShannon],
     metrics=[
         "kl/student_to_teacher",
         "kl/teacher_to_student",

@@ -9,14 +9,13 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, NamedTuple
 
-from offleash.engine.terms import Loss, Scores, Term, TokenMetrics, TopTokens
+from offleash.engine.terms import Scores, Term, TokenMetrics, TopTokenLoss
 from offleash.methods.distill.scoring import continuations_of
 from offleash.methods.distill.settings import SdpoSettings
 from offleash.methods.distill.teacher import Teacher
-from offleash.records.rollout import Group
+from offleash.records.rollout import Group, Rollout
 from offleash.training.kl_penalty import with_kl_penalty
 from offleash.training.stage import Stage, Step
 
@@ -27,25 +26,28 @@ DIVERGENCE = "teacher/js_divergence"
 _SMALLEST_TAIL = 1e-7
 
 
+class _TeacherPrompt(NamedTuple):
+    ids: tuple[int, ...]
+
+
 def sdpo(settings: SdpoSettings) -> list[Stage]:
     teacher = Teacher(settings)
 
     def collect(step: Step) -> list[Group]:
-        assert step.models.average
         groups = step.sample(step.next_problems())
         as_teacher = continuations_of(step, groups, teacher.contexts_to_score(step, groups))
-        tops = iter(step.models.average.top_tokens(list(as_teacher.values()), settings.distillation_topk))
-        return [tuple(rollout.with_note(next(tops)) for rollout in group) for group in groups]
+        return [
+            tuple(each.with_note(_TeacherPrompt(as_teacher[each.key].prompt)) for each in group)
+            for group in groups
+        ]
+
+    def term(rollout: Rollout) -> Term:
+        loss = JensenShannon(rollout.note(_TeacherPrompt).ids, settings.distillation_topk)
+        # With one weight for a whole rollout, tracing would take it for an advantage and rank the wrong gradient.
+        return Term(rollout, loss, (1.0,) * rollout.length, size=rollout.length)
 
     def objective(groups: Sequence[Group]) -> list[Term]:
-        # With one weight for a whole rollout, tracing would take it for an advantage and rank the wrong gradient.
-        return [
-            Term(
-                rollout, JensenShannon(rollout.note(TopTokens)), (1.0,) * rollout.length, size=rollout.length
-            )
-            for group in groups
-            for rollout in group
-        ]
+        return [term(rollout) for group in groups for rollout in group]
 
     rate = settings.teacher_update_rate
     stage = Stage("sdpo", objective, collect, teacher.prepare, rewarded=False, average_rate=rate)
@@ -53,24 +55,11 @@ def sdpo(settings: SdpoSettings) -> list[Stage]:
 
 
 @dataclass(frozen=True, eq=False)
-class JensenShannon(Loss):
+class JensenShannon(TopTokenLoss):
     """The loss of a token is w·(KL(π ‖ m) + KL(π_teacher ‖ m))/2, where m is the mean of the two distributions."""
 
-    teacher: TopTokens
-
-    @cached_property
-    def _ids(self) -> tuple[tuple[int, ...], ...]:
-        return tuple(map(tuple, self.teacher.ids.tolist()))
-
-    def candidates(self) -> tuple[tuple[int, ...], ...]:
-        return self._ids
-
-    def logged_fields(self) -> dict[str, Any]:
-        """Log none of the teacher's tokens, which would make the log a hundred times as large."""
-        return {}
-
     def __call__(self, scores: Scores, weights: Tensor) -> tuple[Tensor, TokenMetrics]:
-        assert scores.candidates is not None
+        assert scores.candidates is not None and self.teacher
         student, teacher = scores.candidates, self.teacher.logprobs.to(scores.candidates.device)
         divergence = _parts(student, teacher).sum(1) + _parts(_tail(student), _tail(teacher))
         return weights * divergence, {DIVERGENCE: divergence}
