@@ -45,7 +45,7 @@ def run(task: str, file: str, steps: int, **options: Any) -> dict[str, Any]:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    for task in TASKS:
+    for task in RECIPES:
         parser.add_argument(task, help="Its public file.")
     parser.add_argument("--steps", type=int, default=10)
     parser.add_argument("--lora-ranks", type=int, nargs="+", default=[0, 16])
@@ -53,7 +53,7 @@ if __name__ == "__main__":
     given, table = parser.parse_args(), []
     print(this_processor())
     with checkout(given.baseline) as baseline:
-        for task, rank in ((task, rank) for task in TASKS for rank in given.lora_ranks):
+        for task, rank in ((task, rank) for task in RECIPES for rank in given.lora_ranks):
             shared = {"task": task, "file": getattr(given, task), "steps": given.steps, "lora_rank": rank}
             ours = required(run, **shared, precision=given.precision)
             figures = [f"{ours['tokens']:.0f}", f"{ours['step_time']:.2f}", f"{ours['sampling_time']:.2f}"]

@@ -101,6 +101,11 @@ def _solves(reply: str, answer: str, numbers: list[str]) -> bool:
         return False
 
 
+def right_sum(completions: list[str], result: list[str], **_: Any) -> list[float]:
+    """Grade the built-in task `sums` as a function, for a trainer that must not see its one right reply."""
+    return [float(reply.removesuffix("\n") == own) for reply, own in zip(completions, result, strict=True)]
+
+
 def sentences(file: Path) -> Iterator[dict[str, Any]]:
     """Yield each set of four or five words whose sentence has a capital and a full stop, as most captions do not."""
     from pyarrow import parquet
