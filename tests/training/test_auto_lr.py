@@ -14,7 +14,7 @@ from offleash.training.auto_lr import Measurement, Steering, logprob_change
 
 
 def steered(change_at, steps):
-    state, rates = Steering.first(imitates=False, has_adapter=False), []
+    state, rates = Steering.first(imitates=False, has_adapter=False, width=1), []
     for step in range(steps):
         rates.append(state.rate)
         state = state.after(change_at(step, state.rate) if state.is_due(steers=True) else None)
@@ -40,7 +40,7 @@ def test_it_decays_when_nothing_moves_and_backs_off_at_once_when_too_much_does()
 
 @pytest.mark.parametrize("rounding", [0, 0.02, 0.15])
 def test_imitation_finds_its_rate_although_every_step_is_rounded(rounding):
-    state = Steering.first(imitates=True, has_adapter=False)
+    state = Steering.first(imitates=True, has_adapter=False, width=1)
     for _ in range(10):
         state = state.after(math.hypot(state.aims.target * state.rate / 1e-4, rounding))
     assert state.rate == pytest.approx(1e-4, rel=0.25)
@@ -138,3 +138,11 @@ def test_minutes_stop_a_run_that_then_goes_on_as_an_unbroken_one(options):
 def test_minutes_leave_the_steps_open_unless_something_is_laid_over_them(recipe, given, steps, options):
     del options["steps"]
     assert sum(offleash.train(recipe, **options, **given, minutes=5, dry_run=True).stages.values()) == steps
+
+
+def test_a_first_step_that_is_all_rounding_does_not_let_the_rate_run_away():
+    """SmolLM2-1.7B with a LoRA measured these in bfloat16, and a rate of 6e-3 then broke it."""
+    state = Steering.first(imitates=True, has_adapter=True, width=2048)
+    for change in (0.150, 0.134, 0.167, 0.062, 0.031, 0.051, 0.043, 0.056, 0.034, 0.067):
+        state = state.after(change)
+    assert state.rate == state.ceiling == pytest.approx(1.2 / 2048)

@@ -228,6 +228,11 @@ CHANGES = (
         "--lr auto now has other targets, and decays from the rate that its first steps find",
     ),
     Change(
+        "auto lr 2",
+        lambda plan: plan.settings.lr == "auto",
+        "--lr auto now has a highest rate, which follows from the model's width",
+    ),
+    Change(
         "bfloat16 rounding 1",
         lambda plan: plan.settings.precision == "bfloat16",
         "in bfloat16 on a CPU, weights are now rounded so that small updates show",

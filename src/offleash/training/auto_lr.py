@@ -20,6 +20,8 @@ from offleash.engine.terms import Term
 LORA_LR_FACTOR = 10
 """An adapter's default or first learning rate is this multiple of that for all weights."""
 _FIRST_RATE = 2e-6
+_HIGHEST_RATE_TIMES_WIDTH = 0.12
+"""Adam moves every weight alike, so a layer's output moves by the rate times its width."""
 _SEARCHING_UPDATES, _FULL_CORRECTIONS, _MEASURED_AT_A_FIXED_RATE = 10, 3, 6
 # A measurement takes two more forward passes, so it is made seldom, and on a part of the step.
 _SHARE_MEASURED, _MOST_MEASURED = 0.25, 64
@@ -56,10 +58,13 @@ class Steering:
     age: float = 0.0
     """Updates since the search. In imitation each counts by the share of `first_loss` that is left: a loss that
     stays is noise, which only a falling rate averages out, while one that vanishes does no harm at a high rate."""
+    highest: float = 1.0
+    """Where rounding hides what the steps do, the search would go on until it broke the model."""
 
     @classmethod
-    def first(cls, *, imitates: bool, has_adapter: bool) -> "Steering":
-        return cls(_FIRST_RATE * (LORA_LR_FACTOR if has_adapter else 1), imitates)
+    def first(cls, *, imitates: bool, has_adapter: bool, width: int) -> "Steering":
+        factor = LORA_LR_FACTOR if has_adapter else 1
+        return cls(_FIRST_RATE * factor, imitates, highest=factor * _HIGHEST_RATE_TIMES_WIDTH / width)
 
     @property
     def aims(self) -> _Aims:
@@ -81,6 +86,7 @@ class Steering:
         """Return the state after an update that changed the policy by so much, or that was not measured."""
         rounding = (change or 0) if self.imitates and not self.updates else self.rounding
         rate = self.rate if change is None else self.rate * self._correction(_beyond(change, rounding))
+        rate = min(rate, self.highest)
         state = replace(self, rate=rate, updates=self.updates + 1, rounding=rounding)
         if self.ceiling is None:
             ceiling = rate if state.updates == _SEARCHING_UPDATES else None

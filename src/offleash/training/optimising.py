@@ -23,7 +23,8 @@ def train_on(
     learner, steers = step.models.policy, settings.lr == "auto"
     terms = with_top_tokens(terms, step.models.average)
     imitates = any(term.rollout.role == "demonstration" for term in terms)
-    state = steering or Steering.first(imitates=imitates, has_adapter=learner.policy.has_adapter)
+    policy = learner.policy
+    state = steering or Steering.first(imitates=imitates, has_adapter=policy.has_adapter, width=policy.width)
     rate = state.rate * bool(stage.lr_factor) if settings.lr == "auto" else settings.lr * stage.lr_factor
     measurement = state.measurement(terms, steers=steers)
     before = learner.score(measurement.tokens) if measurement else {}
