@@ -73,6 +73,7 @@ def options(model_folder, problems_file, tmp_path):
         "max_new_tokens": 6,
         "lr": 1e-2,
         "eval_samples": 2,
+        "drift_prompts": "none",
     }
 
 

@@ -13,6 +13,7 @@ __all__ = [
     "OffleashError",
     "StopTraining",
     "audit",
+    "chat",
     "demo",
     "evaluate",
     "export",
@@ -28,6 +29,7 @@ __all__ = [
 
 if TYPE_CHECKING:
     from offleash.commands.audit import audit
+    from offleash.commands.chat import chat
     from offleash.commands.demo import demo
     from offleash.commands.evaluate import evaluate
     from offleash.commands.export import export

@@ -25,14 +25,11 @@ def mean_over_problems(rows, condition):
 @pytest.mark.parametrize(
     ("before", "after", "said"),
     [
-        (
-            (0.8, 0.7),
-            (0.0, 0.7),
-            "Accuracy rose, but finishing within the length limit can explain all of it",
-        ),
-        ((0.5, 0.2), (0.0, 0.9), "Accuracy rose, but finishing within the length limit can explain up to"),
-        ((0.3, 0.1), (0.0, 0.9), ". But finishing within the length limit can explain up to"),
-        ((0.0, 0.7), (0.8, 0.7), "Accuracy fell, but running into the length limit can explain all of it"),
+        ((0.8, 0.7), (0.0, 0.7), "%, but finishing within the length limit can explain"),
+        ((1.0, 0.0), (0.0, 0.7), "%, but finishing within the length limit can explain all of it"),
+        ((0.5, 0.4), (0.0, 0.8), ". But finishing within the length limit can explain about"),
+        ((0.0, 0.7), (0.8, 0.7), "%, but running into the length limit can explain"),
+        ((0.78, 0.0), (0.0, 1.0), None),
         ((0.3, 0.2), (0.3, 0.9), None),
         ((0.0, 0.2), (0.3, 0.9), None),
     ],
@@ -44,15 +41,15 @@ def test_the_headline_names_the_length_limit_where_it_can_explain_the_change(bef
     cut = [mean_over_problems(rows, lambda row: row["truncated"] and not row["correct"]) for rows in sides]
     assert result.truncation.cut_off == pytest.approx(cut)
     assert result.truncation.accuracy_of_the_rest == pytest.approx(np.divide(right, np.subtract(1, cut)))
-    # Had the additional cut-off samples been finished and right, this much of the change would be left.
-    change = right[1] - right[0]
-    left = np.clip((right[1] + cut[1]) - (right[0] + cut[0]), min(0, change), max(0, change))
-    assert result.truncation.explains == pytest.approx(change - left)
+    # Had the additional cut-off samples been right as often as their side's others, accuracy would differ by this.
+    finished = [row["correct"] for row in sides[cut[1] > cut[0]] if row["correct"] or not row["truncated"]]
+    change, freed = right[1] - right[0], (cut[0] - cut[1]) * (sum(finished) + 1) / (len(finished) + 1)
+    assert result.truncation.explains == pytest.approx(np.clip(freed, min(0, change), max(0, change)))
     headline = result.verdict.headline
     if said:
         assert said in headline and f"{cut[0]:.0%} of samples were cut off before" in headline
     else:
-        assert headline.startswith("Accuracy rose, and") and "length limit" not in headline
+        assert headline.startswith(f"Accuracy rose from {right[0]:.1%} to {right[1]:.1%}") and "length limit" not in headline
 
 
 def test_a_run_that_never_stepped_says_so_in_the_terminal_the_json_and_the_page(options, cli):

@@ -74,11 +74,11 @@ def accuracy_test(base: tuple[Counts, Counts], trained: tuple[Counts, Counts]) -
     return AccuracyTest(change, span, p_value, problems, samples)
 
 
-def t_test(changes: Floats, error: float) -> tuple[float, tuple[float, float]]:
+def t_test(changes: Floats, error: float, bound: float = 1.0) -> tuple[float, tuple[float, float]]:
     """Return the p-value and the 95% interval of the mean change in some rates, given its standard error."""
     mean, freedom = float(changes.mean()), len(changes) - 1
     by_t = 2 * float(special.stdtr(freedom, -abs(mean) / error)) if error else 0.0
     # However alike the changes are, few of them could all point one way by chance.
     p_value = min(1.0, max(by_t, 2.0 ** (1 - int(np.count_nonzero(changes)))))
     half_width = float(special.stdtrit(freedom, 1 - LEVEL / 2)) * error
-    return p_value, (max(-1.0, mean - half_width), min(1.0, mean + half_width))
+    return p_value, (max(-bound, mean - half_width), min(bound, mean + half_width))

@@ -10,7 +10,7 @@ class Caveat:
 
     name: str
     headline: str = ""
-    """Leads the verdict's headline."""
+    """Leads the verdict's headline, and no answer is then shown in green."""
     detail: str = ""
     """Shown under the headline."""
     spoils: bool = False

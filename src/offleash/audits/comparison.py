@@ -1,7 +1,7 @@
 """The support audit compares the base model's samples with the trained model's."""
 
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,8 +10,12 @@ import numpy as np
 from offleash.answers import gold_text
 from offleash.audits.accuracy import accuracy_test, interval, pass_rates
 from offleash.audits.diversity import SideSummary, summarise
+from offleash.audits.drift import Drift
 from offleash.audits.exact import ExactComparison, compare_exactly
+from offleash.audits.floor import Floor, floor_of
+from offleash.audits.habits import Replies, compare_replies
 from offleash.audits.pairing import LeftOut, Pair
+from offleash.audits.prose import shared_openings, without_opening
 from offleash.audits.samples import Side, shortened
 from offleash.audits.sharpening import sharpening_test
 from offleash.audits.support import (
@@ -23,15 +27,16 @@ from offleash.audits.support import (
     visible_rate,
 )
 from offleash.audits.truncation import Truncation, truncation_of
-from offleash.audits.verdict import AuditVerdict, Tests, reach_verdict, with_exact_figures, with_truncation
+from offleash.audits.verdict import MAIN_SHARE, AuditVerdict, Tests, exact_verdict, reach_verdict, with_truncation
 from offleash.errors import OffleashError
 from offleash.records.columns import plain_name
 from offleash.records.display import Displayed
 from offleash.records.problem import prompt_text
-from offleash.records.tally import doubling
+from offleash.records.tally import EXACT_K, chance_within, doubling
 
 SIDES = ("base", "trained")
 _USUAL_BREAKDOWNS = ("benchmark", "data_source", "dataset", "file")
+_MOST_FAILING = 100
 
 
 @dataclass(frozen=True)
@@ -57,10 +62,12 @@ class Rarity:
 
 @dataclass(frozen=True)
 class ChangedProblem:
-    """A problem that only one side solved."""
+    """A problem that only one side solved, or that the trained model still fails."""
 
     id: str
     prompt: str | None
+    title: str
+    """The prompt without the opening that it shares with others, or else the id."""
     answer: str | None
     base: tuple[int, int]
     """(successes, samples), over all of the side's graded samples."""
@@ -69,6 +76,8 @@ class ChangedProblem:
     """That one model's 2k samples would have all their successes on this side."""
     solved: str | None
     missed: str | None
+    exact: tuple[float, float] | None = None
+    """Each side's chance of success, if that is known."""
     rarity: Rarity | None = None
 
 
@@ -104,7 +113,19 @@ class Audit(Displayed, Slice):
     optimiser_steps: int | None = None
     """Between the two sides. None for samples that are not from a run."""
     exact: ExactComparison | None = None
-    """Set if both sides know each problem's chance of success. Accuracy and coverage are then judged by it."""
+    """Set if both sides know each problem's chance of success. The verdict then goes by that."""
+    failing: list[ChangedProblem] = field(default_factory=list)
+    """Up to 100 other problems that the trained model fails more often than not, the worst first."""
+    floor: Floor | None = None
+    replies: Replies | None = None
+    drift: Drift | None = None
+    """Only a run measures it."""
+
+    @property
+    def length_limit_explains(self) -> bool:
+        """Whether finishing in time can explain most of a clear gain."""
+        explained = self.truncation.explains if self.truncation and not self.exact else 0
+        return self.verdict.accuracy == "up" and explained >= MAIN_SHARE * self.tests.accuracy.change
 
     def summary(self) -> list[tuple[str, object]]:
         base, trained = (self.pass_at_k[side] for side in SIDES)
@@ -161,18 +182,25 @@ def compare(base: Side, trained: Side, pairs: Sequence[Pair], left_out: LeftOut,
     known = [(pair.base.chance, pair.trained.chance) for pair in pairs]
     exact_chances = [(first, last) for first, last in known if first is not None and last is not None]
     exact = compare_exactly(exact_chances) if len(exact_chances) == len(pairs) > 1 else None
-    sampled = verdict
-    if exact:
-        verdict = with_exact_figures(verdict, exact)
-    truncation = truncation_of(pairs) if base.knows_truncation and trained.knows_truncation else None
+    pass_at_1 = float(counted.rates["base"][1].mean()), float(counted.rates["trained"][1].mean())
+    knows_truncation = base.knows_truncation and trained.knows_truncation
+    truncation, sampled = truncation_of(pairs) if knows_truncation else None, verdict
+    verdict = exact_verdict(exact) if exact else verdict
     # Truncation is counted in the samples, so it can explain an exact change only where those show it too.
     if truncation and (not exact or (k > 1 and sampled.accuracy == verdict.accuracy)):
-        verdict = with_truncation(verdict, truncation, tests.accuracy.change)
-    chances = chance_all_on_one_side(before + after, k)
+        verdict = with_truncation(verdict, truncation, pass_at_1)
+    luck = chance_all_on_one_side(before + after, k)
+    rates, solves = counted.rates["trained"][1], (before > 0, after > 0)
+    if exact and k == 1:  # One sample says far less than the chances do.
+        rates = np.array([last for _, last in exact_chances])
+        likely = np.array([[chance_within(EXACT_K, each) > 0.5 for each in both] for both in exact_chances])
+        solves = likely[:, 0], likely[:, 1]
+    gained, lost = ~solves[0] & solves[1], solves[0] & ~solves[1]
+    failing = sorted(np.flatnonzero((rates < 0.5) & ~gained & ~lost), key=rates.__getitem__)[:_MOST_FAILING]
+    openings = shared_openings(list(map(_prompt_of, pairs)))
 
-    def solved_only(ours: Counts, theirs: Counts, gained: bool) -> list[ChangedProblem]:
-        places = np.flatnonzero((ours > 0) & (theirs == 0)).tolist()
-        return sorted((_change(pairs[at], float(chances[at]), gained) for at in places), key=_weakness)
+    def listed(places: Iterable[int], *, solved_after: bool) -> list[ChangedProblem]:
+        return [_change(pairs[at], float(luck[at]), solved_after, openings) for at in places]
 
     return Audit(
         **vars(counted.slice()),
@@ -185,8 +213,8 @@ def compare(base: Side, trained: Side, pairs: Sequence[Pair], left_out: LeftOut,
         base=summarise(base, [pair.base for pair in pairs], k),
         trained=summarise(trained, [pair.trained for pair in pairs], k),
         by=_breakdowns(pairs, by, k),
-        gained=solved_only(after, before, True),
-        lost=solved_only(before, after, False),
+        gained=sorted(listed(np.flatnonzero(gained), solved_after=True), key=_weakness),
+        lost=sorted(listed(np.flatnonzero(lost), solved_after=False), key=_weakness),
         support_map=sorted(
             (*cell, count)
             for cell, count in Counter(zip(before.tolist(), after.tolist(), strict=True)).items()
@@ -194,6 +222,9 @@ def compare(base: Side, trained: Side, pairs: Sequence[Pair], left_out: LeftOut,
         left_out=left_out,
         truncation=truncation,
         exact=exact,
+        failing=listed(failing, solved_after=False),
+        floor=floor_of(pairs, rates),
+        replies=compare_replies([(pair.base, pair.trained) for pair in pairs], knows_truncation=knows_truncation),
     )
 
 
@@ -208,18 +239,25 @@ def checkpoint(step: int, side: Side, pairs: Sequence[Pair]) -> Checkpoint:
     )
 
 
-def _change(pair: Pair, chance: float, gained: bool) -> ChangedProblem:
-    solver, other = (pair.trained, pair.base) if gained else (pair.base, pair.trained)
-    prompt, gold = solver.prompt or other.prompt, other.answer if solver.answer is None else solver.answer
+def _prompt_of(pair: Pair) -> str:
+    return prompt_text(pair.trained.prompt or pair.base.prompt or "")
+
+
+def _change(pair: Pair, luck: float, solved_after: bool, openings: Mapping[str, int]) -> ChangedProblem:
+    solver, other = (pair.trained, pair.base) if solved_after else (pair.base, pair.trained)
+    prompt, gold = _prompt_of(pair), other.answer if solver.answer is None else solver.answer
+    first, last = pair.base.chance, pair.trained.chance
     return ChangedProblem(
         pair.id,
-        shortened(prompt_text(prompt), 2000) if prompt else None,
+        shortened(prompt, 2000) or None,
+        without_opening(prompt, openings[prompt])[:200] or pair.id,
         gold_text(gold)[:200] or None,
         (pair.base.correct, pair.base.graded),
         (pair.trained.correct, pair.trained.graded),
-        chance,
+        luck,
         solver.examples.get(True),
         other.examples.get(False),
+        None if first is None or last is None else (first, last),
     )
 
 
@@ -229,6 +267,8 @@ def _weakness(change: ChangedProblem) -> tuple[bool, float, float]:
     The weakest is a problem that the other side solved too, in samples beyond the k compared.
     """
     rates = [correct / samples for correct, samples in (change.base, change.trained)]
+    if change.exact and change.base[1] == 1:
+        return False, 0, -max(change.exact)
     return min(rates) > 0, change.chance, -max(rates)
 
 

@@ -43,7 +43,7 @@ def summarise(side: Side, problems: Sequence[ProblemSamples], k: int) -> SideSum
         compared = answered[: min(k, KEPT_SAMPLES)]
         if all(answer is not None for _, answer in compared):
             # All samples without an answer count as one answer.
-            counts = Counter(_canonical_answer(answer or "") for _, answer in compared)
+            counts = Counter(canonical_answer(answer or "") for _, answer in compared)
             entropies.append(sum(n / len(compared) * math.log(len(compared) / n) for n in counts.values()))
             distinct.append(len(counts.keys() - {""}))
         shares.append(_distinct_4grams(kept.start or "" for kept, _ in compared[:_SAMPLES_FOR_4GRAMS]))
@@ -94,7 +94,7 @@ def _unanswered(problem: ProblemSamples, answered: Sequence[tuple[Kept, str | No
 
 
 @lru_cache(maxsize=4096)
-def _canonical_answer(answer: str) -> str:
+def canonical_answer(answer: str) -> str:
     tidied = tidy(answer[:200])
     number = read_number(tidied)
     return str(number.value) if number else tidied.replace(" ", "")

@@ -14,6 +14,7 @@ from offleash.audits.layout import ROWS_AT_ONCE, ReadingOptions, SampleLayout, S
 from offleash.audits.samples import Key, ProblemSamples, Sample, Side
 from offleash.data.formats.folders import data_files
 from offleash.data.formats.tables import Row, Source, source_name
+from offleash.data.layouts.source_row import demonstration_in
 from offleash.data.layouts.table import batches
 from offleash.data.problems import problem_id
 from offleash.errors import OffleashError
@@ -242,6 +243,7 @@ class _Reader:
             may_be_trained_on=is_true(row.values.get("include_trained")),
             settings={name: row.values.get(name) for name in HOW_IT_WAS_ASKED},
             chance=chance if is_exact else None,
+            demonstration=demonstration_in(row.values),
         )
 
     def _reuses_ids(self, first: Sequence[Row], layout: SampleLayout) -> bool:

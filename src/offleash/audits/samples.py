@@ -15,6 +15,7 @@ from offleash.replies.reasoning import reply_of
 
 KEPT_SAMPLES = 64
 _KEPT_CHARACTERS = 1000
+_WITH_THEIR_OWN_TRUTH = ("code", "terminal", "json", "countdown")
 
 Key = tuple[str, str]
 """A problem's benchmark, or "", and its id."""
@@ -33,20 +34,30 @@ class Sample(NamedTuple):
 
 
 class Kept(NamedTuple):
-    """A sample, shortened for the diversity figures."""
+    """A sample, shortened for the figures that need its text."""
 
-    correct: bool
+    correct: bool | None
     start: str | None
     """Of the completion."""
-    reply_end: str | None
+    reply: str | None
+    """Its end, without the reasoning."""
+    characters: int
     extracted: str | None
     truncated: bool | None
 
+    @classmethod
+    def of(
+        cls, correct: bool | None, text: str | None, extracted: str | None, truncated: bool | None, in_reasoning: bool
+    ) -> "Kept":
+        start = text and text[:_KEPT_CHARACTERS]
+        reply = text and reply_of(text, in_reasoning)[-_KEPT_CHARACTERS:]
+        return cls(correct, start, reply, len(text or ""), extracted, truncated)
+
     def answer(self) -> str | None:
         """Return the sample's answer: "" if it gives none, and None if that cannot be known."""
-        if self.extracted is not None or self.reply_end is None:
+        if self.extracted is not None or self.reply is None:
             return self.extracted
-        return math_answer(self.reply_end, bool(self.truncated)) or ""
+        return math_answer(self.reply, bool(self.truncated)) or ""
 
 
 def shortened(text: str, limit: int) -> str:
@@ -85,6 +96,12 @@ class ProblemSamples:
     """The distinct fingerprints that the stored grades carry."""
     chance: float | None = None
     """The exact chance of success, where the rows have one for the grades that are used."""
+    demonstration: str | None = None
+
+    @property
+    def has_a_gold(self) -> bool:
+        """Tests and a built-in verifier's own rules count as one."""
+        return self.answer not in (None, "") or self.columns.get("verifier") in _WITH_THEIR_OWN_TRUTH
 
     def add(self, sample: Sample, random: Random) -> None:
         correct, completion, extracted, truncated, in_reasoning, entropy, truly_correct = sample
@@ -117,13 +134,7 @@ class ProblemSamples:
         # This uses reservoir sampling, since a file may list its correct samples first.
         place = self.graded - 1 if self.graded <= KEPT_SAMPLES else int(random.random() * self.graded)
         if place < KEPT_SAMPLES:
-            start = completion and completion[:_KEPT_CHARACTERS]
-            end = (
-                None
-                if completion is None or extracted is not None
-                else reply_of(completion, in_reasoning)[-_KEPT_CHARACTERS:]
-            )
-            self.kept[place : place + 1] = [Kept(correct, start, end, extracted, truncated)]
+            self.kept[place : place + 1] = [Kept.of(correct, completion, extracted, truncated, in_reasoning)]
 
 
 @dataclass

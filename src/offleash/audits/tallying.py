@@ -1,12 +1,12 @@
 """Adding to a tally the measures that belong to a whole set of samples, such as diversity."""
 
-import math
-import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
+from statistics import fmean
 from typing import Any
 
+from offleash.audits.prose import Phrase, shared_with_others, trigrams, word_distance, words_in
 from offleash.grading.verifiers.stories import StoryVerifier
 from offleash.records.files import whole_rows
 from offleash.records.run import RunFolder
@@ -14,8 +14,7 @@ from offleash.records.tally import Tally, tally
 from offleash.replies.reasoning import reply_of
 
 Row = Mapping[str, Any]
-_WORD = re.compile(r"\w+(?:['’]\w+)?")
-_MOST_STORIES, _PHRASE_WORDS = 5000, 3
+_MOST_STORIES = 5000
 
 
 def full_tally(rows: Iterable[Row]) -> Tally:
@@ -53,39 +52,16 @@ class Prose:
 
     def __init__(self) -> None:
         self.words: Counter[str] = Counter()
-        self._phrases: Counter[tuple[str, ...]] = Counter()
-        self._stories: list[tuple[tuple[str, ...], ...]] = []
+        self._stories: list[set[Phrase]] = []
 
     def add(self, story: str) -> None:
-        words = _WORD.findall(story.lower())
-        self.words.update(words)
-        own = tuple(dict.fromkeys(zip(*(words[offset:] for offset in range(_PHRASE_WORDS)), strict=False)))
-        if own and len(self._stories) < _MOST_STORIES:
-            self._phrases.update(own)
-            self._stories.append(own)
+        self.words.update(words := words_in(story))
+        if len(words) > 2 and len(self._stories) < _MOST_STORIES:
+            self._stories.append(set(trigrams(words)))
 
     def diversity(self) -> float | None:
-        """Return the share of a story's trigrams that another story lacks, averaged over all pairs.
-
-        Unlike the share of distinct trigrams, it does not fall as the number of stories grows.
-        """
-        others = len(self._stories) - 1
-        if others < 1:
-            return None
-        shared = (
-            sum(self._phrases[phrase] - 1 for phrase in own) / (len(own) * others) for own in self._stories
-        )
-        return 1 - math.fsum(shared) / len(self._stories)
+        """Return the share of a story's trigrams that another story lacks, averaged over all pairs."""
+        return 1 - fmean(shared_with_others(self._stories)) if len(self._stories) > 1 else None
 
     def distance(self, other: "Prose") -> float | None:
-        """Return the Jensen–Shannon divergence of the two sets' word frequencies, in bits.
-
-        It is 0 for equal frequencies, and 1 when the sets have no word in common.
-        """
-        sizes = self.words.total(), other.words.total()
-        if not all(sizes):
-            return None
-        pairs = (
-            (self.words[word] / sizes[0], other.words[word] / sizes[1]) for word in self.words | other.words
-        )
-        return math.fsum(own * math.log2(2 * own / sum(pair)) for pair in pairs for own in pair if own) / 2
+        return word_distance(self.words, other.words)

@@ -17,13 +17,17 @@ class Truncation:
     accuracy_of_the_rest: tuple[float | None, float | None]
     """None if every sample was cut off."""
     explains: float
-    """The most of the change in pass@1 that truncation explains: as if every cut-off sample had been correct."""
+    """The change in pass@1, had the side with more cut-off samples got those right as often as its others."""
 
 
 def truncation_of(pairs: Sequence[Pair]) -> Truncation:
     cut_before, right_before = _shares([pair.base for pair in pairs])
     cut_after, right_after = _shares([pair.trained for pair in pairs])
-    change, freed = right_after - right_before, cut_before - cut_after
+    cut_more = [pair.base if cut_before > cut_after else pair.trained for pair in pairs]
+    finished = sum(each.graded - each.misses["truncated"] for each in cut_more)
+    # One more success keeps a side that finished nothing from seeming hopeless.
+    if_finished = (sum(each.correct for each in cut_more) + 1) / (finished + 1)
+    change, freed = right_after - right_before, (cut_before - cut_after) * if_finished
     return Truncation(
         (cut_before, cut_after),
         (

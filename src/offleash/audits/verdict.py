@@ -1,8 +1,8 @@
 """Turning the audit's statistical tests into a verdict, in plain words."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Literal
+from typing import Any, Literal
 
 from offleash.audits.accuracy import AccuracyTest
 from offleash.audits.caveats import Caveat, led_by
@@ -14,12 +14,9 @@ from offleash.records.tally import EXACT_K, RARE
 
 Direction = Literal["up", "down", "within noise"]
 
-_REMEDY = (
-    "In our study the maxrl recipe at a low --lr lost less coverage than GRPO. At twice that rate it did not."
-)
-
 # The headline mentions truncation if it can explain a notable share, and only truncation for a main share.
-_NOTABLE_SHARE, _MAIN_SHARE = 0.25, 0.5
+_NOTABLE_SHARE, MAIN_SHARE = 0.25, 0.5
+_VERBS = {"up": "rose", "down": "fell"}
 
 
 @dataclass(frozen=True)
@@ -28,6 +25,12 @@ class Tests:
     coverage: CoverageTest | None
     sharpening: SharpeningTest | None
     """None with one sample per problem, or if a side solves nothing and has no odds to multiply."""
+
+
+@dataclass(frozen=True)
+class NextStep:
+    why: str
+    command: str
 
 
 @dataclass(frozen=True)
@@ -41,6 +44,14 @@ class AuditVerdict:
     headline: str
     reasons: dict[str, str]
     caveats: list[Caveat] = field(default_factory=list)
+    reward: Direction | None = None
+    """Judged in place of the other four, where nothing says what is correct."""
+    next_step: NextStep | None = None
+
+    @property
+    def is_clean(self) -> bool:
+        """Whether no finding leads the headline. Only then is anything shown in green."""
+        return not any(each.headline for each in self.caveats)
 
     @property
     def is_spoiled(self) -> bool:
@@ -61,7 +72,7 @@ def reach_verdict(tests: Tests, support: Support, pass_at_1: tuple[float, float]
             forgetting = None if support.shrunk else False
     reasons = {
         "accuracy": _accuracy_reason(tests.accuracy, accuracy, pass_at_1, problems, k),
-        "coverage": _coverage_reason(tests.coverage, coverage, support, problems, k) + _remedy(coverage),
+        "coverage": _coverage_reason(tests.coverage, coverage, support, problems, k),
         "discovery": _discovery_reason(tests.sharpening, support, k),
     }
     return AuditVerdict(
@@ -69,13 +80,33 @@ def reach_verdict(tests: Tests, support: Support, pass_at_1: tuple[float, float]
         coverage,
         discovery,
         forgetting,
-        _headline(accuracy, coverage, discovery, forgetting),
+        _headline(accuracy, pass_at_1, coverage, discovery, forgetting),
         reasons,
     )
 
 
-def with_exact_figures(verdict: AuditVerdict, exact: ExactComparison) -> AuditVerdict:
-    """Judge accuracy and coverage by exact pass@k. Discovery is still judged by the samples."""
+def reward_verdict(total: ExactChange, by_function: Mapping[str, ExactChange]) -> AuditVerdict:
+    def course(change: ExactChange) -> str:
+        return f"from {change.before:.3g} to {change.after:.3g}"
+
+    direction = _direction(total.after - total.before, total.p_value)
+    if direction == "within noise":
+        headline = f"The held-out reward shows no clear change ({total.before:.3g} to {total.after:.3g})."
+    else:
+        headline = f"The held-out reward {_VERBS[direction]} {course(total)}."
+    moves = {name: _direction(each.after - each.before, each.p_value) for name, each in by_function.items()}
+    if direction == "up" and (fallen := [name for name in moves if moves[name] == "down"]):
+        headline += f" But {' and '.join(f'{name} fell {course(by_function[name])}' for name in fallen)}."
+    low, high = total.interval
+    reason = (
+        f"It changed by {total.after - total.before:+.3g} (95% interval {low:+.3g} to {high:+.3g}, "
+        f"{_format_p(total.p_value)}). Without a verifier, nothing says whether the replies are right."
+    )
+    return AuditVerdict(None, None, None, None, headline, {"reward": reason}, reward=direction)
+
+
+def exact_verdict(exact: ExactComparison) -> AuditVerdict:
+    """Judge all four questions by each problem's exact chance of success."""
 
     def judged(k: int, change: ExactChange) -> tuple[Direction, str]:
         low, high = (100 * end for end in change.interval)
@@ -91,37 +122,38 @@ def with_exact_figures(verdict: AuditVerdict, exact: ExactComparison) -> AuditVe
             f" On the {_problems(exact.rare_problems)} that the base solves less than once in {1 / RARE:,.0f} "
             f"samples, it went from {exact.rare.before:.1%} to {exact.rare.after:.1%}."
         )
-    return replace(
-        verdict,
-        accuracy=accuracy,
-        coverage=coverage,
-        headline=_headline(accuracy, coverage, verdict.discovery, verdict.forgetting, is_exact=True),
-        reasons=verdict.reasons | {"accuracy": of_accuracy, "coverage": of_coverage + _remedy(coverage)},
+    discovery, forgetting = exact.discovery_p_value < LEVEL, exact.forgetting_p_value < LEVEL
+    counts, first = exact.support[EXACT_K], exact.pass_at_k[1]
+    of_discovery = (
+        f"In {EXACT_K} samples it would gain {counts.expanded:.1f} problems and lose {counts.shrunk:.1f}. A model "
+        f"that only grew surer would gain {counts.expanded_by_sharpening:.1f} ({_format_p(exact.discovery_p_value)}) "
+        f"and lose {counts.shrunk_by_sharpening:.1f} ({_format_p(exact.forgetting_p_value)})."
     )
+    headline = _headline(accuracy, (first.before, first.after), coverage, discovery, forgetting)
+    reasons = {"accuracy": of_accuracy, "coverage": of_coverage, "discovery": of_discovery}
+    return AuditVerdict(accuracy, coverage, discovery, forgetting, headline, reasons)
 
 
-def with_truncation(verdict: AuditVerdict, truncation: Truncation, change: float) -> AuditVerdict:
+def with_truncation(verdict: AuditVerdict, truncation: Truncation, pass_at_1: tuple[float, float]) -> AuditVerdict:
     """Name the length limit in the headline, where it can explain much of a clear change in accuracy."""
+    change = pass_at_1[1] - pass_at_1[0]
     if verdict.accuracy not in ("up", "down") or truncation.explains / change < _NOTABLE_SHARE:
         return verdict
     share, rose = truncation.explains / change, verdict.accuracy == "up"
     cause = "finishing within the length limit" if rose else "running into the length limit"
     points = [f"{100 * abs(each):.1f}" for each in (truncation.explains, change)]
-    amount = "all of it" if points[0] == points[1] else f"up to {points[0]} of the {points[1]} points"
+    amount = "all of it" if points[0] == points[1] else f"about {points[0]} of the {points[1]} points"
     before, after = truncation.cut_off
     account = (
         f"{cause} can explain {amount}: {before:.0%} of samples were cut off before, and {after:.0%} after."
     )
-    if share >= _MAIN_SHARE:
-        headline = f"Accuracy {'rose' if rose else 'fell'}, but {account}"
+    if share >= MAIN_SHARE:
+        headline = f"{_of_accuracy(verdict.accuracy, pass_at_1)}, but {account}"
     else:
         headline = f"{verdict.headline} But {account}"
     rest = ["none" if each is None else f"{each:.1%}" for each in truncation.accuracy_of_the_rest]
     reasons = dict(verdict.reasons)
-    reasons["accuracy"] += (
-        f" Of the samples not cut off, {rest[0]} were right before and {rest[1]} after. "
-        "Evaluate both models with a larger --max-new-tokens to see what remains."
-    )
+    reasons["accuracy"] += f" Of the samples not cut off, {rest[0]} were right before and {rest[1]} after."
     if rose and verdict.discovery:
         reasons["discovery"] += " A problem also counts as gained where the base was only cut off."
     return replace(verdict, headline=headline, reasons=reasons)
@@ -130,12 +162,9 @@ def with_truncation(verdict: AuditVerdict, truncation: Truncation, change: float
 def with_caveats(verdict: AuditVerdict, caveats: Sequence[Caveat]) -> AuditVerdict:
     verdict = replace(verdict, caveats=list(caveats))
     if verdict.is_spoiled:
-        verdict = replace(verdict, accuracy=None, coverage=None, discovery=None, forgetting=None, headline="")
+        unjudged: dict[str, Any] = dict.fromkeys(("accuracy", "coverage", "discovery", "forgetting", "reward"))
+        verdict = replace(verdict, **unjudged, headline="")
     return replace(verdict, headline=led_by(caveats, verdict.headline))
-
-
-def _remedy(coverage: Direction | None) -> str:
-    return f" {_REMEDY}" if coverage == "down" else ""
 
 
 def _direction(change: float, p_value: float) -> Direction:
@@ -144,47 +173,36 @@ def _direction(change: float, p_value: float) -> Direction:
     return "up" if change > 0 else "down"
 
 
+def _of_accuracy(direction: Direction, pass_at_1: tuple[float, float]) -> str:
+    before, after = pass_at_1
+    if direction == "within noise":
+        return f"Accuracy shows no clear change ({before:.1%} to {after:.1%})"
+    return f"Accuracy {_VERBS[direction]} from {before:.1%} to {after:.1%}"
+
+
 def _headline(
     accuracy: Direction | None,
+    pass_at_1: tuple[float, float],
     coverage: Direction | None,
     discovery: bool | None,
     forgetting: bool | None,
-    *,
-    is_exact: bool = False,
 ) -> str:
     if accuracy is None:
         return "One problem is too few to judge."
-    first = {
-        "up": "Accuracy rose",
-        "down": "Accuracy fell",
-        "within noise": "Accuracy shows no clear change",
-    }[accuracy]
+    first = _of_accuracy(accuracy, pass_at_1)
     if coverage is None:
         return f"{first}. One sample a problem cannot show more."
-    second = {
-        "up": "more problems are solved",
-        "down": "fewer problems are solved",
-        "within noise": "neither does coverage"
-        if accuracy == "within noise"
-        else "coverage shows no clear change",
-    }[coverage]
-    if discovery is None and is_exact:
-        return f"{first}, and {second}."
+    if coverage != "within noise":
+        first += f", and {'more' if coverage == 'up' else 'fewer'} problems are solved"
     if discovery:
-        last = "It gained problems that sharpening does not explain" + (
-            ", and forgot others." if forgetting else "."
+        return f"{first}. It solves problems that were out of its reach" + (
+            ", and has forgotten others." if forgetting else "."
         )
-    elif discovery is None:
-        last = "These samples cannot tell discovery from sharpening."
-    elif forgetting:
-        last = "It forgot some problems, and shows no sign of discovery."
-    else:
-        last = (
-            "Sharpening is enough to explain it."
-            if "up" in (accuracy, coverage)
-            else "There is no sign of discovery."
-        )
-    return f"{first}, and {second}. {last}"
+    if forgetting:
+        return f"{first}. It has forgotten some problems."
+    if discovery is False and accuracy == "up":
+        return f"{first}. Growing surer of what it could already do is enough to explain that."
+    return f"{first}."
 
 
 def _accuracy_reason(
@@ -233,10 +251,10 @@ def _discovery_reason(test: SharpeningTest | None, support: Support, k: int) -> 
     detection_limit += ", and it takes 300 to see down to 1%." if k < 300 else "."
     if test is None:
         if support.expanded:
-            return f"The base solved nothing, so strong enough sharpening would explain any gain. {detection_limit}"
+            return f"The base solved nothing, so these samples cannot show what was within its reach. {detection_limit}"
         return f"No problem was gained. {detection_limit}"
     text = (
-        f"Pure sharpening, at its best-fitting β of {test.beta:.2f}, would gain about {test.predicted_expanded:.1f} "
+        f"A model that only grew surer would gain about {test.predicted_expanded:.1f} problems, "
         f"against the {support.expanded:,} seen ({_format_p(test.discovery_p_value)})"
     )
     if test.forgetting_p_value < LEVEL:

@@ -15,6 +15,7 @@ from offleash.reports.terminal import console, percent, table, text
 if TYPE_CHECKING:
     from offleash.audits.comparison import Audit
     from offleash.audits.concision import Concision
+    from offleash.audits.rewards_only import RewardAudit
     from offleash.commands.compare_runs import ComparisonResult
     from offleash.commands.demo import DemoResult
     from offleash.commands.evaluate import EvalResult
@@ -81,13 +82,13 @@ def reported(result: "ReportResult | ComparisonResult") -> None:
 
 
 def _conclusions(result: "TrainResult | ReportResult") -> None:
-    _verdict(result.audit)
+    _verdict(result.audit or result.reward_audit)
     _concision(result.concision)
     for summary in result.summaries:
         say(summary)
 
 
-def audited(result: "Audit") -> None:
+def audited(result: "Audit | RewardAudit") -> None:
     from offleash.reports.audit_text import print_audit
 
     print_audit(result, console())
@@ -148,7 +149,7 @@ def studied(result: "StudyResult") -> None:
 
 def warn(result: Any) -> None:
     """Print the warnings that the result's verdict does not hold."""
-    audit = getattr(result, "audit", None)
+    audit = getattr(result, "audit", None) or getattr(result, "reward_audit", None)
     in_the_verdict = details(audit.verdict.caveats) if audit else []
     for warning in getattr(result, "warnings", ()):
         if warning not in in_the_verdict:
@@ -160,10 +161,12 @@ def _tables(*tables: "TextTable") -> None:
         console().print(table(figures.header, figures.rows))
 
 
-def _verdict(audit: "Audit | None") -> None:
-    from offleash.reports.audit_text import print_verdict  # It brings scipy, which `grade` need not wait for.
+def _verdict(audit: "Audit | RewardAudit | None") -> None:
+    # It brings scipy, which `grade` need not wait for.
+    from offleash.reports.audit_text import print_replies, print_verdict
 
     if audit:
+        print_replies(audit, console())
         print_verdict(audit, console())
         warn(audit)
         say("")

@@ -4,10 +4,11 @@ import os
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from offleash.audits.caveats import Caveat
 from offleash.audits.comparison import SIDES, Audit, checkpoint, compare
+from offleash.audits.drift import drift_of
 from offleash.audits.graded_alike import REGRADED, corrected_verifier, grading_alike
 from offleash.audits.layout import ReadingOptions
 from offleash.audits.pairing import pair_up
@@ -21,21 +22,25 @@ from offleash.audits.reading import (
     read_steps,
 )
 from offleash.audits.resampling import eval_commands
+from offleash.audits.rewards_only import TOTAL, RewardAudit, audit_rewards
 from offleash.audits.samples import Side
 from offleash.audits.verdict import with_caveats
 from offleash.commands import caveats
+from offleash.commands.next_step import next_step
 from offleash.data.formats.tables import Source, source_name
 from offleash.errors import OffleashError
 from offleash.grading.verifiers.builtin import named_verifier
+from offleash.records.files import whole_rows
 from offleash.records.run import RunFolder
 from offleash.records.seeds import digest
 from offleash.records.tally import Tally
-from offleash.reports import sections
+from offleash.reports import reply_sections, sections
 from offleash.reports.page import check_page_name, write_page
 from offleash.settings import as_json, flag, read_toml
 
 SAMPLES_OF_A_MODEL = 16
 _ONLY_NOISE = Caveat("only noise", "Any difference below is sampling noise.", spoils=True)
+_Result = TypeVar("_Result", Audit, RewardAudit)
 
 
 def audit(
@@ -57,12 +62,13 @@ def audit(
     json_schema: str | os.PathLike[str] | dict[str, Any] | None = None,
     filter: str | None = None,
     **sampling: Any,
-) -> Audit:
+) -> Audit | RewardAudit:
     """Say what training gained and lost, problem by problem, from samples before and after it.
 
     A side is a file, a folder of files, a run, a list of rows or a result of `evaluate`. A run alone has its last
     evaluation compared with its first. With `data` or `task`, the sides are models, which are sampled with the
-    options of `evaluate`. The other options are the flags of `offleash audit`.
+    options of `evaluate`. The other options are the flags of `offleash audit`. A run that has no verifier is
+    judged by its held-out reward.
 
     Example:
         result = offleash.audit("base.jsonl", "trained.jsonl", html="audit.html")
@@ -98,6 +104,8 @@ def audit(
         labels,
         json_schema,
     )
+    if trained is None and (run := as_run(base)) and not verifier and _has_only_rewards(run):
+        return _audit_of_rewards(run, page)
     notes: dict[str, None] = {}
     note: Note = notes.setdefault
 
@@ -133,7 +141,7 @@ def audit(
         ]
     ours, theirs = [pair.base for pair in pairs], [pair.trained for pair in pairs]
     found = [*caveats.of_samples(ours, theirs, found if all(runs) else ()), *found]
-    result = replace(result, verdict=with_caveats(result.verdict, found))
+    result = _with_findings(result, found, runs[0] if trained is None else None)
     models = [
         given if given is not None else _model_of(side, run)
         for given, side, run in zip((base_model, trained_model), (before, after), runs, strict=True)
@@ -149,6 +157,8 @@ def audit(
     if page:
         parts = [
             sections.verdict(result),
+            reply_sections.replies(result),
+            reply_sections.drift(result.drift),
             sections.learning([], result),
             sections.pass_at_k(result),
             sections.support(result),
@@ -157,6 +167,33 @@ def audit(
         subtitle = f"{result.base.name} → {result.trained.name} · {result.problems:,} problems × {result.k:,} samples"
         write_page(page, "Support audit", subtitle, parts)
     return result
+
+
+def _has_only_rewards(run: RunFolder) -> bool:
+    rows = [next(whole_rows(files[min(files)]), {}) for files in run.evaluations().values()]
+    return len(evaluated_steps(run)) > 1 and all("reward" in row and not row.get("verifier") for row in rows)
+
+
+def _audit_of_rewards(run: RunFolder, page: Path | None) -> RewardAudit:
+    result = audit_rewards(run)
+    result = _with_findings(result, caveats.of_run(run, max(result.history[TOTAL])), run)
+    if page:
+        parts = [sections.verdict(result), reply_sections.replies(result), reply_sections.drift(result.drift)]
+        write_page(page, "Audit", f"{run.path} · {result.problems:,} problems", [*parts, sections.rewards([], result)])
+    return result
+
+
+def _with_findings(result: _Result, known: Sequence[Caveat], run: RunFolder | None) -> _Result:
+    """Complete a verdict with what the replies show, and with the next step if it is a run's."""
+    own = list(result.replies.caveats()) if result.replies else []
+    if isinstance(result, Audit) and result.floor:
+        own[:0] = result.floor.caveats()
+    spoiling = any(each.spoils for each in known)
+    result = replace(result, verdict=with_caveats(result.verdict, [*known, *own] if spoiling else [*own, *known]))
+    if run is None:
+        return result
+    result = replace(result, drift=drift_of(run, max(evaluated_steps(run))))
+    return replace(result, verdict=replace(result.verdict, next_step=next_step(result, run)))
 
 
 def _sample_both(base: Any, trained: Any, out: Any = None, quiet: bool = False, **options: Any) -> list[Path]:

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from offleash.audits.alarms import Alarms
 from offleash.audits.caveats import Caveat
+from offleash.audits.drift import drift_of
 from offleash.audits.hacking import hacking, hacking_in_training, hacking_of_the_base, true_measures
 from offleash.audits.layout import ReadingOptions
 from offleash.audits.reading import evaluated_steps, read_evaluation
@@ -42,6 +43,8 @@ def of_run(
     if config.kept_step == 0:
         figures = f" These figures are of step {step:,}, which it did not keep." * (step > 0)
         found.append(Caveat("kept the start", f"The run kept the starting model as its own.{figures}"))
+    if drift := drift_of(run, step):
+        found += drift.caveats()
     if optimiser_steps(run, step) == 0:
         found.append(_NOT_TRAINED)
     return [*filter(None, found), *_alarms(run, RunData(config, metrics, None))]

@@ -11,7 +11,9 @@ from pydantic import TypeAdapter, ValidationError
 from offleash.audits.caveats import details
 from offleash.audits.comparison import Audit
 from offleash.audits.concision import Concision, concision_of
+from offleash.audits.drift import drift_of
 from offleash.audits.reading import evaluated_steps
+from offleash.audits.rewards_only import RewardAudit
 from offleash.audits.tallying import pooled_tally
 from offleash.commands import caveats
 from offleash.commands.audit import audit
@@ -24,7 +26,7 @@ from offleash.records.display import Displayed
 from offleash.records.files import whole_rows
 from offleash.records.run import RunFolder
 from offleash.records.tally import Tally, tally
-from offleash.reports import sections
+from offleash.reports import reply_sections, sections
 from offleash.reports.browser import select
 from offleash.reports.charts import Series, line_chart
 from offleash.reports.page import RunData, Section, chart_section, check_page_name, write_page
@@ -42,13 +44,15 @@ class ReportResult(Displayed):
     concision: Concision | None = None
     warnings: Sequence[str] = ()
     summaries: Sequence[str] = ()
-    """How the run ended, and whether each of its methods acted."""
+    """How the run ended, and whether each of its methods helped."""
+    reward_audit: RewardAudit | None = None
+    """Takes the place of `audit` where there is no verifier."""
 
     def summary(self) -> list[tuple[str, object]]:
-        verdict = self.audit and self.audit.verdict.headline
+        judged = self.audit or self.reward_audit
         return [
             ("report", self.report),
-            ("verdict", verdict),
+            ("verdict", judged and judged.verdict.headline),
             *(("summary", each) for each in self.summaries),
         ]
 
@@ -87,15 +91,16 @@ def write_report(folder: RunFolder, path: Path, *, live: bool = False) -> Report
     config = folder.config()
     check_page_name(path)
     metrics = list(folder.metrics())
-    result, without = _audit_of(folder, config)
+    judged, without = _audit_of(folder, config)
+    result, of_rewards = (judged, None) if isinstance(judged, Audit) else (None, judged)
     concision = concision_of(folder, result)
     steps = evaluated_steps(folder)
     ends = {step: pooled_tally(folder, step) for step in (*steps[:1], *steps[-1:])}
     greedy = _greedy_accuracies(folder) if config.settings["eval_greedy"] else {}
     data = RunData(config, metrics, result, greedy)
     of_methods = [section for method in METHODS for build in method.sections if (section := build(data))]
-    if result:
-        found = result.verdict.caveats
+    if judged:
+        found = judged.verdict.caveats
         warnings = details(found)
     else:
         found = caveats.of_run(folder, config.kept_step_or(len(metrics)))
@@ -111,10 +116,13 @@ def write_report(folder: RunFolder, path: Path, *, live: bool = False) -> Report
         f"{config.recipe_name} on {Path(config.model.name).name}",
         _subtitle(config, len(metrics), result),
         [
-            sections.verdict(result, summaries) if result else sections.no_verdict(without, found, summaries),
+            sections.verdict(judged, summaries) if judged else sections.no_verdict(without, found, summaries),
+            reply_sections.replies(judged) if judged else None,
+            reply_sections.drift(judged.drift if judged else drift_of(folder, config.kept_step_or(len(metrics)))),
             sections.measures(ends, metrics),
             sections.concision(concision, metrics) if concision else None,
             *(section for section in of_methods if section.leads),
+            sections.rewards(metrics, of_rewards),
             sections.learning(metrics, result),
             sections.sources(data),
             selection_section(folder),
@@ -131,10 +139,10 @@ def write_report(folder: RunFolder, path: Path, *, live: bool = False) -> Report
         ],
         live=live,
     )
-    return ReportResult(path, result, concision, warnings, summaries)
+    return ReportResult(path, result, concision, warnings, summaries, of_rewards)
 
 
-def _audit_of(run: RunFolder, config: RunConfig) -> tuple[Audit | None, str]:
+def _audit_of(run: RunFolder, config: RunConfig) -> tuple[Audit | RewardAudit | None, str]:
     if len(config.data) == 1:
         return None, "This run does not evaluate."
     if len(evaluated_steps(run)) < 2:

@@ -2,10 +2,11 @@
 
 import os
 from collections.abc import Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Unpack
 
+from offleash.commands.next_step import after_a_trace
 from offleash.commands.options import TraceOptions
 from offleash.commands.report import report
 from offleash.engine.distributed.worker_group import WorkerGroup
@@ -117,6 +118,7 @@ def _trace(
         page,
         [f"{each.found.run}: " * (len(runs) > 1) + warning for each in traced for warning in each.warnings],
     )
+    result = replace(result, next_step=after_a_trace(result, folders, settings))
     trace_page.write(page, result)
     for run in folders:
         with explaining_disk_errors(run.path):

@@ -10,6 +10,7 @@ from typing import Any, Literal, Unpack, overload
 
 from offleash.audits.comparison import Audit
 from offleash.audits.concision import Concision
+from offleash.audits.rewards_only import RewardAudit
 from offleash.audits.tallying import full_tally
 from offleash.commands.options import TrainOptions
 from offleash.commands.report import report
@@ -63,9 +64,11 @@ class TrainResult(Displayed):
     warnings: Sequence[str] = ()
     """The alarms that the run raised."""
     summaries: Sequence[str] = ()
-    """How the run ended, and whether each of its methods acted."""
+    """How the run ended, and whether each of its methods helped."""
     kept_step: int = 0
     """The model has the weights of this step, which is the last unless the run chose another."""
+    reward_audit: RewardAudit | None = None
+    """Takes the place of `audit` where there is no verifier."""
 
     def before_and_after(self) -> dict[str, dict[str, Tally]]:
         """Return each set's first evaluation, and the one that the verdict compares it with."""
@@ -83,7 +86,7 @@ class TrainResult(Displayed):
         return [
             ("run", self.run),
             ("steps", f"{self.steps:,}{kept}"),
-            ("verdict", self.audit and self.audit.verdict.headline),
+            ("verdict", (judged := self.audit or self.reward_audit) and judged.verdict.headline),
             *evaluations,
             *(("summary", each) for each in self.summaries),
         ]
@@ -290,4 +293,5 @@ def _train(
         page.warnings,
         page.summaries,
         run.config().kept_step_or(run.logged_steps()),
+        page.reward_audit,
     )

@@ -117,10 +117,13 @@ class Learner:
         shares = [(share, temperature, batch_tokens) for share in self._split_over_ranks(continuations)]
         return {key: value for part in self.workers.each(self, Learner._score, shares) for key, value in part}
 
-    def top_tokens(self, continuations: Sequence[Continuation], count: int) -> list[TopTokens]:
+    def top_tokens(
+        self, continuations: Sequence[Continuation], count: int, temperature: float | None = None
+    ) -> list[TopTokens]:
         """Return this many of the likeliest tokens at the place of each continuation's scored tokens."""
         runs = even_runs(continuations, lambda each: len(each.ids), self.workers.count)
-        parts = self.workers.each(self, Learner._top_tokens, [(share, count) for share in runs])
+        shares = [(share, count, temperature or self.temperature) for share in runs]
+        parts = self.workers.each(self, Learner._top_tokens, shares)
         return [each for part in parts for each in part]
 
     def mean_states(self, sequences: Sequence[tuple[int, ...]], layers: Sequence[int]) -> Tensor:
@@ -245,8 +248,8 @@ class Learner:
 
     @torch.no_grad()
     @if_out_of_memory("while scoring rollouts", "Lower --batch-tokens.")
-    def _top_tokens(self, continuations: Sequence[Continuation], count: int) -> list[TopTokens]:
-        return top_token_passes(self.placement, continuations, count, self.temperature, self.batch_tokens)
+    def _top_tokens(self, continuations: Sequence[Continuation], count: int, temperature: float) -> list[TopTokens]:
+        return top_token_passes(self.placement, continuations, count, temperature, self.batch_tokens)
 
     @torch.no_grad()
     def _mean_states(self, sequences: Sequence[tuple[int, ...]], layers: Sequence[int]) -> Tensor:

@@ -129,7 +129,7 @@ def _started_servers(
 
 def sampled_tasks(plan: Plan) -> list[Task]:
     samples = not all(span.stage.needs_demonstrations for span in plan.timeline.stages)
-    return [*([plan.task] if samples else []), *plan.eval_sets]
+    return [*([plan.task] if samples else []), *plan.eval_sets, *filter(None, [plan.drift])]
 
 
 def training_sampler(

@@ -31,6 +31,7 @@ from offleash.plan.checks import (
     check_rewards,
 )
 from offleash.plan.defaults import with_defaults_from_problems
+from offleash.plan.drift_prompts import drift_task
 from offleash.plan.eval_sets import (
     HELD_OUT,
     criterion_for,
@@ -121,7 +122,7 @@ def make_plan(
             progress.note(note)
     if verifier is None and task_rewards:
         progress.note(
-            "With no verifier, correctness is unknown: there is no accuracy, pass@k or audit, only reward."
+            "With no verifier, correctness is unknown: the verdict goes by the held-out reward."
         )
 
     dequantising(source.name, source.config)  # This refuses a format that cannot be trained.
@@ -168,7 +169,8 @@ def make_plan(
         eval_tasks.append(penalised(plain, settings.eval_logit_penalty, settings, progress))
     try_functions(*eval_tasks)
     timeline, criterion = Timeline(stages, settings.steps, planned_steps), criterion_for(settings, eval_tasks)
-    return Plan(settings, timeline, task, tuple(eval_tasks), setup, METRICS, criterion)
+    drift = drift_task(settings, source, task)
+    return Plan(settings, timeline, task, tuple(eval_tasks), setup, METRICS, criterion, drift)
 
 
 def _training_problems(

@@ -110,6 +110,10 @@ class RunFolder:
         """Return the file of a set's replies at temperature 0, from "before" or "after" training."""
         return self.path / "greedy" / name / f"{when}.jsonl"
 
+    def drift_file(self, when: str) -> Path:
+        """Return the file of replies to unrelated prompts, from "before" or "after" training."""
+        return self.path / "drift" / f"{when}.jsonl"
+
     def is_run(self) -> bool:
         """Return whether a run wrote this folder. A model's folder has a config.json too."""
         try:

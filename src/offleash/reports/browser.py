@@ -9,6 +9,7 @@ from itertools import groupby, islice
 from typing import Any
 
 from offleash.answers import gold_text
+from offleash.audits.prose import shared_openings, without_opening
 from offleash.audits.samples import shortened
 from offleash.records.problem import prompt_text
 from offleash.records.rollout import TEACHER
@@ -16,7 +17,7 @@ from offleash.records.rollout import TEACHER
 BUDGET_BYTES = 3_000_000
 """The training rollouts may take this many bytes, and the evaluations as many again."""
 _MOST_IN_A_GROUP, _MOST_MESSAGES = 16, 40
-_LONGEST_TEXT = 4000
+_LONGEST_TEXT, _LONGEST_TITLE, _ROOM_FOR_A_TITLE = 4000, 100, 200
 
 Rows = Iterable[Mapping[str, Any]]
 
@@ -34,7 +35,7 @@ def select(sources: Iterable[tuple[str, Rows]], *, follow_problems: bool) -> Sel
 
     With `follow_problems`, keep the same problems at every step.
     """
-    kept: list[tuple[int, int, str, int]] = []
+    kept: list[tuple[int, int, str, int, str]] = []
     size = total = 0
     threshold = -(2**64)
     for order, (source, step, rows) in enumerate(_groups(sources)):
@@ -46,13 +47,16 @@ def select(sources: Iterable[tuple[str, Rows]], *, follow_problems: bool) -> Sel
         priority = -((of_problem << 32) + of_group if follow_problems else of_group)
         if priority > threshold:
             encoded = _encoded(source, step, first)
-            heapq.heappush(kept, (priority, order, encoded, len(first)))
-            size += len(encoded) + 1
+            heapq.heappush(kept, (priority, order, encoded, len(first), prompt_text(first[0]["prompt"])))
+            size += len(encoded) + _ROOM_FOR_A_TITLE
             while size > BUDGET_BYTES:
-                threshold, _, dropped, _ = heapq.heappop(kept)
-                size -= len(dropped) + 1
+                threshold, _, dropped, *_ = heapq.heappop(kept)
+                size -= len(dropped) + _ROOM_FOR_A_TITLE
     kept.sort(key=lambda entry: entry[1])
-    return Selection([entry[2] for entry in kept], sum(entry[3] for entry in kept), total)
+    openings = shared_openings([entry[4] for entry in kept])
+    titles = (_as_json(without_opening(prompt, openings[prompt])[:_LONGEST_TITLE]) for *_, prompt in kept)
+    groups = [f'{{"title":{title},{entry[2][1:]}' for title, entry in zip(titles, kept, strict=True)]
+    return Selection(groups, sum(entry[3] for entry in kept), total)
 
 
 def _groups(sources: Iterable[tuple[str, Rows]]) -> Iterator[tuple[str, int, Iterator[Mapping[str, Any]]]]:
@@ -103,4 +107,8 @@ def _encoded(source: str, step: int, rows: list[Mapping[str, Any]]) -> str:
             for row in rows
         ],
     }
-    return json.dumps(group, separators=(",", ":")).replace("<", "\\u003c")
+    return _as_json(group)
+
+
+def _as_json(value: object) -> str:
+    return json.dumps(value, separators=(",", ":")).replace("<", "\\u003c")

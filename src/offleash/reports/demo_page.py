@@ -7,7 +7,6 @@ from pathlib import Path
 from offleash.audits.comparison import Audit
 from offleash.records.tally import EXACT_K
 from offleash.reports.charts import Series, pass_at_k_chart
-from offleash.reports.figures import findings
 from offleash.reports.page import Section, write_page
 from offleash.reports.sections import verdict
 from offleash.reports.terminal import TextTable, percent
@@ -29,10 +28,8 @@ def demo_table(audits: Mapping[str, Audit]) -> TextTable:
 
 
 def _verdict(name: str, audit: Audit) -> Section:
-    """Leave out the card for discovery, which the demo's one sample a problem cannot fill."""
-    section = verdict(audit)
-    values = {**section.values, "findings": findings(audit)[:2]}
-    return replace(section, name=name.lower(), title=name, values=values, template=section.name)
+    section = verdict(replace(audit, verdict=replace(audit.verdict, next_step=None)))
+    return replace(section, name=name.lower(), title=name, template=section.name)
 
 
 def write_demo_page(path: Path, audits: Mapping[str, Audit], steps: int) -> None:

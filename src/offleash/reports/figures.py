@@ -1,25 +1,87 @@
 """An audit's figures as the small tables that both the terminal and the page show."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 from offleash.audits.comparison import SIDES, Audit, ChangedProblem, Slice
 from offleash.audits.concision import Concision
+from offleash.audits.drift import FAR
+from offleash.audits.exact import ExactComparison
+from offleash.audits.floor import Floor
+from offleash.audits.habits import Replies
+from offleash.audits.rewards_only import RewardAudit
 from offleash.records.tally import Tally
 from offleash.reports.terminal import TextTable, duration, figure, percent
 
 MOST_ROWS = 60
 
 
-def findings(audit: Audit) -> list[tuple[str, str, str]]:
+class Finding(NamedTuple):
+    question: str
+    answer: str
+    reason: str
+    tone: Literal["good", "bad", "doubtful", "neutral"]
+
+
+def findings(audit: Audit | RewardAudit) -> list[Finding]:
     """Return each of the audit's questions, with its answer in a word or two and the reason."""
-    verdict = audit.verdict
+    verdict, reasons = audit.verdict, dict(audit.verdict.reasons)
     discovery = {True: "yes", False: "no sign", None: None}[verdict.discovery]
-    answers = {"accuracy": verdict.accuracy, "coverage": verdict.coverage, "discovery": discovery}
-    unanswered = "not judged" if verdict.is_spoiled else "cannot tell"
-    return [
-        (name.capitalize(), answer or unanswered, verdict.reasons[name]) for name, answer in answers.items()
+    answers = {"accuracy": verdict.accuracy, "coverage": verdict.coverage, "discovery": discovery, "reward": verdict.reward}
+    if isinstance(audit, Audit) and audit.floor:
+        reasons["accuracy"] += f" Always giving the commonest answer scores {audit.floor.accuracy:.1%}."
+
+    def finding(name: str) -> Finding:
+        answer = answers[name] or ("not judged" if verdict.is_spoiled else "cannot tell")
+        if answer in ("up", "yes"):
+            return Finding(name.capitalize(), answer, reasons[name], "good" if verdict.is_clean else "doubtful")
+        return Finding(name.capitalize(), answer, reasons[name], "bad" if answer == "down" else "neutral")
+
+    found = list(map(finding, reasons))
+    if drift := audit.drift:
+        reason = (
+            f"On {drift.prompts:,} unrelated prompts, the KL from the start is {drift.kl:.3f} nats a token. "
+            f"From {FAR:g}, replies are often spoiled."
+        )
+        found.append(
+            Finding("Other prompts", "changed", reason, "bad")
+            if drift.is_far
+            else Finding("Other prompts", "little change", reason, "neutral")
+        )
+    return found
+
+
+def habits(replies: Replies) -> TextTable:
+    rows = [
+        [name, *map(percent, (each.before, each.after, each.references))] for name, each in replies.habits.items()
     ]
+    rows.append(["characters", *(f"{each:,.0f}" for each in replies.characters), "–"])
+    if None not in replies.distance:
+        rows.append(["distance from the demonstrations", *(figure(each, ".2f") for each in replies.distance), "–"])
+    return TextTable(["replies", *SIDES, "references"], rows)
+
+
+def labels(floor: Floor) -> TextTable:
+    rows = [
+        [name, f"{each.problems:,}", *(" → ".join(map(percent, pair)) for pair in (each.accuracy, each.given))]
+        for name, each in floor.labels.items()
+    ]
+    return TextTable(["label", "problems", "accuracy", "share of answers"], rows)
+
+
+def expected_support(exact: ExactComparison) -> TextTable:
+    rows = [
+        [f"k = {k}", *(f"{count:,.1f}" for count in vars(each).values())]
+        for k, each in exact.support.items()
+        if k in (1, 4, 16, 64, 256)
+    ]
+    return TextTable(["exactly", "P", "E", "S", "O", "E by sharpening", "S by sharpening"], rows)
+
+
+def support_tables(audit: Audit) -> list[TextTable]:
+    """Beside exact chances, the counts of one sample would only mislead."""
+    sampled = [] if audit.exact and audit.k == 1 else [support(audit), ratios(audit)]
+    return [expected_support(audit.exact), *sampled] if audit.exact else sampled
 
 
 def pass_at_k(audit: Audit) -> TextTable:
@@ -104,6 +166,7 @@ def ratios(audit: Audit) -> TextTable:
             ["NDR, discovery: E / (P + E)", figure(counts.ndr)],
             ["SDS, their harmonic mean", figure(counts.sds)],
             ["NSCR, net change: (E − S) / (P + E + S)", figure(counts.nscr)],
+            ["β, the sharpening that fits best", figure(audit.tests.sharpening and audit.tests.sharpening.beta, ".2f")],
             ["ε, the rate that k samples can miss", figure(audit.epsilon, ".3g")],
         ],
     )
@@ -138,6 +201,8 @@ def slices(audit: Audit) -> list[TextTable]:
 
 
 def evidence(change: ChangedProblem) -> str:
+    if change.exact and change.base[1] == 1:
+        return " → ".join(f"{100 * each:.2g}%" if 1e-6 < each < 0.1 else f"{each:.0%}" for each in change.exact)
     return f"{change.base[0]}/{change.base[1]} → {change.trained[0]}/{change.trained[1]}"
 
 

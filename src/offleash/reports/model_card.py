@@ -7,6 +7,7 @@ from pathlib import Path
 
 from offleash.audits.caveats import Caveat, details, led_by
 from offleash.audits.comparison import Audit
+from offleash.audits.rewards_only import RewardAudit
 from offleash.records.config import RunConfig
 from offleash.reports import figures
 from offleash.reports.markdown import escaped
@@ -30,7 +31,7 @@ def model_card(
     format: str,
     config: RunConfig | None = None,
     step: int | None = None,
-    audit: Audit | None = None,
+    audit: Audit | RewardAudit | None = None,
     caveats: Sequence[Caveat] = (),
 ) -> str:
     """Return the card of a run's model at that step, or without a `config`, that of a model from no known run.
@@ -76,21 +77,23 @@ def _no_audit(caveats: Sequence[Caveat]) -> list[str]:
     return [led_by(caveats, "The run has no audit of these weights."), *map(escaped, details(caveats))]
 
 
-def _audit(audit: Audit) -> list[str]:
+def _audit(audit: Audit | RewardAudit) -> list[str]:
+    return [
+        f"**{audit.verdict.headline if isinstance(audit, Audit) else escaped(audit.verdict.headline)}**",
+        *map(escaped, details(audit.verdict.caveats)),
+        *([_pass_at_k(audit)] if isinstance(audit, Audit) else ()),
+        "\n".join(f"- {each.question}: {each.answer}. {each.reason}" for each in figures.findings(audit)),
+        "These are the run's figures, from before any rounding or merging for this export.",
+    ]
+
+
+def _pass_at_k(audit: Audit) -> str:
     ends = {k: (audit.pass_at_k["base"][k], audit.pass_at_k["trained"][k]) for k in audit.pass_at_k["base"]}
     if audit.exact:
         ends = {k: (each.before, each.after) for k, each in audit.exact.pass_at_k.items()}
     rows = (f"| pass@{k} | {percent(ends[k][0])} | {percent(ends[k][1])} |" for k in sorted({1, max(ends)}))
     how = "exactly" if audit.exact else f"by {audit.k:,} samples each"
-    return [
-        f"**{audit.verdict.headline}**",
-        *map(escaped, details(audit.verdict.caveats)),
-        "\n".join([f"| {audit.problems:,} problems, {how} | Before | After |", "|---|--:|--:|", *rows]),
-        "\n".join(
-            f"- {question}: {answer}. {reason}" for question, answer, reason in figures.findings(audit)
-        ),
-        "These are the run's figures, from before any rounding or merging for this export.",
-    ]
+    return "\n".join([f"| {audit.problems:,} problems, {how} | Before | After |", "|---|--:|--:|", *rows])
 
 
 def _code(name: str) -> str:

@@ -8,8 +8,10 @@ from typing import Any
 from markupsafe import Markup
 
 from offleash.audits.caveats import Caveat, details, led_by
-from offleash.audits.comparison import SIDES, Audit
+from offleash.audits.comparison import SIDES, Audit, ChangedProblem
 from offleash.audits.concision import Concision
+from offleash.audits.exact import ExactComparison
+from offleash.audits.rewards_only import TOTAL, RewardAudit
 from offleash.records.config import RunConfig
 from offleash.records.rollout import HACK_RATE, TRUE_ACCURACY
 from offleash.records.tally import Tally
@@ -41,13 +43,14 @@ _CHARTS = {
 }
 
 
-def verdict(audit: Audit, summaries: Sequence[str] = ()) -> Section:
+def verdict(audit: Audit | RewardAudit, summaries: Sequence[str] = ()) -> Section:
     values = {
         "headline": audit.verdict.headline,
         "caveats": details(audit.verdict.caveats),
         "findings": figures.findings(audit),
         "warnings": audit.warnings,
-        "commands": audit.commands,
+        "commands": audit.commands if isinstance(audit, Audit) else (),
+        "next_step": audit.verdict.next_step,
         "summaries": summaries,
     }
     return Section("verdict", "Verdict", values)
@@ -57,7 +60,7 @@ def no_verdict(reason: str, caveats: Sequence[Caveat], summaries: Sequence[str])
     values = {
         "headline": led_by(caveats, f"No verdict. {reason}"),
         "caveats": details(caveats),
-        **dict.fromkeys(("findings", "warnings", "commands"), ()),
+        **dict.fromkeys(("findings", "warnings", "commands", "next_step"), ()),
         "summaries": summaries,
     }
     return Section("verdict", "Verdict", values)
@@ -96,6 +99,27 @@ def learning(metrics: Metrics, audit: Audit | None) -> Section | None:
         if any(charts)
         else None
     )
+
+
+def rewards(metrics: Metrics, audit: RewardAudit | None) -> Section | None:
+    """Draw each reward function's own curve, where there are several or no verifier."""
+    means = (name for row in metrics for name in row if name.startswith("rewards/") and name.endswith("/mean"))
+    logged = {name.removeprefix("rewards/").removesuffix("/mean"): name for name in means}
+    held_out = audit.history if audit else {}
+    if not (held_out or len(logged) > 1):
+        return None
+    names = {TOTAL: "reward"} | (logged if len(logged) > 1 else {}) | {name: logged.get(name, name) for name in held_out}
+    charts = [
+        line_chart(
+            "Total" if name == TOTAL else name,
+            [
+                Series("training", "trained", points(metrics, metric)),
+                Series("held out", "gained", list(held_out.get(name, {}).items())),
+            ],
+        )
+        for name, metric in names.items()
+    ]
+    return chart_section("rewards", "Rewards", "Each function's score is shown before its weight.", charts)
 
 
 def sources(run: RunData) -> Section | None:
@@ -176,22 +200,38 @@ def pass_at_k_of_one(tally: Tally) -> Section:
 
 
 def support(audit: Audit) -> Section:
+    def listed(title: str, tone: str, changes: Sequence[ChangedProblem]) -> tuple[str, str, list[Any]]:
+        shown = [(each, figures.evidence(each), figures.rarity(each)) for each in changes[:_CHANGES_SHOWN]]
+        return title, tone, shown
+
+    def counted(name: str, changes: Sequence[ChangedProblem]) -> str:
+        return f"{name}: {len(changes):,}" + ", strongest evidence first" * (len(changes) > 1)
+
     sharpening = audit.tests.sharpening
+    if audit.exact and audit.k == 1:
+        chart = _expected_changes(audit.exact, audit.problems)
+    else:
+        chart = support_map(audit.support_map, audit.k, sharpening.beta if sharpening else None)
     changes = [
-        (
-            title,
-            len(each),
-            [(change, figures.evidence(change), figures.rarity(change)) for change in each[:_CHANGES_SHOWN]],
-        )
-        for title, each in (("Gained", audit.gained), ("Lost", audit.lost))
+        listed(counted("Gained", audit.gained), "gained", audit.gained),
+        listed(counted("Lost", audit.lost), "lost", audit.lost),
+        *([listed("Still failing, the worst first", "base", audit.failing)] if audit.failing else ()),
     ]
-    values = {
-        "chart": support_map(audit.support_map, audit.k, sharpening.beta if sharpening else None),
-        "tables": [figures.support(audit), figures.ratios(audit)],
-        "slices": figures.slices(audit),
-        "changes": changes,
+    values = {"chart": chart, "tables": figures.support_tables(audit), "slices": figures.slices(audit)}
+    return Section("support", "Support", values | {"changes": changes})
+
+
+def _expected_changes(exact: ExactComparison, problems: int) -> Chart | None:
+    lines = {
+        "gained": ("gained", "expanded"),
+        "lost": ("lost", "shrunk"),
+        "gained by sharpening alone": ("base", "expanded_by_sharpening"),
     }
-    return Section("support", "Support", values)
+    series = [
+        Series(label, style, [(k, getattr(each, name) / problems) for k, each in exact.support.items()])
+        for label, (style, name) in lines.items()
+    ]
+    return line_chart("Problems that only one side solves in k samples", series, x_label="k", shares=True, doubling=True)
 
 
 def entropy(metrics: Metrics, audit: Audit | None) -> Section | None:

@@ -1,4 +1,4 @@
-"""A run ends with a sentence for each of its parts, which says whether that part acted at all."""
+"""A run ends with a sentence for each of its parts, which says whether that part acted, and whether it helped."""
 
 from offleash.records.tally import known_mean
 from offleash.reports.charts import points
@@ -7,6 +7,20 @@ from offleash.reports.page import RunData
 
 def mean_of(run: RunData, metric: str) -> float | None:
     return known_mean(value for _, value in points(run.metrics, metric))
+
+
+def whether_it_helped(run: RunData, method: str) -> str:
+    """Return the sentence that ends a method's summary. One run has no control, so a gain may not be the method's own."""
+    verdict = run.audit and run.audit.verdict
+    if not (verdict and verdict.accuracy):
+        return f"Without a verdict on accuracy, it is not known whether {method} helped."
+    if verdict.accuracy != "up":
+        change = "fell" if verdict.accuracy == "down" else "shows no clear change"
+        return f"In the end {method} did not help: held-out accuracy {change}."
+    if not verdict.is_clean:
+        return f"With {method}, held-out accuracy rose, but the verdict names a fault."
+    cost = ", at a cost in coverage" * (verdict.coverage == "down")
+    return f"With {method}, held-out accuracy rose{cost}. `offleash study` can tell whether plain RL does as well."
 
 
 def filter_summary(run: RunData) -> str | None:

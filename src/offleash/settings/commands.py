@@ -123,6 +123,11 @@ class HeldOutSettings(Settings):
     eval_greedy: bool = about(
         "Also give the accuracy at temperature 0, before and after.", False, on_change="allow"
     )
+    drift_prompts: str | Path | None = about(
+        "A file of unrelated prompts, on which to measure how far the model moves, or `none`. Default: 16 everyday ones.",
+        on_change="allow",
+        metavar="FILE",
+    )
     eval_max_new_tokens: int | None = about(
         "The length limit in evaluations. Default: --max-new-tokens.", ge=1, le=1_000_000
     )

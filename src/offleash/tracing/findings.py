@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
+from offleash.audits.verdict import NextStep
 from offleash.records.display import Displayed
 from offleash.tracing.scoring import Estimate
 
@@ -143,6 +144,7 @@ class TraceResult(Displayed):
     """The mean rank correlation between two runs' scores, by step and by problem."""
     report: Path
     warnings: list[str] = field(default_factory=list)
+    next_step: NextStep | None = None
 
     def summary(self) -> list[tuple[str, object]]:
         return [("behaviour", self.behavior), ("verdict", self.headline), ("report", self.report)]

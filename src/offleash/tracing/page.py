@@ -28,6 +28,7 @@ def sections(trace: TraceResult, only: Path | None = None) -> list[Section]:
         "checks": [(check, _TONES[check.status]) for check in trace.checklist] if ranked else [],
         "remarks": trace_tables.across_runs(trace),
         "warnings": trace.warnings,
+        "next_step": trace.next_step,
     }
     rankings = [
         {

@@ -3,12 +3,13 @@
 from rich.console import Console
 from rich.table import Table
 
-from offleash.reports.terminal import TextTable, table, text
+from offleash.reports.audit_text import print_next_step
+from offleash.reports.terminal import text
 from offleash.tracing import tables as trace_tables
-from offleash.tracing.findings import Ranked, TraceResult
+from offleash.tracing.findings import TraceResult
 
 _STYLES = {"passed": "green", "failed": "red", "not tested": "dim"}
-_SHOWN, _LONGEST = 5, 200
+_RUNS = _ROLLOUTS = 3
 
 
 def print_checklist(trace: TraceResult, console: Console) -> None:
@@ -25,26 +26,18 @@ def print_checklist(trace: TraceResult, console: Console) -> None:
 
 
 def print_trace(trace: TraceResult, console: Console) -> None:
-    print_checklist(trace, console)
-    for run in trace.runs:
-        console.print(text(f"\n{run.run}", "bold"), text(trace_tables.appearance(run)), sep="\n")
-        if run.ranked:
-            _print(trace_tables.timeline(run), console)
-            _print_ranked(run.ranked, console)
-
-
-def _print_ranked(ranked: Ranked, console: Console) -> None:
-    console.print(text(trace_tables.method(ranked), "dim"))
-    for make in (trace_tables.by_rollout, trace_tables.by_step, trace_tables.alignment):
-        _print(make(ranked), console)
-    if ranked.causal:
-        _print(trace_tables.causal(ranked.causal), console)
-        console.print(text(trace_tables.faithfulness(ranked.causal) + "\n", "dim"))
-    console.print(text(f"{trace_tables.top_steps(ranked)} Top rollouts:"))
-    for each in ranked.top[:_SHOWN]:
-        console.print(text(f"{each.key}  ", "bold") + text(" ".join(each.completion.split())[:_LONGEST]))
-    console.print(text(f"Scores: {ranked.scores}"), soft_wrap=True)
-
-
-def _print(figures: TextTable, console: Console) -> None:
-    console.print(table(figures.header, figures.rows))
+    """Print about 20 lines. The page has every table."""
+    console.print(text(trace.headline, "bold"))
+    for check in trace.checklist:
+        if check.status == "failed":
+            console.print(text("failed  ", "red") + text(f"{check.name}. {check.reason}"), soft_wrap=True)
+    for run in trace.runs[:_RUNS]:
+        console.print(text(f"{run.run}: {trace_tables.appearance(run)}"), soft_wrap=True)
+    if ranked := next((run for run in trace.runs if run.ranked), None):
+        assert ranked.ranked
+        console.print(text(f"\nThe top rollouts of {ranked.run}:"))
+        for each in ranked.ranked.top[:_ROLLOUTS]:
+            line = text(f"  {each.key}  ", "bold") + text(" ".join(each.completion.split()))
+            console.print(line, no_wrap=True, overflow="ellipsis")
+    console.print()
+    print_next_step(trace.next_step, console)

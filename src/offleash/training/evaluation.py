@@ -158,7 +158,7 @@ def _saved(path: Path) -> set[tuple[str, int]]:
 
 
 def _row(rollout: Rollout, stamp: Mapping[str, Any], pipeline: RewardPipeline) -> dict[str, Any]:
-    row = {**rollout.sample_row(), **({"reward": rollout.reward} if pipeline.rewards else {}), **stamp}
+    row = {**rollout.sample_row(), **pipeline.reward_columns(rollout), **stamp}
     row[GRADED_BY] = pipeline.graded_by(rollout.problem)
     if any("completion_ids" in inspect.signature(each.callable).parameters for each in pipeline.functions):
         row["completion_ids"] = rollout.ids

@@ -11,6 +11,7 @@ from offleash.records.rollout import STUDENT
 from offleash.records.run import RunFolder
 from offleash.records.seeds import derive_seed
 from offleash.records.tally import Tally
+from offleash.training.drift import record_drift, record_start
 from offleash.training.evaluation import evaluate_greedily, evaluate_step, regrade_evaluations
 from offleash.training.plan import Plan
 from offleash.training.progress import Progress
@@ -34,8 +35,7 @@ class Evaluator:
         self._learner, self._sampler, self._progress = learner, sampler, progress
         self.selector = CheckpointSelector(run, plan.criterion) if plan.criterion else None
         self._latest: dict[str, Any] = {}
-        self.seconds_at_the_end = 0.0
-        """An estimate for the last step's evaluation, and those that follow it."""
+        self._drift, self._seconds_of_evaluations, self._seconds_of_drift = plan.drift, 0.0, 0.0
 
     def is_due(self, step: int) -> bool:
         every, stage = self._settings.eval_every, self._timeline.at(step).stage
@@ -62,7 +62,7 @@ class Evaluator:
             self._latest, seconds = figures, time.monotonic() - started
             greedy = self._settings.eval_greedy / self._settings.eval_samples
             again = max(len(self.steps_to_evaluate_again()), bool(step and self.selector))
-            self.seconds_at_the_end = seconds * (1 + again + greedy)
+            self._seconds_of_evaluations = seconds * (1 + again + greedy)
         return dict(self._latest)
 
     def steps_to_evaluate_again(self) -> list[int]:
@@ -78,7 +78,26 @@ class Evaluator:
             self.selector.reserve_for_selection(eval_set.name, step)
             self._tally(eval_set, step)
 
-    def evaluate_greedily(self, when: Literal["before", "after"]) -> None:
+    def before_training(self) -> None:
+        started = time.monotonic()
+        if self._drift:
+            self._progress.working("answering unrelated prompts", 0, 0)
+            record_start(self._run, self._drift, self._learner, self._sampler)
+        self._seconds_of_drift = time.monotonic() - started
+        self._evaluate_greedily("before")
+
+    def after_training(self, step: int) -> None:
+        self._evaluate_greedily("after")
+        if self._drift:
+            self._progress.working("answering unrelated prompts", 0, 0)
+            record_drift(self._run, self._drift, step, self._learner, self._sampler)
+
+    @property
+    def seconds_at_the_end(self) -> float:
+        """An estimate for the last step's evaluation, and those that follow it."""
+        return self._seconds_of_evaluations + self._seconds_of_drift
+
+    def _evaluate_greedily(self, when: Literal["before", "after"]) -> None:
         for eval_set in self._sets if self._settings.eval_greedy else ():
             evaluate_greedily(
                 self._run.greedy_file(eval_set.name, when), eval_set, self._sampler, self._progress

@@ -107,7 +107,7 @@ class Loop:
                 self._evaluator.regrade()
                 self._evaluate_if_due(tracker, eval_callbacks)
                 if not self._state.step:
-                    self._evaluator.evaluate_greedily("before")
+                    self._evaluator.before_training()
                 while self._state.step < self._settings.steps:
                     if self._evaluator.is_out_of_patience(self._state.step):
                         stopped_by = "patience"
@@ -134,7 +134,7 @@ class Loop:
                 self._save_finished_steps()
         ending = self._take_chosen_weights(Ending(self._state.step, stopped_by))
         if not ending.is_written:
-            self._evaluator.evaluate_greedily("after")
+            self._evaluator.after_training(ending.step if ending.kept_step is None else ending.kept_step)
         return ending
 
     def _seconds_to_end(self) -> float:

@@ -22,3 +22,5 @@ class Plan:
     """Methods use these names, so a user's metric cannot have one."""
     criterion: Criterion | None
     """Chooses the run's model among the evaluated steps. Without one, it is the last step's."""
+    drift: Task | None = None
+    """Unrelated prompts, on which the run measures how far its model has moved."""

@@ -78,8 +78,7 @@ def _with_grade(row: Row, rollout: Rollout, task: Task) -> Row:
         name: value for name, value in (own or row).items() if name in graded or name not in _GRADE_COLUMNS
     }
     kept |= {name: graded[name] for name in _GRADE_COLUMNS if name in graded}
-    if pipeline.rewards:
-        kept["reward"] = rollout.reward
+    kept |= pipeline.reward_columns(rollout)
     kept |= verifier_columns(pipeline.verifier) | {GRADED_BY: pipeline.graded_by(rollout.problem)}
     return with_source_row(kept, rollout.problem) if own else kept
 

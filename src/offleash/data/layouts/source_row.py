@@ -6,6 +6,7 @@ It is JSON text, which no file format alters.
 
 import json
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -24,7 +25,7 @@ _LONGEST_COLUMN, _LONGEST_IN_EVERY_SAMPLE = 2000, 20_000
 # Only some samples have these, and a problem's column of that name would be taken for the sample's.
 _RESERVED = (
     *(SOURCE_ROW, "measures", "reward", "finish_reason", "completion_ids"),
-    *("played_in", "judge", "true_check", "logit_penalty", "verifier_options"),
+    *("played_in", "judge", "true_check", "logit_penalty", "verifier_options", "reward_scores"),
 )
 _OF_AN_EPISODE = ("opening", "history", "feedback")
 
@@ -70,6 +71,16 @@ def without_source_row(sample: Mapping[str, Any]) -> dict[str, Any] | None:
         return None
     carried = {SOURCE_ROW, *record["columns"].values()} - {"prompt", "answer"}
     return {name: value for name, value in sample.items() if name not in carried}
+
+
+def demonstration_in(sample: Mapping[str, Any]) -> str | None:
+    """Return the demonstration of a sample's problem. It is the only short text that `source_row` holds itself."""
+    held: Mapping[str, Any] = {}
+    with suppress(OffleashError):  # The sample is of use without it.
+        held = (_record(sample, "") or {}).get("values", {})
+    short = (each for each in held.values() if len(str(each)) <= _LONGEST_COLUMN // 2)
+    named = (columns.get(name) for name in ("demonstration", "solution") for columns in (held, sample))
+    return next((each for each in (*named, *short) if each and isinstance(each, str)), None)
 
 
 class SourceRows:

@@ -2,9 +2,10 @@
 
 import statistics
 
+from offleash.methods.distill.sdpo import DIVERGENCE
 from offleash.reports.charts import Series, line_chart, points
 from offleash.reports.page import RunData, Section, chart_section
-from offleash.reports.summaries import mean_of
+from offleash.reports.summaries import mean_of, whether_it_helped
 
 
 def teacher_section(run: RunData) -> Section | None:
@@ -32,20 +33,16 @@ def teacher_section(run: RunData) -> Section | None:
 
 
 def teacher_summary(run: RunData) -> str | None:
-    """Say whether the teacher beat the student or, where it did not sample, how far the two differed."""
-    if (gap := mean_of(run, "kl/student_to_teacher")) is None:
+    if not any(mean_of(run, name) is not None for name in ("kl/student_to_teacher", DIVERGENCE)):
         return None
     steps = [row for row in run.metrics if None not in (row.get("teacher/accuracy"), row.get("accuracy"))]
-    if not steps:
-        return (
-            f"The teacher differed from the student by {gap:.3f} nats a token. It drew no graded samples, so whether "
-            "it is the better model is not known."
-        )
-    teacher, student = (
-        statistics.fmean(row[name] for row in steps) for name in ("teacher/accuracy", "accuracy")
-    )
-    verb = "beat" if teacher > student else "did not beat"
-    return f"The teacher {verb} the student in training: {teacher:.0%} correct against {student:.0%}."
+    sentences = []
+    if steps:
+        teacher, student = (statistics.fmean(row[name] for row in steps) for name in ("teacher/accuracy", "accuracy"))
+        sentences.append(f"In training the teacher was right {teacher:.0%} of the time, and the student {student:.0%}.")
+    if any(row["optimiser_steps"] for row in run.metrics):
+        sentences.append(whether_it_helped(run, "the teacher"))
+    return " ".join(sentences) or None
 
 
 def _alignment(cosines: list[float]) -> str:

@@ -9,7 +9,7 @@ from offleash.records.rollout import STUDENT
 from offleash.records.tally import dropped_counts, known_mean
 from offleash.reports.charts import Chart, Series, line_chart, points
 from offleash.reports.page import RunData, Section, chart_section
-from offleash.reports.summaries import mean_of
+from offleash.reports.summaries import mean_of, whether_it_helped
 from offleash.reports.terminal import TextTable, figure, percent
 
 Row = Mapping[str, Any]
@@ -116,6 +116,5 @@ def _sampling(role: str, metrics: Sequence[Row], stages: Sequence[StageRecord]) 
 def novelty_summary(run: RunData) -> str | None:
     if (paid := mean_of(run, "rewards/novelty/mean")) is None:
         return None
-    if not paid:
-        return "No rollout earned any novelty, which only correct answers can."
-    return f"A rollout's novelty was {paid:.3g} on average, before its weight."
+    unpaid = "No rollout earned any novelty, which only correct answers can. " * (not paid)
+    return unpaid + whether_it_helped(run, "exploring")

@@ -3,6 +3,7 @@
 from offleash.records.tally import known_mean
 from offleash.reports.charts import Series, line_chart, points
 from offleash.reports.page import RunData, Section, chart_section
+from offleash.reports.summaries import whether_it_helped
 
 _HIGH_LENGTH_ACCURACY, _ACCURACY_MARGIN = 0.6, 0.02
 
@@ -39,7 +40,7 @@ def discriminator_summary(run: RunData) -> str | None:
     later = known_mean(accuracy for _, accuracy in accuracies[len(accuracies) // 2 :])
     return (
         f"The discriminator learned in {updated:,} of {len(updates):,} steps. In the later half it told outputs from "
-        f"demonstrations {later:.0%} of the time, where 50% is chance."
+        f"demonstrations {later:.0%} of the time, where 50% is chance. {whether_it_helped(run, 'the discriminator')}"
     )
 
 

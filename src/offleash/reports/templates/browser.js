@@ -36,7 +36,7 @@ function problemButton(groups) {
   const ends = groups.length > 1 ? [groups[0], groups.at(-1)] : groups;
   const graded = groups[0].rollouts.some((each) => each.outcome !== "unknown");
   const button = element("button", "", element("b", "", graded ? ends.map(score).join(" → ") : ""), " ");
-  button.append(groups[0].prompt.slice(0, 200));
+  button.append(groups[0].title);
   button.addEventListener("click", () => {
     for (const other of byId("problems").children) other.ariaPressed = String(other === button);
     showProblem(groups);

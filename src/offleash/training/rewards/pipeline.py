@@ -71,6 +71,11 @@ class RewardPipeline:
                 fingerprints[name] = digest(fingerprints[name], "tool_calls")
         return fingerprints
 
+    def reward_columns(self, rollout: Rollout) -> dict[str, Any]:
+        """Return a sample's total reward, and each function's own score if there are several."""
+        columns: dict[str, Any] = {"reward": rollout.reward} if self.rewards else {}
+        return columns | ({"reward_scores": dict(rollout.scores)} if len(self.rewards) > 1 else {})
+
     def __call__(self, groups: Sequence[Group]) -> list[Group]:
         rollouts = [rollout for group in groups for rollout in group]
         if self.verifier:
