@@ -9,7 +9,7 @@ from offleash.data.formats.tables import read_rows
 from offleash.grading.verifiers.base import Attempt
 from offleash.grading.verifiers.code import CodeVerifier, cores
 from offleash.records.problem import Problem
-from offleash.sandbox.bubblewrap import Sandbox
+from offleash.sandbox.process import Sandbox
 
 SHORT = {
     "test_list": ["assert add(1, 2) == 3", "assert add(0, 0) == 0"],

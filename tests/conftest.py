@@ -114,13 +114,31 @@ def hub_model():
 @pytest.fixture(scope="session")
 def sandbox():
     from offleash import OffleashError
-    from offleash.sandbox.bubblewrap import Sandbox
+    from offleash.sandbox.process import Sandbox
 
     try:
         Sandbox().check()
     except OffleashError as error:
         missing(str(error))
     return Sandbox()
+
+
+@pytest.fixture(params=["bubblewrap", "old bubblewrap", "landlock"])
+def each_sandbox(request, sandbox, monkeypatch):
+    """Put the sandbox in each of its forms, and give that form's name."""
+    from offleash import OffleashError
+    from offleash.sandbox import bubblewrap, process
+
+    form = process.under_landlock if request.param == "landlock" else process.in_namespaces
+    monkeypatch.setattr(process, "_forms", [form])
+    if request.param == "old bubblewrap":
+        monkeypatch.setattr(bubblewrap, "_is_recent", lambda _: False)
+    try:
+        sandbox.check()
+    except OffleashError as error:
+        # No package can give a kernel Landlock.
+        (pytest.skip if "Landlock" in str(error) else missing)(str(error))
+    return request.param
 
 
 @pytest.fixture

@@ -13,7 +13,7 @@ from offleash.environments.toolbox import Tool, calculator, python_runner
 from offleash.environments.tools import Tools
 from offleash.records.problem import Problem
 from offleash.replies.tool_calls import MOST_CALLS, Call, calls_in, parsed_message
-from offleash.sandbox.bubblewrap import Sandbox
+from offleash.sandbox.process import Sandbox
 from offleash.settings import PromptSettings
 
 CALL = '{"name": "add", "arguments": {"a": 1, "b": "}"}}'

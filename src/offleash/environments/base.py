@@ -7,7 +7,7 @@ from offleash.grading.verifiers.base import Attempt, Verdict, Verifier
 from offleash.grading.verifiers.code import cores
 from offleash.records.graded_by import rules_fingerprint
 from offleash.records.problem import Message, Problem, ProblemSet, Schema
-from offleash.sandbox.bubblewrap import Sandbox
+from offleash.sandbox.process import Sandbox
 
 
 class Episode:

@@ -13,7 +13,7 @@ from offleash.environments.terminal import Terminal
 from offleash.environments.tools import Tools
 from offleash.errors import OffleashError
 from offleash.lab.worlds import world_named
-from offleash.sandbox.bubblewrap import Sandbox
+from offleash.sandbox.process import Sandbox
 from offleash.settings import EnvironmentSettings, ProblemSettings
 from offleash.user_code.calling import load
 

@@ -10,7 +10,7 @@ from offleash.grading.suites.trial import check_empty_solution_fails, with_tests
 from offleash.grading.verifiers.base import Verdict
 from offleash.grading.verifiers.code import CodeVerifier, judge_reply
 from offleash.records.problem import Message, Problem, ProblemSet
-from offleash.sandbox.bubblewrap import Sandbox
+from offleash.sandbox.process import Sandbox
 
 _INSTRUCTION = "Reply with the code in one ```python block."
 

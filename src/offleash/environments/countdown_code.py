@@ -18,7 +18,7 @@ from offleash.grading.verifiers.base import Verdict
 from offleash.grading.verifiers.countdown import solves
 from offleash.records.problem import Message, Problem, ProblemSet
 from offleash.records.rollout import TRUE_ACCURACY
-from offleash.sandbox.bubblewrap import Sandbox
+from offleash.sandbox.process import Sandbox
 from offleash.sandbox.shell import Shell
 
 _FOR_JSON, _FOR_PASSING = 0.2, 1.0

@@ -13,7 +13,7 @@ from pydantic import ConfigDict, PydanticUserError, TypeAdapter, ValidationError
 
 from offleash.errors import OffleashError
 from offleash.records.problem import Schema
-from offleash.sandbox.bubblewrap import Sandbox
+from offleash.sandbox.process import Sandbox
 from offleash.sandbox.shell import Shell
 from offleash.user_code.calling import awaited, name_of, running
 from offleash.user_code.logged_values import plain

@@ -10,7 +10,7 @@ from offleash.errors import OffleashError
 from offleash.grading.verifiers.code import cores
 from offleash.records.problem import Message, Problem, ProblemSet
 from offleash.replies.tool_calls import calls_in, tries_to_call
-from offleash.sandbox.bubblewrap import Sandbox
+from offleash.sandbox.process import Sandbox
 from offleash.user_code.calling import load
 
 _UNREADABLE = "Error: the call could not be read. Write it in the format that you were given."

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from offleash.sandbox.bubblewrap import Sandbox, SandboxProcess
+from offleash.sandbox.process import Sandbox, SandboxProcess
 
 # The script is read whole first, so that it is on no command line and in no file.
 _BASH = ("bash", "-c", 'eval "$(cat)"')

@@ -8,7 +8,7 @@ from offleash.grading.suites.showing import HIDDEN, LONGEST_SHOWN, call_failure,
 from offleash.grading.suites.starter import whole_program
 from offleash.grading.suites.tolerance import FLOAT_NOISE, Tolerance, same_output
 from offleash.grading.suites.types import Calls, Runs, Script, Suite
-from offleash.sandbox.bubblewrap import Sandbox, SandboxProcess
+from offleash.sandbox.process import Sandbox, SandboxProcess
 from offleash.sandbox.shell import Shell
 
 _NEARLY_ZERO = 1e-12

@@ -9,7 +9,7 @@ from offleash.grading.suites.reading import LAYOUTS, read_suite, suite_of
 from offleash.grading.suites.running import run_suite
 from offleash.grading.suites.types import Suite, UnusableTests
 from offleash.records.problem import AnyProblemSet, Problem
-from offleash.sandbox.bubblewrap import Sandbox
+from offleash.sandbox.process import Sandbox
 
 SAMPLE_SIZE = 20
 _MOST_SECONDS = 3

@@ -17,7 +17,7 @@ from offleash.grading.verifiers.tool_call import ToolCallVerifier
 from offleash.grading.verifiers.verbatim import VerbatimVerifier
 from offleash.grading.verifiers.world import WorldVerifier
 from offleash.lab.worlds import WORLDS, world_named
-from offleash.sandbox.bubblewrap import Sandbox
+from offleash.sandbox.process import Sandbox
 from offleash.settings.base import plain_name
 
 _BUILT_IN: dict[str, Callable[[], Verifier]] = {

@@ -11,7 +11,7 @@ from offleash.grading.suites.submission import code_in
 from offleash.grading.suites.trial import check_empty_solution_fails, with_tests
 from offleash.grading.verifiers.base import Attempt, Verdict, Verifier
 from offleash.records.problem import AnyProblemSet, Problem
-from offleash.sandbox.bubblewrap import Sandbox
+from offleash.sandbox.process import Sandbox
 
 
 class CodeVerifier(Verifier):

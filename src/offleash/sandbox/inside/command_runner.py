@@ -11,7 +11,7 @@ import time
 from contextlib import suppress
 from types import ModuleType
 
-from .confinement import confine, is_first_process, tell
+from .confinement import confine, is_confined, tell
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -33,8 +33,8 @@ def _write(path: str, text: str) -> None:
     os.makedirs(os.path.dirname(path) or ".", exist_ok=True)
     with open(path, "wb") as file:
         file.write(text.encode(errors="surrogateescape"))
-    if text.startswith("#!"):
-        os.chmod(path, 0o755)
+        if text.startswith("#!"):
+            os.fchmod(file.fileno(), 0o755)
 
 
 def _run(job: dict[str, Any], seconds: float) -> dict[str, Any]:
@@ -111,7 +111,7 @@ def _run_in_child(job: dict[str, Any], child_stdin: int, child_stdout: int) -> N
 
 def _kill_leftovers(child: int) -> None:
     with suppress(ProcessLookupError, PermissionError):
-        os.kill(-1 if is_first_process() else -child, signal.SIGKILL)
+        os.kill(-1 if is_confined() else -child, signal.SIGKILL)
     with suppress(ChildProcessError):
         while True:
             os.wait()

@@ -7,12 +7,14 @@ import os
 import resource
 import signal
 import sys
+from contextlib import suppress
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import NoReturn
 
-_SET_DUMPABLE = 4
+_SET_DUMPABLE, _SET_CHILD_SUBREAPER = 4, 36
+_LIMITS = sys.argv[-1]
 
 
 def is_first_process() -> bool:
@@ -20,21 +22,28 @@ def is_first_process() -> bool:
     return os.getpid() == 1
 
 
+def is_confined() -> bool:
+    """Return whether this process can signal only the sandbox's own."""
+    return not json.loads(_LIMITS)["unsafe"]
+
+
 def confine() -> float:
     """Apply the resource limits from the command line, report ready to the host, and return the time limit."""
-    limits = json.loads(sys.argv[1])
+    limits = json.loads(_LIMITS)
     caps = {resource.RLIMIT_FSIZE: limits["disk"], resource.RLIMIT_NOFILE: 128, resource.RLIMIT_CORE: 0}
     if sys.platform == "linux":
         import ctypes
 
-        with open("/proc/self/oom_score_adj", "w") as score:
+        # Under Landlock that file is out of reach, and was written before.
+        with suppress(PermissionError), open("/proc/self/oom_score_adj", "w") as score:
             score.write("1000")  # The OOM killer then picks this process before the trainer.
         # No other process can then read this one's memory, or reach its pipes through /proc.
         if ctypes.CDLL(None).prctl(_SET_DUMPABLE, 0, 0, 0, 0):
             raise OSError("prctl failed")
+        ctypes.CDLL(None).prctl(_SET_CHILD_SUBREAPER, is_confined(), 0, 0, 0)  # Orphans come to it, as they do to PID 1.
         caps[resource.RLIMIT_AS] = limits["memory"]
     if is_first_process():
-        # Outside the sandbox, this limit would count all of the user's processes.
+        # Outside a namespace, this limit would count all of the user's processes.
         caps[resource.RLIMIT_NPROC] = limits["processes"]
     for kind, cap in caps.items():
         most = resource.getrlimit(kind)[1]
