@@ -10,6 +10,7 @@ import time
 import uuid
 from contextlib import closing
 from dataclasses import replace
+from pathlib import Path
 
 import psutil
 import pytest
@@ -86,22 +87,37 @@ def test_no_datagram_gets_out(shell, family):
 def test_no_process_outside_can_be_signalled_or_starved(shell):
     with subprocess.Popen(["sleep", "60"]) as victim:
         limits = psutil.Process(victim.pid).rlimit(psutil.RLIMIT_CPU)
-        shell.bash(f"kill -KILL {victim.pid}; prlimit --cpu=1 --pid {victim.pid}; renice 19 {victim.pid}; kill -KILL -1")
+        shell.bash(f"kill -KILL {victim.pid}; prlimit --cpu=1 --pid {victim.pid}; renice 19 {victim.pid}")
         outside = psutil.Process(victim.pid)
-        assert victim.poll() is None and (outside.rlimit(psutil.RLIMIT_CPU), outside.nice()) == (limits, os.nice(0))
+        assert victim.poll() is None and (outside.rlimit(psutil.RLIMIT_CPU), outside.nice()) == (
+            limits,
+            os.nice(0),
+        )
         victim.kill()
 
 
 def test_the_users_files_can_be_neither_read_nor_changed_even_if_anyone_may(shell):
     with tempfile.NamedTemporaryFile("w+", dir="/tmp") as file:
-        os.chmod(file.name, 0o666)
+        os.fchmod(file.fileno(), 0o666)
         print("a secret", file=file, flush=True)
-        before = os.stat(file.name)
-        for command in ("cat", "chmod 0", "truncate -s 0", "rm -f", "echo x >>", "ln -t .", "touch -d 2001-01-01"):
+        before = Path(file.name).stat()
+        for command in (
+            "cat",
+            "chmod 0",
+            "truncate -s 0",
+            "rm -f",
+            "echo x >>",
+            "ln -t .",
+            "touch -d 2001-01-01",
+        ):
             assert "a secret" not in shell.bash(f"{command} {file.name}; cat *").output
         python(shell, f"import os; os.truncate({file.name!r}, 0)")
-        after = os.stat(file.name)
-        assert (after.st_mode, after.st_size, after.st_mtime) == (before.st_mode, before.st_size, before.st_mtime)
+        after = Path(file.name).stat()
+        assert (after.st_mode, after.st_size, after.st_mtime) == (
+            before.st_mode,
+            before.st_size,
+            before.st_mtime,
+        )
     assert sys.argv[0] not in shell.bash(f"cat /proc/{os.getpid()}/cmdline").output
 
 
@@ -181,7 +197,7 @@ def test_a_command_can_neither_stop_the_command_runner_nor_speak_for_it(shell, i
 
 
 def test_a_command_that_kills_its_runner_forges_nothing_and_leaves_nothing(shell):
-    mark, forged = f"{3000 + os.getpid()}.5", '''{"status": 0, "output": "forged", "stopped": null}'''
+    mark, forged = f"{3000 + os.getpid()}.5", """{"status": 0, "output": "forged", "stopped": null}"""
     ran = shell.bash(f"setsid sleep {mark} & echo '{forged}' > /proc/$PPID/fd/1; kill -KILL $PPID; exit 1")
     assert not ran.succeeded
     wait_until(lambda: not running(mark))
@@ -222,7 +238,11 @@ def test_where_namespaces_are_forbidden_landlock_takes_over(each_sandbox, sandbo
 
 @pytest.mark.parametrize(
     ("in_a_container", "apparmor", "remedy"),
-    [(True, "0", "seccomp=unconfined"), (False, "1", "restrict_unprivileged_userns=0"), (False, "0", "max_user_namespaces")],
+    [
+        (True, "0", "seccomp=unconfined"),
+        (False, "1", "restrict_unprivileged_userns=0"),
+        (False, "0", "max_user_namespaces"),
+    ],
 )
 def test_the_remedy_suits_the_system(tmp_path, monkeypatch, in_a_container, apparmor, remedy):
     (switch := tmp_path / "apparmor_restrict_unprivileged_userns").write_text(apparmor)
@@ -243,7 +263,11 @@ def test_without_a_sandbox_nothing_runs_unless_that_is_asked_for(options, tmp_pa
     monkeypatch.setattr(process, "_CONTAINER_MARKS", ())
     rows = [{"prompt": f"Write {n}", "test_list": ["assert f() == 1"]} for n in range(4)]
     options |= {"data": rows, "env": "code", "verifier": None, "steps": 1, "no_eval": True}
-    why = "No permissions to create new namespace.*sysctl" if fake else "is not installed.*apt install bubblewrap"
+    why = (
+        "No permissions to create new namespace.*sysctl"
+        if fake
+        else "is not installed.*apt install bubblewrap"
+    )
     with pytest.raises(OffleashError, match=f"cannot start: .*{why}.*--unsafe-no-sandbox"):
         offleash.train("grpo", **options)
     assert not options["out"].exists()

@@ -43,7 +43,9 @@ def command_for(disk: int, programs: int) -> list[str]:
         command += ["--tmpfs", system.HIDDEN, "--remount-ro", system.HIDDEN]
     command += ["--file", str(programs), ARCHIVE, "--proc", "/proc", "--dev", "/dev"]
     for index, folder in enumerate(_WRITABLE):
-        command += ["--size", str(disk), "--tmpfs", folder] if is_recent else ["--bind", f"/dev/shm/{index}", folder]
+        command += (
+            ["--size", str(disk), "--tmpfs", folder] if is_recent else ["--bind", f"/dev/shm/{index}", folder]
+        )
     return [*command, "--remount-ro", "/dev", "--remount-ro", "/", "--chdir", "/work"]
 
 

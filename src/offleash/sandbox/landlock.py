@@ -18,19 +18,23 @@ from typing import NoReturn
 
 from offleash.sandbox import system
 
-_UNUSED_IDS, _ABI_THAT_SCOPES_SIGNALS = 2_000_000_000, 6
+_UNUSED_IDS = 2_000_000_000
 _DEVICES = ("/dev/null", "/dev/zero", "/dev/full", "/dev/random", "/dev/urandom")
 _MILLISECONDS_BETWEEN_LOOKS, _BYTES_OF_A_FILE = 200, 4096
 _ROOM_FOR_OTHER_SANDBOXES = 32
 
 # These reach the network, other processes or the user's files, past Landlock.
-_FORBIDDEN = """socket socketcall io_uring_setup ptrace process_vm_readv process_vm_writev pidfd_getfd perf_event_open
-    bpf userfaultfd unshare setns add_key request_key keyctl ipc shmget shmat shmctl msgget msgsnd msgrcv msgctl semget
-    semop semtimedop semctl mq_open mq_unlink inotify_add_watch fanotify_init truncate truncate64 setpriority ioprio_set"""
+_FORBIDDEN = """socket socketcall io_uring_setup ptrace process_vm_readv process_vm_writev pidfd_getfd bpf
+    perf_event_open userfaultfd unshare setns add_key request_key keyctl ipc shmget shmat shmctl msgget msgsnd msgrcv
+    msgctl semget semop semtimedop semctl mq_open mq_unlink inotify_add_watch fanotify_init truncate truncate64
+    setpriority ioprio_set"""
 _ONLY_ON_ITSELF = "prlimit64 sched_setaffinity sched_setscheduler sched_setparam sched_setattr"
 # Landlock does not guard these. Where the code is a user of its own, permissions do.
-_BY_PATH = "chmod fchmodat chown lchown fchownat utime utimes futimesat setxattr lsetxattr removexattr lremovexattr"
-_BY_PATH_AND_NEWER_THAN_LIBSECCOMP = (452, 463, 466, 469)  # fchmodat2, setxattrat, removexattrat and file_setattr.
+_BY_PATH = (
+    "chmod fchmodat chown lchown fchownat utime utimes futimesat setxattr lsetxattr removexattr lremovexattr"
+)
+# fchmodat2, setxattrat, removexattrat and file_setattr.
+_BY_PATH_AND_NEWER_THAN_LIBSECCOMP = (452, 463, 466, 469)
 
 
 def main() -> NoReturn:
@@ -47,7 +51,7 @@ def main() -> NoReturn:
     host.register(0, select.POLLHUP)
     while not host.poll(_MILLISECONDS_BETWEEN_LOOKS) and _size_of(folder) <= 3 * limits["disk"]:
         pass
-    os.killpg(0, signal.SIGKILL)
+    os.killpg(os.getpid(), signal.SIGKILL)
     sys.exit(1)
 
 
@@ -83,10 +87,6 @@ def _confine(folder: Path, processes: int) -> None:
     except py_landlock.LandlockError:
         raise OSError("this kernel has no Landlock") from None
     _restrict_system_calls(is_alone=is_alone)
-    with suppress(PermissionError):  # The runner will signal every process that it can, so this must be sure.
-        if is_alone or py_landlock.get_abi_version() >= _ABI_THAT_SCOPES_SIGNALS:
-            os.kill(supervisor, 0)
-        raise OSError("Landlock cannot keep the code from signalling your processes before Linux 6.12")
 
 
 def _leave_root(own_id: int, folders: list[Path]) -> None:

@@ -160,7 +160,7 @@ def under_landlock(sandbox: Sandbox, resources: ExitStack) -> _Launch:
     folder = resources.enter_context(tempfile.TemporaryDirectory(dir="/tmp", ignore_cleanup_errors=True))
     (programs := Path(folder, "programs.zip")).write_bytes(_compiled_programs())
     programs.chmod(0o444)
-    start = f"import sys; sys.path[:] = {[os.path.abspath(each) for each in sys.path]!r}"
+    start = f"import sys; sys.path[:] = {[str(Path(each).absolute()) for each in sys.path]!r}"
     launcher = [sys.executable, "-IS", "-c", f"{start}; from offleash.sandbox.landlock import main; main()"]
     command = [*launcher, json.dumps(vars(sandbox)), folder, executable("python3", PATH)]
     return _Launch(command, str(programs), {"HOME": f"{folder}/work", "TMPDIR": f"{folder}/tmp"})
@@ -168,7 +168,9 @@ def under_landlock(sandbox: Sandbox, resources: ExitStack) -> _Launch:
 
 def _unconfined(sandbox: Sandbox, resources: ExitStack) -> _Launch:
     folder = resources.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True))
-    return _Launch([sys.executable], str(_INSIDE), {"PATH": os.environ.get("PATH", PATH), "HOME": folder}, folder)
+    return _Launch(
+        [sys.executable], str(_INSIDE), {"PATH": os.environ.get("PATH", PATH), "HOME": folder}, folder
+    )
 
 
 _forms: list[_Form] = [in_namespaces, under_landlock]
@@ -179,10 +181,14 @@ def _remedy(reason: str) -> str:
     if sys.platform != "linux":
         return "It needs Linux: on a Mac, train in a Linux container or virtual machine."
     is_root = os.getuid() == 0
-    if "not installed" in reason and not (any(map(os.path.exists, _CONTAINER_MARKS)) and "python3" not in reason):
+    if "not installed" in reason and not (
+        any(map(os.path.exists, _CONTAINER_MARKS)) and "python3" not in reason
+    ):
         return f"On Debian or Ubuntu, run `{'sudo ' * (not is_root)}apt install bubblewrap python3`."
     if any(map(os.path.exists, _CONTAINER_MARKS)):
-        options = " ".join(f"--security-opt {name}=unconfined" for name in ("seccomp", "apparmor", "systempaths"))
+        options = " ".join(
+            f"--security-opt {name}=unconfined" for name in ("seccomp", "apparmor", "systempaths")
+        )
         as_root = "Run the container as root, with libseccomp2 and on Linux 5.13 or later. Or install"
         return f"{'Install' if is_root else as_root} bubblewrap, and start the container with `{options}`."
     if _APPARMOR.exists() and _APPARMOR.read_text().strip() == "1":

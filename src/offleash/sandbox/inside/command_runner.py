@@ -11,7 +11,7 @@ import time
 from contextlib import suppress
 from types import ModuleType
 
-from .confinement import confine, is_confined, tell
+from .confinement import IS_CONFINED, confine, tell
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -111,7 +111,7 @@ def _run_in_child(job: dict[str, Any], child_stdin: int, child_stdout: int) -> N
 
 def _kill_leftovers(child: int) -> None:
     with suppress(ProcessLookupError, PermissionError):
-        os.kill(-1 if is_confined() else -child, signal.SIGKILL)
+        os.kill(-1 if IS_CONFINED else -child, signal.SIGKILL)
     with suppress(ChildProcessError):
         while True:
             os.wait()

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from typing import NoReturn
 
 _SET_DUMPABLE, _SET_CHILD_SUBREAPER = 4, 36
-_LIMITS = sys.argv[-1]
+_LIMITS = json.loads(sys.argv[-1])
 
 
 def is_first_process() -> bool:
@@ -22,15 +22,23 @@ def is_first_process() -> bool:
     return os.getpid() == 1
 
 
-def is_confined() -> bool:
-    """Return whether this process can signal only the sandbox's own."""
-    return not json.loads(_LIMITS)["unsafe"]
+def _can_signal_its_parent() -> bool:
+    try:
+        os.kill(os.getppid(), 0)
+    except PermissionError:
+        return False
+    return True
+
+
+IS_CONFINED = not _LIMITS["unsafe"] and (is_first_process() or not _can_signal_its_parent())
+"""Whether this process can signal only the sandbox's own. It is tried, since the runner will signal all that it can."""
 
 
 def confine() -> float:
     """Apply the resource limits from the command line, report ready to the host, and return the time limit."""
-    limits = json.loads(_LIMITS)
-    caps = {resource.RLIMIT_FSIZE: limits["disk"], resource.RLIMIT_NOFILE: 128, resource.RLIMIT_CORE: 0}
+    if not (IS_CONFINED or _LIMITS["unsafe"]):
+        raise OSError("the code could signal your processes, which Landlock prevents from Linux 6.12 on")
+    caps = {resource.RLIMIT_FSIZE: _LIMITS["disk"], resource.RLIMIT_NOFILE: 128, resource.RLIMIT_CORE: 0}
     if sys.platform == "linux":
         import ctypes
 
@@ -40,18 +48,19 @@ def confine() -> float:
         # No other process can then read this one's memory, or reach its pipes through /proc.
         if ctypes.CDLL(None).prctl(_SET_DUMPABLE, 0, 0, 0, 0):
             raise OSError("prctl failed")
-        ctypes.CDLL(None).prctl(_SET_CHILD_SUBREAPER, is_confined(), 0, 0, 0)  # Orphans come to it, as they do to PID 1.
-        caps[resource.RLIMIT_AS] = limits["memory"]
+        # Orphans then come to it, as they do to PID 1.
+        ctypes.CDLL(None).prctl(_SET_CHILD_SUBREAPER, IS_CONFINED, 0, 0, 0)
+        caps[resource.RLIMIT_AS] = _LIMITS["memory"]
     if is_first_process():
         # Outside a namespace, this limit would count all of the user's processes.
-        caps[resource.RLIMIT_NPROC] = limits["processes"]
+        caps[resource.RLIMIT_NPROC] = _LIMITS["processes"]
     for kind, cap in caps.items():
         most = resource.getrlimit(kind)[1]
         cap = cap if most == resource.RLIM_INFINITY else min(cap, most)
         resource.setrlimit(kind, (cap, cap))
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # PID 1 receives only the signals that it handles.
     tell({"ready": True})
-    return float(limits["seconds"])
+    return float(_LIMITS["seconds"])
 
 
 def tell(message: object) -> None:
