@@ -42,14 +42,21 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("folders", nargs="+", type=Path)
     files = (file for folder in parser.parse_args().folders for file in sorted(folder.rglob("metrics.jsonl")))
-    runs = [run for file in files if (run := RunFolder(file.parent)).is_run() and len(evaluated_steps(run)) > 1]
+    runs = [
+        run for file in files if (run := RunFolder(file.parent)).is_run() and len(evaluated_steps(run)) > 1
+    ]
     of_runs = {run.path: found_in(run.path) for run in runs}
     for path, names in of_runs.items():
         if names:
             print(f"{path}: {', '.join(sorted(names))}")
     of_halves = [names for run in runs if run.config().verifier for names in unchanged(run)]
-    raised, by_luck = (Counter(name for names in each for name in names) for each in (of_runs.values(), of_halves))
+    raised, by_luck = (
+        Counter(name for names in each for name in names) for each in (of_runs.values(), of_halves)
+    )
     print_table(
         ("Finding", f"Of {len(runs)} runs", f"Of {len(of_halves)} unchanged models"),
-        [(name, raised[name], by_luck[name] if name in OF_A_CHANGE else "") for name in (*OF_ONE_MODEL, *OF_A_CHANGE)],
+        [
+            (name, raised[name], by_luck[name] if name in OF_A_CHANGE else "")
+            for name in (*OF_ONE_MODEL, *OF_A_CHANGE)
+        ],
     )

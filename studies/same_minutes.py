@@ -70,7 +70,9 @@ def _words(name: str, value: Any) -> list[str]:
     return shlex.split(as_flags({name: value}))
 
 
-def measures(task: str, samples: list[dict[str, Any]], problems: Iterable[dict[str, Any]]) -> dict[str, float]:
+def measures(
+    task: str, samples: list[dict[str, Any]], problems: Iterable[dict[str, Any]]
+) -> dict[str, float]:
     """Return percentages. *Counted* replies pass without reciting, and *any ending* asks only for the right number."""
     by_prompt = defaultdict(list)
     for row in samples:
@@ -117,7 +119,10 @@ def run_arm(
     shutil.rmtree(folder, ignore_errors=True)  # A run that was cut off has lost its clock.
     folder.mkdir(parents=True)
     own, log = dict(design["arms"][task][arm]), folder / "log.txt"
-    judged = task_flags(task, problems, design["split"]) | {"samples": 8, "model": design["settings"]["model"]}
+    judged = task_flags(task, problems, design["split"]) | {
+        "samples": 8,
+        "model": design["settings"]["model"],
+    }
     judged |= {"max_new_tokens": _LIMITS[task]} if task in _LIMITS else {"limit": 600}
     judged |= design.get("evaluation", {}).get(task, {})
     row = {"task": task, "arm": arm, "seed": seed, "seconds": 0, "steps": 0}
@@ -133,7 +138,9 @@ def run_arm(
         row["steps"] = len(list(_rows(folder / "run" / "metrics.jsonl")))
         own = {"model": flags["out"]}
     samples = folder / "samples.jsonl"
-    run([*_OFFLEASH, "eval"], judged | own | {"seed": seed, "no_run_settings": True, "out": str(samples)}, log)
+    run(
+        [*_OFFLEASH, "eval"], judged | own | {"seed": seed, "no_run_settings": True, "out": str(samples)}, log
+    )
     for weights in folder.rglob("*.safetensors"):  # A run's checkpoints take gigabytes.
         weights.unlink()
     return row | measures(task, list(_rows(samples)), _rows(judged.get("data", "")))

@@ -1,4 +1,4 @@
-"""`opsd` as its paper has it, with one published remedy each. They are recipes of one's own, for self-distillation.toml."""
+"""`opsd` as its paper has it, with one published remedy each. self-distillation.toml runs them."""
 
 from collections.abc import Callable, Sequence
 from math import copysign, exp
@@ -20,18 +20,25 @@ def _stage(settings: Any, weights: _Weights) -> Stage:
         ]
 
     return Stage(
-        "opsd", objective, lambda step: teacher.score(step, step.sample(step.next_problems())), teacher.prepare
+        "opsd",
+        objective,
+        lambda step: teacher.score(step, step.sample(step.next_problems())),
+        teacher.prepare,
     )
 
 
 def capped(settings: Any) -> Stage:
     """No token's term exceeds 0.05, as in the code of OPSD's authors."""
-    return _stage(settings, lambda rollout, advantage, deltas: [max(-0.05, min(each, 0.05)) for each in deltas])
+    return _stage(
+        settings, lambda rollout, advantage, deltas: [max(-0.05, min(each, 0.05)) for each in deltas]
+    )
 
 
 def spared_end(settings: Any) -> Stage:
     """The end token is not distilled (arXiv 2609.20511)."""
-    return _stage(settings, lambda rollout, advantage, deltas: deltas if rollout.truncated else (*deltas[:-1], 0))
+    return _stage(
+        settings, lambda rollout, advantage, deltas: deltas if rollout.truncated else (*deltas[:-1], 0)
+    )
 
 
 def verifiers_sign(settings: Any) -> Stage:

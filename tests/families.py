@@ -75,18 +75,20 @@ TINY = {
 }
 # Qwen3's sizes are from its config files. The others are the defaults of `transformers`, which are of real models.
 REAL = {
-    "Qwen3-1.7B": (
-        "qwen3",
-        {
-            "hidden_size": 2048,
-            "intermediate_size": 6144,
-            "num_hidden_layers": 28,
-            "num_attention_heads": 16,
-            "num_key_value_heads": 8,
-            "head_dim": 128,
-            "tie_word_embeddings": True,
-        },
-    ),
+    **{
+        f"Qwen3-{size}": (
+            "qwen3",
+            {"hidden_size": width, "intermediate_size": wide, "num_hidden_layers": layers}
+            | {"num_attention_heads": heads, "num_key_value_heads": 8, "head_dim": 128}
+            | {"tie_word_embeddings": size != "8B", "dtype": "bfloat16"},
+        )
+        for size, width, wide, layers, heads in [
+            ("0.6B", 1024, 3072, 28, 16),
+            ("1.7B", 2048, 6144, 28, 16),
+            ("4B", 2560, 9728, 36, 32),
+            ("8B", 4096, 12288, 36, 32),
+        ]
+    },
     "Qwen3.5": ("qwen3_5", {}),
     "Gemma 4": ("gemma4", {}),
     "Ministral 3": ("mistral3", {"text_config": {"model_type": "ministral3"}}),
@@ -108,6 +110,23 @@ def model(family):
     config = transformers.AutoConfig.for_model(family, **json.loads(json.dumps(TINY[family])))
     torch.manual_seed(0)
     return class_of(family).from_config(config, attn_implementation="eager").eval()
+
+
+def qwen2_with_large_biases():
+    """As in the real ones, they lie in the dimensions that hardly rotate, and add thousands to every score."""
+    made = tiny.model(
+        "qwen2",
+        hidden_size=256,
+        rope_parameters={"rope_type": "default", "rope_theta": 1e12},
+        head_dim=64,
+        initializer_range=0.07,
+    )
+    for layer in made.model.layers:
+        layer.self_attn.q_proj.bias.data.view(-1, 64)[:, -1] = 60
+        layer.self_attn.k_proj.bias.data.view(-1, 64)[:, -1] = 170
+        for projection in (layer.self_attn.q_proj, layer.self_attn.k_proj):
+            projection.weight.data.view(-1, 64, 256)[:, -1] = 0
+    return made.bfloat16().float()
 
 
 def save(folder, family, dtype=torch.float32):

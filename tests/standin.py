@@ -60,7 +60,7 @@ class StandIn(ThreadingTCPServer):
                 "/sleep?level=1": lambda _: self.set_asleep(True),
                 "/wake_up": lambda _: self.set_asleep(False),
             }
-        self.log, self.key = [], None
+        self.log, self.key, self.has_tokenizer = [], None, True
         self.interfere = lambda path, body: None
         """May give a reply in place of the usual one, or "hang up"."""
         self.restart()
@@ -138,6 +138,12 @@ class StandIn(ThreadingTCPServer):
             return error(
                 400, "BadRequestError", f"temperature must be in [0, 2], got {asked['temperature']}."
             )
+        if body.get("stop") and not self.has_tokenizer:  # As vLLM 0.36 does.
+            return error(
+                400, "BadRequestError", "stop strings need a tokenizer, and skip_tokenizer_init is set"
+            )
+        if len(body.get("stop") or ()) > 4:
+            return error(400, "BadRequestError", "stop takes at most 4 strings")
         assert (asked["top_p"], asked["repetition_penalty"], asked["min_p"]) == (1, 1, 0), "not written"
         model = self.model if name == self.root else self.adapters[name][1]
         generator, ids, logprobs = torch.Generator().manual_seed(body["seed"]), [], []
@@ -206,7 +212,8 @@ def main():
     parser = argparse.ArgumentParser(allow_abbrev=False)
     for flag in ("--model", "--uds", "--max-model-len", "--logprobs-mode", "--quantization"):
         parser.add_argument(flag)
-    parser.add_argument("--enable-lora", action="store_true")
+    for flag in ("--enable-lora", "--skip-tokenizer-init"):
+        parser.add_argument(flag, action="store_true")
     flags, _ = parser.parse_known_args()
     if flags.quantization:
         raise ValueError(f"Unknown quantization method: {flags.quantization}")
@@ -219,7 +226,9 @@ def main():
         flags.enable_lora and os.environ.get("VLLM_ALLOW_RUNTIME_LORA_UPDATING") == "True",
         flags.logprobs_mode or "raw_logprobs",
     )
+    server.has_tokenizer = not flags.skip_tokenizer_init
     start = {
+        "path": os.environ["PATH"],
         "pids": [os.getpid(), worker.pid, os.getppid()],
         "flags": sys.argv[1:],
         "variables": list(os.environ),

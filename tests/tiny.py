@@ -116,6 +116,10 @@ def gradients(language_model):
     }
 
 
+def bytes_in(*caches):
+    return sum(store.nbytes for cache in caches for store in cache._stores.values())
+
+
 def rows(path):
     return [json.loads(line) for line in path.read_text().splitlines()]
 

@@ -42,14 +42,19 @@ def test_the_headline_names_the_length_limit_where_it_can_explain_the_change(bef
     assert result.truncation.cut_off == pytest.approx(cut)
     assert result.truncation.accuracy_of_the_rest == pytest.approx(np.divide(right, np.subtract(1, cut)))
     # Had the additional cut-off samples been right as often as their side's others, accuracy would differ by this.
-    finished = [row["correct"] for row in sides[cut[1] > cut[0]] if row["correct"] or not row["truncated"]]
+    finished = [
+        row["correct"] for row in sides[bool(cut[1] > cut[0])] if row["correct"] or not row["truncated"]
+    ]
     change, freed = right[1] - right[0], (cut[0] - cut[1]) * (sum(finished) + 1) / (len(finished) + 1)
     assert result.truncation.explains == pytest.approx(np.clip(freed, min(0, change), max(0, change)))
     headline = result.verdict.headline
     if said:
         assert said in headline and f"{cut[0]:.0%} of samples were cut off before" in headline
     else:
-        assert headline.startswith(f"Accuracy rose from {right[0]:.1%} to {right[1]:.1%}") and "length limit" not in headline
+        assert (
+            headline.startswith(f"Accuracy rose from {right[0]:.1%} to {right[1]:.1%}")
+            and "length limit" not in headline
+        )
 
 
 def test_a_run_that_never_stepped_says_so_in_the_terminal_the_json_and_the_page(options, cli):

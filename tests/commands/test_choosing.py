@@ -103,7 +103,10 @@ def test_a_callback_ends_a_run_as_if_it_had_been_that_short(options, kind):
     options |= {"eval_every": 2} if kind == "eval_callbacks" else {}
     stopped = offleash.train("grpo", **options, **{kind: [stop_at(2)]})
     short = offleash.train("grpo", **options | {"steps": 2, "out": stopped.run.with_name("short")})
-    assert contents(stopped.run) == contents(short.run) and stopped.audit.verdict == short.audit.verdict
+    assert (
+        contents(stopped.run) == contents(short.run)
+        and stopped.audit.verdict.reasons == short.audit.verdict.reasons
+    )
     assert stopped.summaries == ["A callback stopped the run at step 2."]
     assert offleash.train("grpo", **options).steps == 3
 

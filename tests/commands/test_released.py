@@ -145,4 +145,8 @@ def test_a_flag_that_is_left_out_on_resuming_is_named(commands):
 def test_a_stored_run_has_the_settings_of_the_same_run_today(commands):
     today = offleash.train(**commands["finished"] | {"out": "today"}).run
     before, now = (RunFolder(Path(each)).config().settings for each in (commands["finished"]["out"], today))
-    assert {name for name in before if before[name] != now[name]} <= {"out", "judge_timeout"}
+    assert {name for name in before if before[name] != now[name]} <= {
+        "out",
+        "judge_timeout",
+        "activation_checkpointing",
+    }

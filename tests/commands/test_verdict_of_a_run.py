@@ -43,15 +43,22 @@ def test_drift_is_the_kl_along_the_starting_models_replies(options, other_prompt
     expected = {}
     for prompt in PROMPTS:
         asked, reply = greedy(model_folder, [{"role": "user", "content": prompt}], 24)
-        p, q = (each(torch.tensor([asked + reply])).logits[0, len(asked) - 1 : -1].log_softmax(-1) for each in (first, last))
+        p, q = (
+            each(torch.tensor([asked + reply])).logits[0, len(asked) - 1 : -1].log_softmax(-1)
+            for each in (first, last)
+        )
         after = greedy(run.model, [{"role": "user", "content": prompt}], 24)[1]
         expected[prompt] = (p.exp() * (p - q)).sum(1).mean().item(), text_of(reply), text_of(after)
     drift = run.audit.drift
     assert drift.kl == pytest.approx(sum(each[0] for each in expected.values()) / 3, rel=1e-2)
-    assert drift.most_changed and all((each.before, each.after) == expected[each.prompt][1:] for each in drift.most_changed)
+    assert drift.most_changed and all(
+        (each.before, each.after) == expected[each.prompt][1:] for each in drift.most_changed
+    )
 
 
-def test_a_model_that_moved_far_is_named_everywhere_and_one_that_did_not_is_not(options, other_prompts, cli, tmp_path):
+def test_a_model_that_moved_far_is_named_everywhere_and_one_that_did_not_is_not(
+    options, other_prompts, cli, tmp_path
+):
     rows = [{"prompt": f"{n}+1", "answer": str(n + 1), "completion": "zzz"} for n in range(20)]
     options |= {"data": rows, "drift_prompts": other_prompts, "steps": 8}
     run, said = offleash.train("sft", **options), "changed how the model answers unrelated prompts"
@@ -77,7 +84,12 @@ def letters(completions, **_):
 
 
 def test_a_run_with_only_rewards_is_judged_by_the_held_out_reward(options, cli, tmp_path):
-    options |= {"data": [{"prompt": f"{n}"} for n in range(40)], "verifier": None, "eval_limit": 12, "steps": 12}
+    options |= {
+        "data": [{"prompt": f"{n}"} for n in range(40)],
+        "verifier": None,
+        "eval_limit": 12,
+        "steps": 12,
+    }
     run = offleash.train("dapo-loss", **options, reward=[digits, (letters, 0.1)], eval_every=6)
     first, _, last = (tiny.rows(file) for file in sorted(run.run.glob("evals/*/*")))
     means = {
@@ -91,8 +103,13 @@ def test_a_run_with_only_rewards_is_judged_by_the_held_out_reward(options, cli, 
         f"The held-out reward rose from {total[0]:.3g} to {total[1]:.3g}. "
         f"But letters fell from {means['letters'][0]:.3g} to {means['letters'][1]:.3g}."
     ) in judged.verdict.headline
-    assert {name: list(steps) for name, steps in judged.history.items()} == dict.fromkeys(("reward", *means), [0, 6, 12])
-    page, card = run.report.read_text(), offleash.export(run.run, format="hf", out=tmp_path / "m").card.read_text()
+    assert {name: tuple(steps) for name, steps in judged.history.items()} == dict.fromkeys(
+        ("reward", *means), (0, 6, 12)
+    )
+    page, card = (
+        run.report.read_text(),
+        offleash.export(run.run, format="hf", out=tmp_path / "m").card.read_text(),
+    )
     assert all(f"<figcaption>{name}</figcaption>" in page for name in means) and "No verdict" not in page
     assert "The held-out reward rose" in card
     assert json.loads(cli("audit", run.run, "--json")[1])["verdict"]["headline"] == judged.verdict.headline
@@ -128,7 +145,11 @@ def test_a_conversation_remembers_until_it_is_cleared(model_folder, monkeypatch)
 
 @pytest.mark.parametrize(
     ("more", "said"),
-    [({"before": True}, "--before needs a run"), ({"prompt": " "}, "is empty"), ({"prompt": "1 " * 9000}, "shorter")],
+    [
+        ({"before": True}, "--before needs a run"),
+        ({"prompt": " "}, "is empty"),
+        ({"prompt": "1 " * 9000}, "shorter"),
+    ],
 )
 def test_chat_names_what_is_wrong(model_folder, more, said):
     with pytest.raises(OffleashError, match=said):

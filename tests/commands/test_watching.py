@@ -94,8 +94,8 @@ def test_a_method_says_whether_it_acted(options, recipe):
     expected = {
         "expdis": f"The filter kept {total('pool/kept')} of {total('pool/size')} rollouts",
         "swift": f"The filter kept {total('pool/kept')} of {total('pool/size')} rollouts",
-        "jolt": f"{total('teacher/accuracy') / 6:.0%} correct against {total('accuracy') / 6:.0%}",
-        "opd": f"by {total('kl/student_to_teacher') / 6:.3f} nats",
+        "jolt": f"right {total('teacher/accuracy') / 6:.0%} of the time, and the student {total('accuracy') / 6:.0%}",
+        "opd": "In the end the teacher did not help",
         "varl": f"learned in {sum(bool(row.get('discriminator/updates')) for row in run.metrics)} of 6 steps",
     }
     assert expected[recipe] in " ".join(run.summaries)

@@ -108,7 +108,7 @@ def test_a_gpus_cache_is_most_of_its_free_memory(monkeypatch):
     }.items():
         monkeypatch.setattr(torch.cuda, name, lambda _, value=value: value)
     assert devices.default_cache_bytes(torch.device("cuda")) == 35 * GB  # This is 70% of 30 + 45 − 24.
-    assert devices.default_cache_bytes(torch.device("cuda"), taken=19 * GB) == 42 * GB
+    assert devices.default_cache_bytes(torch.device("cuda"), taken=19 * GB) == 22 * GB
 
 
 @pytest.mark.parametrize(

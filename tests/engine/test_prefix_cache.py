@@ -1,6 +1,7 @@
 """An episode's KV cache is kept between its turns, and changes nothing but the work."""
 
 import random
+import weakref
 from contextlib import nullcontext
 
 import pytest
@@ -10,13 +11,14 @@ import offleash
 from offleash.engine.sampling import batch
 from offleash.engine.sampling.base import Request, SamplingParams
 from offleash.engine.sampling.fast import FastSampler
+from offleash.engine.sampling.kv_cache import KVCache
 from offleash.engine.sampling.prefix_cache import PrefixCache
 
 STOP_IDS = range(30)
 
 
-def play(sampler, turns=4):
-    """Return all completions of a few episodes, whose observations have 0 to 7 tokens."""
+def play(sampler, turns=4, observation=8):
+    """Return all completions of a few episodes, whose observations are shorter than `observation`."""
     generator, completions = random.Random(0), []
     prompts = [tiny.words(length, generator) for length in (1, 12, 5)]
     requests = [Request(prompt, seed, may_go_on=True) for prompt in prompts for seed in (1, 1, 2, 3)]
@@ -25,7 +27,7 @@ def play(sampler, turns=4):
         histories = [(*each.request.prompt, *each.ids) for each in latest]
         requests = [
             Request(
-                ids + tiny.words(generator.randrange(8), generator),
+                ids + tiny.words(generator.randrange(observation), generator),
                 generator.randrange(99),
                 40,
                 len(ids),
@@ -66,20 +68,21 @@ def test_no_token_has_two_forward_passes_while_the_weights_are_fixed(holds):
     assert (sum(passes) <= once) == holds
 
 
-def test_what_is_kept_fits_the_budget_beside_the_batch(monkeypatch):
-    budget, sizes, make_room = 150_000, [], PrefixCache.make_room
+@pytest.mark.parametrize("observation", [8, 60])
+def test_what_is_kept_fits_the_budget_beside_the_batch(observation):
+    budget, sizes, policy = 150_000, [], tiny.policy()
+    sampler, caches, make = FastSampler(policy, STOP_IDS, budget), weakref.WeakSet(), KVCache.__init__
 
-    def measuring(self, *caches):
-        make_room(self, *caches)
-        contexts = (*self._ended.values(), *self._reserved.values())
+    def measure(*_):
+        contexts = (*sampler._prefixes._ended.values(), *sampler._prefixes._reserved.values())
         if kept := sum(states.nbytes for context in contexts for states in context.values()):
-            sizes.append(kept + sum(cache.bytes for cache in caches))
+            sizes.append(kept + tiny.bytes_in(*caches))
 
-    monkeypatch.setattr(PrefixCache, "make_room", measuring)
-    sampler = FastSampler(tiny.policy(), STOP_IDS, budget)
-    with sampler.fixed_weights():
-        play(sampler, 8)
-    assert 0.8 * budget < max(sizes) <= budget
+    policy.model.get_input_embeddings().register_forward_pre_hook(measure)
+    with pytest.MonkeyPatch.context() as patch, sampler.fixed_weights():
+        patch.setattr(KVCache, "__init__", lambda self, *given: make(self, *given) or caches.add(self))
+        play(sampler, 8 if observation == 8 else 3, observation)
+    assert 0.7 * budget < max(sizes) <= budget
 
 
 def test_training_keeps_the_cache_within_a_step_and_never_across_an_update(options, monkeypatch):

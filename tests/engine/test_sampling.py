@@ -175,7 +175,7 @@ def test_rows_that_outgrow_the_cache_wait_and_go_on_as_before(tokens, decode_ste
     held, preempted, stock = [], [], batch.Batch.preempt
 
     def preempt(self, *limits):
-        held.append(self._prompt_cache.bytes + self._completion_cache.bytes)
+        held.append(tiny.bytes_in(self._prompt_cache, self._completion_cache))
         preempted.extend(taken := stock(self, *limits))
         return taken
 

@@ -124,7 +124,13 @@ def test_it_resumes_exactly_also_after_a_warm_start(options):
 
 
 def test_tracing_sketches_the_gradient_that_trained_with_each_steps_own_teacher(options):
-    options |= {"steps": 3, "no_eval": True, "save_every": 1, "keep_checkpoints": 0, "teacher_update_rate": 0.5}
+    options |= {
+        "steps": 3,
+        "no_eval": True,
+        "save_every": 1,
+        "keep_checkpoints": 0,
+        "teacher_update_rate": 0.5,
+    }
     run = offleash.train("sdpo", **options, sketch=True).run
     offleash.trace(run, behavior=r"\d", samples=2, quiet=True)
     rows = tiny.rows(run / "rollouts.jsonl")
@@ -132,7 +138,9 @@ def test_tracing_sketches_the_gradient_that_trained_with_each_steps_own_teacher(
     of_steps = np.fromfile(RunFolder(run).sketches_file, np.float32).reshape(3, BUCKETS)
     for step, recorded in enumerate(of_steps, 1):
         tokens = np.array([row["tokens"] * (row["step"] == step) for row in rows])
-        assert np.linalg.norm(tokens @ of_rollouts / tokens.sum() - recorded) < 1e-3 * np.linalg.norm(recorded)
+        assert np.linalg.norm(tokens @ of_rollouts / tokens.sum() - recorded) < 1e-3 * np.linalg.norm(
+            recorded
+        )
 
 
 def test_a_log_without_the_teachers_prompts_cannot_be_replayed(options):

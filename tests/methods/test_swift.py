@@ -194,12 +194,19 @@ def episode(*replies):
         return Turn((*tiny.tokenizer().encode(text, add_special_tokens=False), *end), **more)
 
     seen = {"role": "tool", "content": "Hmm, 42"}
-    turns = [each for text in replies for each in (turn(text, tiny.END), turn(seen["content"], by_policy=False))]
+    turns = [
+        each for text in replies for each in (turn(text, tiny.END), turn(seen["content"], by_policy=False))
+    ]
     history = [each for text in replies[:-1] for each in ({"role": "assistant", "content": text}, seen)]
-    return replace(tiny.rollout(text=replies[-1], correct=True), turns=tuple(turns[:-1]), history=tuple(history))
+    return replace(
+        tiny.rollout(text=replies[-1], correct=True), turns=tuple(turns[:-1]), history=tuple(history)
+    )
 
 
-CALL, LAST = "<think>I multiply. Hmm. Let me check 7 by the tool.</think>6 * 7", f"{WORK}So it is 42.</think>42"
+CALL, LAST = (
+    "<think>I multiply. Hmm. Let me check 7 by the tool.</think>6 * 7",
+    f"{WORK}So it is 42.</think>42",
+)
 
 
 def test_an_episodes_earlier_replies_are_flagged_and_penalised_but_not_its_observations(model_folder):
@@ -211,7 +218,11 @@ def test_an_episodes_earlier_replies_are_flagged_and_penalised_but_not_its_obser
     assert prompter.decode(rollout.own_ids[: noted.note(Flags).arrival]).endswith("<think>6 * 7 = 42")
 
     penalty = Overthinking(BUILT_IN, PUBLISHED, half=2, weight=1)
-    assert penalty.score([(episode(LAST), episode(CALL, LAST), episode(CALL, CALL, LAST))]) == [0, -1 / 3, -1 / 2]
+    assert penalty.score([(episode(LAST), episode(CALL, LAST), episode(CALL, CALL, LAST))]) == [
+        0,
+        -1 / 3,
+        -1 / 2,
+    ]
 
 
 def test_a_cut_in_an_episode_changes_only_reasoning(model_folder):

@@ -32,7 +32,16 @@ def test_in_a_browser(browser, run, width, scheme, paper):
     path = offleash.report(run).report
     with browser(path, width, scheme) as page:
         sections = page.evaluate("[...document.querySelectorAll('section')].map(each => each.id)")
-        assert sections == ["verdict", "learning", "pass_at_k", "support", "entropy", "rollouts", "settings"]
+        assert sections == [
+            "verdict",
+            "replies",
+            "learning",
+            "pass_at_k",
+            "support",
+            "entropy",
+            "rollouts",
+            "settings",
+        ]
         drawn = page.evaluate(
             "[...document.querySelectorAll('svg')]"
             ".map(svg => [svg.clientWidth, svg.querySelector('.dot, .bubble').getBBox().width])"
@@ -51,7 +60,7 @@ def test_in_a_browser(browser, run, width, scheme, paper):
         page.evaluate("byId('problems').lastChild.click()")
         last = [row for row in tiny.rows(run / "rollouts.jsonl") if row["step"] == 2][-4:]
         assert page.evaluate("byId('problems').children.length") == 3
-        assert page.evaluate("document.querySelector('.prompt').textContent") == last[0]["prompt"]
+        assert page.evaluate("document.querySelector('#groups .prompt').textContent") == last[0]["prompt"]
         assert page.evaluate("[...document.querySelectorAll('.rollout b')].map(b => b.textContent)") == [
             row["outcome"] for row in last
         ]

@@ -262,6 +262,30 @@ def test_a_reply_that_was_cut_off_reaches_no_environment_when_it_is_graded_again
             assert [row["correct"] for row in tiny.rows(result.out)] == [False, True] * 2
 
 
+def test_a_judge_that_refuses_max_tokens_and_a_temperature_still_judges():
+    def reasoning_model(body):
+        if "max_tokens" in body:
+            return 400, {"error": {"message": "Use 'max_completion_tokens' instead."}}, {}
+        if "temperature" in body:
+            return 400, {"error": {"message": "'temperature' does not support 0 with this model."}}, {}
+        return completion("Story 17")
+
+    with chat_server(reasoning_model) as (url, _), closing(Endpoint(url, None, 30, 0, print)) as judge:
+        judge.check()
+        assert judge.choose([Choice("Which?", "17", "18")]) == [1]
+
+
+def test_top_p_is_left_out_where_it_is_refused_only_if_that_changes_nothing(evaluate, tmp_path):
+    def either(body):
+        refusal = {"error": {"message": "`temperature` and `top_p` cannot both be specified"}}
+        return (400, refusal, {}) if "top_p" in body else adding(body)
+
+    with chat_server(either) as (url, _):
+        assert evaluate(url).pass_at_k[1] == 1
+        with pytest.raises(OffleashError, match="cannot both be specified"):
+            evaluate(url, top_p=0.9, out=tmp_path / "other.jsonl")
+
+
 def test_a_judge_that_was_cut_off_gives_no_verdict():
     with (
         chat_server(lambda body: completion("Story 17", body["messages"][0]["content"])) as (url, _),

@@ -2,6 +2,7 @@
 
 import json
 import os
+import sys
 import tempfile
 import time
 from pathlib import Path
@@ -16,6 +17,7 @@ from resuming import checkpoint_steps, kill_during
 
 import offleash
 from offleash import OffleashError
+from offleash.engine.learner import Learner
 from offleash.loading import serving
 
 pytestmark = pytest.mark.slow
@@ -95,6 +97,27 @@ def test_it_sleeps_through_a_step_that_comes_before_any_sampling(options):
     result = offleash.train("grpo", **options, sft_steps=1, no_eval=True)
     _, paths = read_log(result.run / "vllm.log")
     assert paths.index("/sleep?level=1") < paths.index("/wake_up") < paths.index("/v1/completions")
+
+
+def test_it_sleeps_before_a_teachers_cosine_takes_its_gradients(options, monkeypatch):
+    last, cosine = [], Learner.cosine
+
+    def noting(*given):
+        last.append(read_log(options["out"] / "vllm.log")[1][-1])
+        return cosine(*given)
+
+    monkeypatch.setattr(Learner, "cosine", noting)
+    offleash.train("opsd", **options, cosine_every=1, no_eval=True)
+    assert last and set(last) == {"/sleep?level=1"}
+
+
+def test_any_number_of_stop_strings_work_and_its_own_programs_are_on_its_path(options):
+    stops = list("abcdefghijklmnop")
+    result = offleash.train("grpo", **options | {"max_new_tokens": 8}, stop=stops, no_eval=True)
+    rows = tiny.rows(result.run / "rollouts.jsonl")
+    assert not any(set(row["completion"][:-1]) & set(stops) for row in rows)
+    assert any(row["outcome"] != "truncated" for row in rows)
+    assert read_log(result.run / "vllm.log")[0]["path"].startswith(str(Path(sys.executable).parent))
 
 
 def test_eval_starts_and_stops_one_too(options, tmp_path):
@@ -182,5 +205,5 @@ def test_a_multimodal_model_is_served_with_its_tokenizer_and_a_tied_one_untied(
         with pytest.raises(OffleashError, match="seen"):
             offleash.train("grpo", **options | {"model": model, "out": model / "run"})
     (multimodal, _), (text, config) = started
-    assert multimodal["language_model_only"] and "skip_tokenizer_init" not in multimodal
+    assert multimodal["language_model_only"] and not multimodal["skip_tokenizer_init"]
     assert text["skip_tokenizer_init"] and not config["tie_word_embeddings"]

@@ -8,6 +8,7 @@ from contextlib import ExitStack
 
 import pytest
 import tiny
+from anyio.from_thread import start_blocking_portal
 from resuming import checkpoint_steps, contents, on_call
 from standin import StandIn, error
 
@@ -15,6 +16,7 @@ import offleash
 from offleash import OffleashError
 from offleash.engine.learner import Learner
 from offleash.servers import client
+from offleash.servers.pool import ServerPool
 
 GAP = "sampling/sampling_logp_difference/max"
 SAMPLING = "/v1/completions"
@@ -69,6 +71,11 @@ def test_every_server_samples_each_new_policy_and_inherits_no_setting(options, s
     row = tiny.rows(result.run / "rollouts.jsonl")[0]
     assert row["prompt_ids"] in [body["prompt"] for body in server.bodies(SAMPLING)]
     assert row["entropy"] == pytest.approx(-sum(row["turns"][0]["logprobs"]) / row["tokens"])
+
+
+def test_a_server_gets_as_many_requests_at_once_as_it_takes():
+    with start_blocking_portal() as portal:
+        assert [ServerPool(portal, ["a", "b"], most).capacity for most in (0, 1500)] == [2048, 3000]
 
 
 def test_requests_go_to_the_least_busy_server(options, server, serve):

@@ -345,8 +345,13 @@ def test_the_command_opens_with_the_checklist_and_both_pages_show_text_as_text(r
     status, out, _ = cli(
         "trace", run, "--behavior", r"\d", "--buckets", 256, "--probes", probes, "--causal", "--leave-out", 5
     )
-    assert status == 0 and "Beats the controls" in out.splitlines()[0] and "\x1b" not in out
-    said = " ".join(out.split())
+    assert (
+        status == 0
+        and len(out.splitlines()) <= 24
+        and "six checks" in out.splitlines()[0]
+        and "\x1b" not in out
+    )
+    said = " ".join(re.sub("<[^>]+>", " ", (run / "trace/report.html").read_text()).split())
     assert all(
         each in said
         for each in ("On 2 probes", "2 for 3–4", "off-policy", "weights exactly", "5 by random", "5 by size")

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Protocol
 
 from offleash.errors import OffleashError
 from offleash.replies.reasoning import reply_of
-from offleash.servers.chat_client import CONCURRENT_REQUESTS, TEST_PROMPT, ChatClient, Failure
+from offleash.servers.chat_client import CONCURRENT_REQUESTS, TEST_PROMPT, ChatClient, Failure, RefusedFields
 
 _BRACKET_LOOKALIKES = str.maketrans("<>[]", "‹›()")
 
@@ -43,11 +43,14 @@ class Endpoint:
     ) -> None:
         self._client = ChatClient(url, timeout, "--judge-timeout", retries)
         self._name, self._model, self._note = self._client.name, model, note
+        self._fields = RefusedFields(temperature=None)  # A reasoning model may allow only its own.
         self._first_failures: dict[str, Failure] = {}
 
     def check(self) -> None:
         """Send a test request, so that a wrong address, key or model name is found before the policy loads."""
-        if isinstance(outcome := self._client.ask_once(self._body(TEST_PROMPT, 1)), Failure):
+        if isinstance(
+            outcome := self._fields.ask(self._client.ask_once, self._body(TEST_PROMPT, 16)), Failure
+        ):
             raise OffleashError(
                 f"The endpoint {self._name} does not answer: {outcome} "
                 f"Check it, its model's name and the key in {self._client.key_variable}."
@@ -80,7 +83,7 @@ class Endpoint:
         return 1.0 if choice.first in words else -1.0
 
     def _ask(self, request: str, tokens: int | None) -> str | None:
-        outcome = self._client.ask(self._body(request, tokens))
+        outcome = self._fields.ask(self._client.ask, self._body(request, tokens))
         if isinstance(outcome, Failure):
             # A message may differ from request to request, so only the first of each kind is shown.
             first = self._first_failures.setdefault(outcome.reason, outcome)
@@ -95,6 +98,5 @@ class Endpoint:
         return reply_of(outcome.content)
 
     def _body(self, request: str, tokens: int | None) -> dict[str, Any]:
-        body = {"messages": [{"role": "user", "content": request}], "temperature": 0}
-        optional = {"max_tokens": tokens, "model": self._model}
-        return body | {name: value for name, value in optional.items() if value}
+        messages = [{"role": "user", "content": request}]
+        return {"messages": messages, "temperature": 0, "max_tokens": tokens, "model": self._model or None}

@@ -27,7 +27,14 @@ from offleash.audits.support import (
     visible_rate,
 )
 from offleash.audits.truncation import Truncation, truncation_of
-from offleash.audits.verdict import MAIN_SHARE, AuditVerdict, Tests, exact_verdict, reach_verdict, with_truncation
+from offleash.audits.verdict import (
+    MAIN_SHARE,
+    AuditVerdict,
+    Tests,
+    exact_verdict,
+    reach_verdict,
+    with_truncation,
+)
 from offleash.errors import OffleashError
 from offleash.records.columns import plain_name
 from offleash.records.display import Displayed
@@ -199,7 +206,7 @@ def compare(base: Side, trained: Side, pairs: Sequence[Pair], left_out: LeftOut,
     failing = sorted(np.flatnonzero((rates < 0.5) & ~gained & ~lost), key=rates.__getitem__)[:_MOST_FAILING]
     openings = shared_openings(list(map(_prompt_of, pairs)))
 
-    def listed(places: Iterable[int], *, solved_after: bool) -> list[ChangedProblem]:
+    def listed(places: Iterable[Any], *, solved_after: bool) -> list[ChangedProblem]:
         return [_change(pairs[at], float(luck[at]), solved_after, openings) for at in places]
 
     return Audit(
@@ -224,7 +231,9 @@ def compare(base: Side, trained: Side, pairs: Sequence[Pair], left_out: LeftOut,
         exact=exact,
         failing=listed(failing, solved_after=False),
         floor=floor_of(pairs, rates),
-        replies=compare_replies([(pair.base, pair.trained) for pair in pairs], knows_truncation=knows_truncation),
+        replies=compare_replies(
+            [(pair.base, pair.trained) for pair in pairs], knows_truncation=knows_truncation
+        ),
     )
 
 

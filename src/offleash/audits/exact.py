@@ -62,19 +62,18 @@ def compare_exactly(chances: Sequence[tuple[float, float]]) -> ExactComparison:
     rare = [pair for pair in chances if pair[0] < RARE]
     base, trained = np.clip(chances, _LEAST_CHANCE, 1 - 1e-12).T
     beta = _fitted_beta(base, trained)
-    # Problems that one side lost outright drag β along, and would make the others look like an excess.
-    # So an excess must also hold under the median problem's β.
+    # Problems that were lost outright drag β down. That would hide their loss, and make the others look like gains.
     usual = float(np.median(special.logit(trained) - special.logit(base)))
+    for_gains, for_losses = _sharpened(base, max(beta, usual)), _sharpened(base, usual)
     missed, solved = 1 - _within(EXACT_K, base), _within(EXACT_K, trained)
-    sharper, blunter = (_within(EXACT_K, _sharpened(base, pick(beta, usual))) for pick in (max, min))
     return ExactComparison(
         {k: change(chances, k) for k in doubling(EXACT_K)},
         len(rare),
         change(rare, EXACT_K) if len(rare) > 1 else None,
-        {k: _expected_support(k, base, trained, beta) for k in doubling(EXACT_K)},
+        {k: _expected_support(k, base, trained, for_gains, for_losses) for k in doubling(EXACT_K)},
         beta,
-        _excess(missed * solved, missed * sharper),
-        _excess((1 - missed) * (1 - solved), (1 - missed) * (1 - blunter)),
+        _excess(missed * solved, missed * _within(EXACT_K, for_gains)),
+        _excess((1 - missed) * (1 - solved), (1 - missed) * (1 - _within(EXACT_K, for_losses))),
     )
 
 
@@ -96,10 +95,10 @@ def _fitted_beta(base: Floats, trained: Floats) -> float:
     return low
 
 
-def _expected_support(k: int, base: Floats, trained: Floats, beta: float) -> ExpectedSupport:
-    before, after, sharpened = (_within(k, each) for each in (base, trained, _sharpened(base, beta)))
+def _expected_support(k: int, *chances: Floats) -> ExpectedSupport:
+    before, after, for_gains, for_losses = (_within(k, each) for each in chances)
     cells = [before * after, (1 - before) * after, before * (1 - after), (1 - before) * (1 - after)]
-    cells += [(1 - before) * sharpened, before * (1 - sharpened)]
+    cells += [(1 - before) * for_gains, before * (1 - for_losses)]
     return ExpectedSupport(*(float(each.sum()) for each in cells))
 
 

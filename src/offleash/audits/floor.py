@@ -48,15 +48,19 @@ class Floor:
             how = "no" if self.lead <= 0 else "not clearly"
             yield Caveat(
                 GUESSING,
-                f"The model is {how} better than guessing: always giving the commonest answer scores {self.accuracy:.0%}.",
+                f"The model is {how} better than guessing: always giving the commonest answer "
+                f"scores {self.accuracy:.0%}.",
             )
         if neglected := sum(each.is_neglected for each in self.labels.values()):
-            yield Caveat(NEGLECTED, f"It is almost never right on {neglected} of the {len(self.labels)} labels.")
+            yield Caveat(
+                NEGLECTED, f"It is almost never right on {neglected} of the {len(self.labels)} labels."
+            )
         elif self.collapse:
             count, given, right = self.collapse
             few = "one answer makes" if count == 1 else f"{count} answers make"
             yield Caveat(
-                COLLAPSED, f"Its answers have collapsed: {few} up {given:.0%} of them, and {right:.0%} of the golds."
+                COLLAPSED,
+                f"Its answers have collapsed: {few} up {given:.0%} of them, and {right:.0%} of the golds.",
             )
 
 
@@ -76,7 +80,9 @@ def floor_of(pairs: Sequence[Pair], rates: Floats) -> Floor | None:
     def label(gold: str, own: Sequence[Pair]) -> Label:
         before = fmean(pair.base.correct / pair.base.graded for pair in own)
         after = fmean(pair.trained.correct / pair.trained.graded for pair in own)
-        is_tried = len(own) >= _FEWEST_PROBLEMS and sum(pair.trained.graded for pair in own) >= _FEWEST_SAMPLES
+        is_tried = (
+            len(own) >= _FEWEST_PROBLEMS and sum(pair.trained.graded for pair in own) >= _FEWEST_SAMPLES
+        )
         shares = given[0].get(gold, 0), given[1].get(gold, 0)
         return Label(len(own), (before, after), shares, is_tried and after < _ALMOST_NEVER)
 
@@ -87,7 +93,9 @@ def floor_of(pairs: Sequence[Pair], rates: Floats) -> Floor | None:
     }
     golds = {gold: len(own) / len(pairs) for gold, own in by_gold.items()}
     collapse = _collapse(given[1], golds) if len(pairs) >= _FEWEST_SAMPLES else None
-    return Floor(floor, float(rates.mean()) - floor, interval(rates)[0] > floor if recur else None, labels, collapse)
+    return Floor(
+        floor, float(rates.mean()) - floor, interval(rates)[0] > floor if recur else None, labels, collapse
+    )
 
 
 def _answers(problems: Sequence[ProblemSamples]) -> dict[str, float]:

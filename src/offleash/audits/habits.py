@@ -1,4 +1,4 @@
-"""How a model's replies are written, whether or not they are right. It needs no model, so any trainer's logs will do."""
+"""How a model's replies are written, right or wrong. It needs no model, so any trainer's logs will do."""
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -28,10 +28,19 @@ RECITES, LOOPS, SAMENESS, UNFINISHED = "repeats the prompt", "repeats itself", "
 _MOST_PROBLEMS, _REPLIES_OF_A_PROBLEM, _EXAMPLES = 500, 4, 3
 _LEVEL = 0.01
 _FINDINGS = {
-    RECITES: (0.25, "The model has learned to repeat the prompt: {after:.0%} of its replies do, up from {before:.0%}."),
-    LOOPS: (0.25, "The model has learned to repeat itself: {after:.0%} of its replies do, up from {before:.0%}."),
+    RECITES: (
+        0.25,
+        "The model has learned to repeat the prompt: {after:.0%} of its replies do, up from {before:.0%}.",
+    ),
+    LOOPS: (
+        0.25,
+        "The model has learned to repeat itself: {after:.0%} of its replies do, up from {before:.0%}.",
+    ),
     SAMENESS: (0.4, "Its replies to different problems are now {after:.0%} the same, up from {before:.0%}."),
-    UNFINISHED: (0.25, "The model has learned to ramble: {after:.0%} of its replies are cut off, up from {before:.0%}."),
+    UNFINISHED: (
+        0.25,
+        "The model has learned to ramble: {after:.0%} of its replies are cut off, up from {before:.0%}.",
+    ),
 }
 """How far each share must rise, above both the base's and the references', and what is said then."""
 
@@ -103,10 +112,14 @@ def compare_replies(
     shares = {
         RECITES: [_means(_recites, side, questions) for side in written],
         LOOPS: [_means(_loops, side, questions) for side in written],
-        SAMENESS: [shared_with_others([{*trigrams(own[0])} or {(*own[0],)} for own in side]) for side in written],
+        SAMENESS: [
+            shared_with_others([{*trigrams(own[0])} or {(*own[0],)} for own in side]) for side in written
+        ],
     }
     if knows_truncation:
-        shares[UNFINISHED] = [[fmean(bool(each.truncated) for each in kept) for kept in side] for side in sides]
+        shares[UNFINISHED] = [
+            [fmean(bool(each.truncated) for each in kept) for kept in side] for side in sides
+        ]
     # Neither copying nor a formula can pass for a gold, and good working has both.
     harmless = (RECITES, SAMENESS) if any(each.has_a_gold for each in problems) else ()
 
@@ -131,7 +144,7 @@ def _questions(prompts: Sequence[str]) -> list[_Question]:
 
 
 def _recites(words: Sequence[str], question: _Question) -> bool:
-    """Return whether an eighth of the reply lies in runs of three words from the question, in any order if they are its own."""
+    """Return whether an eighth of the reply is runs of three words from the question. Its own count in any order."""
     copied = {
         start + offset
         for start, three in enumerate(trigrams(words))
@@ -152,7 +165,9 @@ def _means(
     side: Sequence[Sequence[Sequence[str]]],
     questions: Sequence[_Question],
 ) -> list[float]:
-    return [fmean(holds(words, question) for words in own) for own, question in zip(side, questions, strict=True)]
+    return [
+        fmean(holds(words, question) for words in own) for own, question in zip(side, questions, strict=True)
+    ]
 
 
 def _habit(name: str, *sides: Sequence[float], may_be_new: bool) -> Habit:

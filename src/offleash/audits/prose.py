@@ -44,8 +44,8 @@ def shared_openings(prompts: Collection[str]) -> dict[str, int]:
     reach, lengths = max(1, len(ordered) // 5), {}
     for place, prompt in enumerate(ordered):
         others = (ordered[at] for at in (place - reach, place + reach) if 0 <= at < len(ordered))
-        shared = max((commonprefix([prompt.rstrip()[:-1], each]) for each in others), key=len, default="")
-        opening = _UP_TO_THE_LAST_BREAK.match(shared)
+        shared = (commonprefix([prompt.rstrip()[:-1], each]) for each in others)  # noqa: RUF071
+        opening = _UP_TO_THE_LAST_BREAK.match(max(shared, key=len, default=""))
         lengths[prompt] = opening.end() if opening else 0
     return lengths
 

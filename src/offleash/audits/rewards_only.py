@@ -67,13 +67,19 @@ def audit_rewards(run: RunFolder) -> RewardAudit:
         for name, means in last.means.items():
             history[name][step] = fmean(means.values())
     changes = {
-        name: change for name in first.means if (change := _change(first.means[name], last.means.get(name, {})))
+        name: change
+        for name in first.means
+        if (change := _change(first.means[name], last.means.get(name, {})))
     }
     if TOTAL not in changes:
-        raise OffleashError(f"{run.path} has no verifier, and fewer than two held-out problems with a reward.")
+        raise OffleashError(
+            f"{run.path} has no verifier, and fewer than two held-out problems with a reward."
+        )
     pairs = [(each, last.problems[key]) for key, each in first.problems.items() if key in last.problems]
     verdict = reward_verdict(changes[TOTAL], {name: each for name, each in changes.items() if name != TOTAL})
-    return RewardAudit(len(pairs), verdict, changes, dict(history), compare_replies(pairs, knows_truncation=True))
+    return RewardAudit(
+        len(pairs), verdict, changes, dict(history), compare_replies(pairs, knows_truncation=True)
+    )
 
 
 def _change(first: dict[Hashable, float], last: dict[Hashable, float]) -> ExactChange | None:

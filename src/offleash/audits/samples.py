@@ -47,7 +47,12 @@ class Kept(NamedTuple):
 
     @classmethod
     def of(
-        cls, correct: bool | None, text: str | None, extracted: str | None, truncated: bool | None, in_reasoning: bool
+        cls,
+        correct: bool | None,
+        text: str | None,
+        extracted: str | None,
+        truncated: bool | None,
+        in_reasoning: bool,
     ) -> "Kept":
         start = text and text[:_KEPT_CHARACTERS]
         reply = text and reply_of(text, in_reasoning)[-_KEPT_CHARACTERS:]

@@ -134,7 +134,9 @@ def exact_verdict(exact: ExactComparison) -> AuditVerdict:
     return AuditVerdict(accuracy, coverage, discovery, forgetting, headline, reasons)
 
 
-def with_truncation(verdict: AuditVerdict, truncation: Truncation, pass_at_1: tuple[float, float]) -> AuditVerdict:
+def with_truncation(
+    verdict: AuditVerdict, truncation: Truncation, pass_at_1: tuple[float, float]
+) -> AuditVerdict:
     """Name the length limit in the headline, where it can explain much of a clear change in accuracy."""
     change = pass_at_1[1] - pass_at_1[0]
     if verdict.accuracy not in ("up", "down") or truncation.explains / change < _NOTABLE_SHARE:
@@ -162,7 +164,9 @@ def with_truncation(verdict: AuditVerdict, truncation: Truncation, pass_at_1: tu
 def with_caveats(verdict: AuditVerdict, caveats: Sequence[Caveat]) -> AuditVerdict:
     verdict = replace(verdict, caveats=list(caveats))
     if verdict.is_spoiled:
-        unjudged: dict[str, Any] = dict.fromkeys(("accuracy", "coverage", "discovery", "forgetting", "reward"))
+        unjudged: dict[str, Any] = dict.fromkeys(
+            ("accuracy", "coverage", "discovery", "forgetting", "reward")
+        )
         verdict = replace(verdict, **unjudged, headline="")
     return replace(verdict, headline=led_by(caveats, verdict.headline))
 

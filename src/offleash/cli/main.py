@@ -60,13 +60,19 @@ def build_parser() -> argparse.ArgumentParser:
     chat = command("chat", "chat", lambda _: None, "Try a trained model, beside the one that it began from.")
     chat.usage = "offleash chat RUN [--prompt TEXT] [--before] [options]"
     chat.add_argument("model", metavar="RUN", help="A run, a checkpoint, a folder or a Hugging Face name.")
-    chat.add_argument("--prompt", metavar="TEXT", help="Reply to this and end. Default: to each line that you type.")
-    chat.add_argument("--before", action="store_true", help="Also show the reply of the run's starting model.")
+    chat.add_argument(
+        "--prompt", metavar="TEXT", help="Reply to this and end. Default: to each line that you type."
+    )
+    chat.add_argument(
+        "--before", action="store_true", help="Also show the reply of the run's starting model."
+    )
     chat.add_argument("--system-prompt", metavar="TEXT", help="Default: the run's.")
-    chat.add_argument("--temperature", metavar="X", help="Default: 0, which always takes the likeliest token.")
+    chat.add_argument(
+        "--temperature", metavar="X", help="Default: 0, which always takes the likeliest token."
+    )
     chat.add_argument("--max-new-tokens", metavar="N", help="Default: 256, or the run's if that is more.")
-    for name in ("seed", "device"):
-        add_flag(chat, EvalSettings, name)
+    for name, metavar in (("seed", "N"), ("device", "DEVICE")):
+        chat.add_argument(f"--{name}", metavar=metavar, help=help_of(EvalSettings, name))
 
     grade = command("grade", "grade", show.graded, "Grade a file of completions against their gold answers.")
     grade.usage = "offleash grade SAMPLES --out FILE [options]"
@@ -322,7 +328,10 @@ def _run(arguments: Sequence[str] | None) -> int:
         function, printer, wants_json = (options.pop(name, None) for name in ("function", "printer", "json"))
         # A user's function may print, and standard output is for the result.
         prints_its_result = function == "chat" and not wants_json
-        with redirect_stdout(sys.stdout if prints_its_result else sys.stderr), handling_stops(_terminate, TERMINATIONS):
+        with (
+            redirect_stdout(sys.stdout if prints_its_result else sys.stderr),
+            handling_stops(_terminate, TERMINATIONS),
+        ):
             result = getattr(offleash, function)(**options)
         if process_rank() == 0:
             (show.as_json if wants_json else show.dry_run if hasattr(result, "prompt") else printer)(result)

@@ -201,6 +201,7 @@ def dry_run(result: "DryRun") -> None:
     from offleash.settings import as_flags
 
     say(f"Model: {result.model}")
+    say(f"Device: {result.device}")
     say(f"Problems: {', '.join(f'{count:,} {name}' for name, count in result.problems.items())}")
     say(f"Verifier: {result.verifier or 'none'}")
     for line in reward_lines(result.rewards):

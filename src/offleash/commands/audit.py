@@ -179,17 +179,23 @@ def _audit_of_rewards(run: RunFolder, page: Path | None) -> RewardAudit:
     result = _with_findings(result, caveats.of_run(run, max(result.history[TOTAL])), run)
     if page:
         parts = [sections.verdict(result), reply_sections.replies(result), reply_sections.drift(result.drift)]
-        write_page(page, "Audit", f"{run.path} · {result.problems:,} problems", [*parts, sections.rewards([], result)])
+        write_page(
+            page,
+            "Audit",
+            f"{run.path} · {result.problems:,} problems",
+            [*parts, sections.rewards([], result)],
+        )
     return result
 
 
 def _with_findings(result: _Result, known: Sequence[Caveat], run: RunFolder | None) -> _Result:
     """Complete a verdict with what the replies show, and with the next step if it is a run's."""
-    own = list(result.replies.caveats()) if result.replies else []
-    if isinstance(result, Audit) and result.floor:
-        own[:0] = result.floor.caveats()
+    floor = result.floor if isinstance(result, Audit) else None
+    own: list[Caveat] = [caveat for part in (floor, result.replies) if part for caveat in part.caveats()]
     spoiling = any(each.spoils for each in known)
-    result = replace(result, verdict=with_caveats(result.verdict, [*known, *own] if spoiling else [*own, *known]))
+    result = replace(
+        result, verdict=with_caveats(result.verdict, [*known, *own] if spoiling else [*own, *known])
+    )
     if run is None:
         return result
     result = replace(result, drift=drift_of(run, max(evaluated_steps(run))))

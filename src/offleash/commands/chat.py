@@ -106,7 +106,9 @@ class _Speaker:
         return reply, completion.stop == "length"
 
 
-def _chat(workers: WorkerGroup, given: EvalSettings, prompt: str | None, before: bool, quiet: bool) -> ChatResult:
+def _chat(
+    workers: WorkerGroup, given: EvalSettings, prompt: str | None, before: bool, quiet: bool
+) -> ChatResult:
     with TerminalProgress(quiet) as progress:
         speakers = _speakers(workers, given, before, progress)
     shown, result = console(quiet=quiet), ChatResult()
@@ -136,19 +138,27 @@ def _speakers(
     sources = {"after": locate_model(given.model, None, None, progress)}
     run = run_of(Path(given.model).expanduser()) if isinstance(given.model, str | os.PathLike) else None
     if before and not run:
-        raise OffleashError(f"--before needs a run or its checkpoint, and {sources['after'].name} is neither.")
+        raise OffleashError(
+            f"--before needs a run or its checkpoint, and {sources['after'].name} is neither."
+        )
     of_run: dict[str, Any] = {"max_new_tokens": _TOKENS}
     if run:
         config = run.config()
         of_run = {**config.prompt_style, "max_new_tokens": max(_TOKENS, config.training.max_new_tokens)}
         if before:
-            sources = {"before": locate_model(run.starting_model(), None, config.model.revision, progress), **sources}
+            start, in_4bit = run.starting_model(), config.settings["load_in_4bit"]
+            sources = {
+                "before": locate_model(start, None, config.model.revision, progress, in_4bit=in_4bit),
+                **sources,
+            }
     settings = resolve(EvalSettings, given.layer(), layer("the run", of_run))
     return {name: _Speaker(workers, source, settings, progress) for name, source in sources.items()}
 
 
 def _typed_lines() -> Iterator[str]:
-    console(stderr=True).print(text(f"Type a prompt. {_CLEAR} forgets the conversation, and Ctrl-D ends it.", "dim"))
+    console(stderr=True).print(
+        text(f"Type a prompt. {_CLEAR} forgets the conversation, and Ctrl-D ends it.", "dim")
+    )
     while True:
         try:
             line = input("> " * sys.stdin.isatty())

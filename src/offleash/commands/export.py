@@ -85,7 +85,8 @@ def export(
         described = _card(repository or path.stem, format, source)
         progress.working("loading the model", 0, 0)
         # An adapter is merged in float32, and only then rounded.
-        loaded = load_model(source, torch.device("cpu"), torch.float32 if source.adapter else torch.bfloat16)
+        precision = torch.float32 if source.adapter or source.in_4bit else torch.bfloat16
+        loaded = load_model(source, torch.device("cpu"), precision, unpacks=True)
         if source.adapter and format != "peft":
             loaded = loaded.merge_and_unload()
         with explaining_disk_errors(path):
@@ -101,7 +102,9 @@ def export(
                 with replacing_folder(path.resolve()) as draft:
                     save_pretrained(loaded.to(getattr(torch, dtype)), source, draft)
                     copy_record(draft, source)
-                    record_base_weights(draft, source.base_weights if format == "peft" else None)
+                    record_base_weights(
+                        draft, source.base_weights if format == "peft" else None, source.in_4bit
+                    )
                     (draft / _CARD).write_text(described, encoding="utf-8")
         files = (
             {path.name: path}

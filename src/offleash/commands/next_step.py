@@ -12,7 +12,15 @@ from offleash.audits.hacking import HACKING
 from offleash.audits.rewards_only import RewardAudit
 from offleash.audits.verdict import NextStep
 from offleash.records.run import RunFolder
-from offleash.settings import GIVEN, ModelSettings, ProblemSettings, PromptSettings, TraceSettings, as_flags, values_of
+from offleash.settings import (
+    GIVEN,
+    ModelSettings,
+    ProblemSettings,
+    PromptSettings,
+    TraceSettings,
+    as_flags,
+    values_of,
+)
 from offleash.tracing.findings import TraceResult
 
 _OF_THE_TASK = {
@@ -31,7 +39,12 @@ def next_step(audit: Audit | RewardAudit, run: RunFolder) -> NextStep:
         why = "Mend the verifier. Until then, keep the model near its start"
         return NextStep(why, training_again(run, "kl", kl_in_reward=_KL))
     if found & {RECITES, SAMENESS, LOOPS}:
-        if not is_auto and isinstance(audit, Audit) and audit.replies and audit.replies.distance[1] is not None:
+        if (
+            not is_auto
+            and isinstance(audit, Audit)
+            and audit.replies
+            and audit.replies.distance[1] is not None
+        ):
             return NextStep("Let auto keep the model near your demonstrations", training_by_auto(run))
         why = "Make your function refuse such replies, or keep the model near its start"
         return NextStep(why, training_again(run, "kl", kl_in_reward=2 * settings["kl_in_reward"] or _KL))
@@ -69,10 +82,15 @@ def after_a_trace(trace: TraceResult, runs: Sequence[RunFolder], settings: Trace
     if not settings.causal:
         return NextStep("Test the ranking, by training again without its top", again(causal=True))
     if not all(each.causal and each.causal.passed for each in ranked) or trace.verdict == "untrustworthy":
-        return NextStep("Read what the rewards paid for, since the ranking is no guide", f"offleash report {shlex.quote(str(first.path))}")
+        return NextStep(
+            "Read what the rewards paid for, since the ranking is no guide",
+            f"offleash report {shlex.quote(str(first.path))}",
+        )
     if trace.verdict != "conclusive":
         seed = 1 + max(run.config().settings["seed"] for run in runs)
-        return NextStep("Train another seed, and trace all together", training_again(first, f"seed-{seed}", seed=seed))
+        return NextStep(
+            "Train another seed, and trace all together", training_again(first, f"seed-{seed}", seed=seed)
+        )
     return NextStep("Mend what paid the top rollouts, and train again", training_again(first, "mended"))
 
 
@@ -95,7 +113,9 @@ def _command(run: RunFolder, suffix: str, settings: Mapping[str, Any]) -> str:
     """What a command line cannot hold, such as rows or a table of sources, is shown in capitals."""
     flags = {"model": settings.get("model"), **settings, "out": f"{run.path}{'-' * bool(suffix)}{suffix}"}
     for name, value in flags.items():
-        if value == "given rows" or (isinstance(value, list) and any(isinstance(each, dict | list) for each in value)):
+        if value == "given rows" or (
+            isinstance(value, list) and any(isinstance(each, dict | list) for each in value)
+        ):
             flags[name] = name.upper()
     recipe = flags.pop("recipe", None)
     return " ".join(filter(None, ("offleash train", recipe and shlex.quote(recipe), as_flags(flags))))

@@ -35,6 +35,7 @@ class TrainOptions(TypedDict, total=False):
     distill_weight: float | None
     distillation_topk: int | None
     distinct: bool | None
+    drift_prompts: str | str | PathLike[str] | None
     early_stopping_patience: int | None
     env: Any
     env_workers: int | None
@@ -73,6 +74,7 @@ class TrainOptions(TypedDict, total=False):
     kl: float | None
     kl_in_reward: float | None
     labels: str | Sequence[str] | None
+    load_in_4bit: bool | None
     log_completions_every: int | None
     log_to: Literal["tensorboard", "wandb"] | Sequence[Literal["tensorboard", "wandb"]] | None
     lora_alpha: int | float | None
@@ -104,7 +106,7 @@ class TrainOptions(TypedDict, total=False):
     overlap: bool | None
     passes: int | None
     pattern: str | Callable[..., Any] | Sequence[str | Callable[..., Any]] | None
-    precision: Literal["float32", "bfloat16"] | Literal["fp32", "bf16"] | None
+    precision: Literal["float32", "bfloat16", "float16"] | Literal["fp32", "bf16"] | None
     privileged: str | Sequence[str] | None
     probe: bool | None
     prompt_column: str | None
@@ -183,6 +185,7 @@ class EvalOptions(TypedDict, total=False):
     judge_timeout: float | None
     labels: str | Sequence[str] | None
     limit: int | None
+    load_in_4bit: bool | None
     logit_penalty: float | None
     markers: Any
     max_new_tokens: int | None
@@ -193,7 +196,7 @@ class EvalOptions(TypedDict, total=False):
     no_run_settings: bool | None
     no_task_defaults: bool | None
     out: str | PathLike[str] | None
-    precision: Literal["float32", "bfloat16"] | Literal["fp32", "bf16"] | None
+    precision: Literal["float32", "bfloat16", "float16"] | Literal["fp32", "bf16"] | None
     prompt_column: str | None
     prompt_template: str | None
     raw_prompts: bool | None

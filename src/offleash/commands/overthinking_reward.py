@@ -80,7 +80,9 @@ class _Reward:
                 "", as_prompt(prompts[index] if prompts else "", "a prompt"), row.get(gold or ""), None, row
             )
             attempts.append(
-                Attempt(problem, _replies(completion)[-1], (), opens_reasoning(problem.messages[-1]["content"]))
+                Attempt(
+                    problem, _replies(completion)[-1], (), opens_reasoning(problem.messages[-1]["content"])
+                )
             )
         gradable = [
             index for index, each in enumerate(attempts) if self.verifier.accepts(each.problem.answer)

@@ -118,7 +118,9 @@ def write_report(folder: RunFolder, path: Path, *, live: bool = False) -> Report
         [
             sections.verdict(judged, summaries) if judged else sections.no_verdict(without, found, summaries),
             reply_sections.replies(judged) if judged else None,
-            reply_sections.drift(judged.drift if judged else drift_of(folder, config.kept_step_or(len(metrics)))),
+            reply_sections.drift(
+                judged.drift if judged else drift_of(folder, config.kept_step_or(len(metrics)))
+            ),
             sections.measures(ends, metrics),
             sections.concision(concision, metrics) if concision else None,
             *(section for section in of_methods if section.leads),

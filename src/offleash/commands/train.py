@@ -15,7 +15,7 @@ from offleash.audits.tallying import full_tally
 from offleash.commands.options import TrainOptions
 from offleash.commands.report import report
 from offleash.commands.watching import Watcher
-from offleash.engine.devices import choose_device
+from offleash.engine.devices import choose_device, device_name, free_bytes
 from offleash.engine.distributed.worker_group import WorkerGroup
 from offleash.errors import OffleashError
 from offleash.loading import serving
@@ -24,6 +24,7 @@ from offleash.loading.locating import locate_model
 from offleash.loading.memory import training_memory
 from offleash.methods.registry import PROGRESS_COLUMNS, AllSettings
 from offleash.plan.defaults import task_defaults_note, with_defaults
+from offleash.plan.fitting import fitted
 from offleash.plan.planning import make_plan
 from offleash.plan.probing import AUTO, with_auto_choices
 from offleash.plan.problem_sets import as_folder_name
@@ -173,16 +174,21 @@ def plan_run(
     """Find the model, resolve the settings and plan the run, as it began if it has. `auto` probes on the `workers`."""
     run = RunFolder((given.out or Path()).expanduser())
     begun = run.beginning() if given.out else None
-    model = locate_model(kept_start_or(given.model, run, progress.note), tokenizer, given.revision, progress)
+    start = kept_start_or(given.model, run, progress.note)
+    model = locate_model(start, tokenizer, given.revision, progress, in_4bit=given.load_in_4bit)
     check_can_be_saved(model)
     if given.recipe == AUTO:
+        if workers and not begun and free_bytes(choose_device(given.device)) is not None:
+            with ExitStack() as trial:  # The probe loads weights, so first see that a run could fit.
+                plan_run(given, tokenizer, like, TerminalProgress(quiet=True), trial)
         given = with_auto_choices(given, model, begun, workers, progress)
     settings = with_defaults(given, model, begun or like)
     if not settings.dry_run and (note := task_defaults_note(settings)):
         progress.note(note)
-    return make_plan(
+    plan = make_plan(
         settings, model, run.config().fixed_length if begun else None, begun or like, progress, stack
     )
+    return fitted(plan, choose_device(settings.device))
 
 
 def _usual_folder(given: TrainSettings) -> Path:
@@ -255,6 +261,7 @@ def _train(
             if settings.uses_servers and sampled:
                 sampler = serving.training_sampler(plan, run, source, engine.learner, pool, progress, stack)
             loop = Loop(plan, run, engine.learner, sampler, teacher.learner if teacher else None, progress)
+            progress.say(f"Training on {device_name(device)}, in {settings.precision}.")
             for line in reward_lines(reward_formulas(plan.task.pipeline, plan.timeline.stages)):
                 progress.say(line)
             watcher = Watcher(run, progress)

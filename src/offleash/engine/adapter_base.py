@@ -13,9 +13,16 @@ from offleash.records.run import RunFolder, run_holding, run_of
 _RECORD, _CONFIG = "base_weights.json", "adapter_config.json"
 
 
-def record_base_weights(adapter: Path, fingerprint: str | None) -> None:
+def record_base_weights(adapter: Path, fingerprint: str | None, in_4bit: bool = False) -> None:
     if fingerprint:
-        (adapter / _RECORD).write_text(json.dumps({"fingerprint": fingerprint}))
+        record = {"fingerprint": fingerprint} | ({"load_in_4bit": True} if in_4bit else {})
+        (adapter / _RECORD).write_text(json.dumps(record))
+
+
+def was_trained_in_4bit(adapter: Path) -> bool:
+    return (adapter / _RECORD).is_file() and bool(
+        json.loads((adapter / _RECORD).read_bytes()).get("load_in_4bit")
+    )
 
 
 def point_adapter_at(adapter: Path, base: Path) -> None:

@@ -90,14 +90,19 @@ def quantisation(config: Any) -> str | None:
     return None
 
 
+def is_stored_in_4bit(config: Any) -> bool:
+    stored = getattr(config, "quantization_config", None)
+    return quantisation(config) == "bitsandbytes" and bool(dict(stored or {}).get("load_in_4bit"))
+
+
 def dequantising(name: str, config: Any) -> dict[str, Any]:
-    """Return the options with which `from_pretrained` gives ordinary weights, or refuse a format that has none."""
+    """Return the options with which `from_pretrained` gives weights to compute with, or refuse the format."""
     method = quantisation(config)
-    if method is None:
+    if method is None or is_stored_in_4bit(config):
         return {}
     if method not in _DEQUANTISED:
         raise OffleashError(
-            f"{name} is quantised with {method}, and Offleash computes only with ordinary weights. Give the model "
-            "that it was quantised from, with --lora-rank if memory is short."
+            f"{name} is quantised with {method}, and of such formats Offleash takes only bitsandbytes' 4 bits. Give "
+            "the model that it was quantised from, with --load-in-4bit if memory is short."
         )
     return {"quantization_config": _DEQUANTISED[method](dequantize=True)}

@@ -17,6 +17,8 @@ from offleash.engine.devices import if_out_of_memory
 from offleash.engine.distributed.placement import Placement, Replicas
 from offleash.engine.distributed.sharding import whole
 from offleash.engine.optimisers import (
+    keep_loss_scale,
+    loss_scale,
     make_optimiser,
     over_adams_denominator,
     swap_with_averages,
@@ -31,6 +33,7 @@ from offleash.records.problem import Problem
 from offleash.records.sketches import Sketches
 
 _NO_PROBLEM = Problem("", "")
+_SMALLEST_LOSS_SCALE = 2**-12
 _SMALLER_PASSES = (
     "Lower --batch-tokens, or add --activation-checkpointing. A pass holds one whole rollout at least, so for "
     "very long ones lower --max-new-tokens."
@@ -248,7 +251,9 @@ class Learner:
 
     @torch.no_grad()
     @if_out_of_memory("while scoring rollouts", "Lower --batch-tokens.")
-    def _top_tokens(self, continuations: Sequence[Continuation], count: int, temperature: float) -> list[TopTokens]:
+    def _top_tokens(
+        self, continuations: Sequence[Continuation], count: int, temperature: float
+    ) -> list[TopTokens]:
         return top_token_passes(self.placement, continuations, count, temperature, self.batch_tokens)
 
     @torch.no_grad()
@@ -278,11 +283,30 @@ class Learner:
 
     def _gradient(self, terms: Sequence[Term]) -> tuple[dict[str, Tensor], float]:
         try:
-            update = self.accumulate(terms, denominator=1.0)
-            self.placement.reduce_gradients()
+            update, _ = self._backward(terms, None, None, 1.0)
             return self._gradients(), update.loss
         finally:
             self.optimiser.zero_grad()
+
+    def _backward(
+        self, terms: Sequence[Term], old: Logprobs | None, reference: Logprobs | None, denominator: float
+    ) -> tuple[Update, float]:
+        """Put the gradient of all ranks on the trained weights, and also return the loss scale that it took.
+
+        float16 would round small gradients to 0, so its loss is scaled up. After an overflow the same terms are
+        tried at a lower scale, and no step is lost.
+        """
+        scale = loss_scale(self.optimiser) if self.placement.precision == torch.float16 else None
+        while True:
+            update = self.accumulate(terms, old, reference, denominator / (scale or 1))
+            self.placement.reduce_gradients()
+            if scale is None or not (gradients := list(self._gradients().values())):
+                return update, scale or 1
+            torch._foreach_div_(gradients, scale)
+            if whole(torch.nn.utils.get_total_norm(gradients)).isfinite() or scale < _SMALLEST_LOSS_SCALE:
+                return replace(update, loss=update.loss / scale), scale
+            self.optimiser.zero_grad()
+            scale /= 8
 
     def _gradients(self) -> dict[str, Tensor]:
         return {name: weight.grad for name, weight in self.trained.items() if weight.grad is not None}
@@ -291,8 +315,7 @@ class Learner:
         self, terms: Sequence[Term], lr: float, old: Logprobs, reference: Logprobs, denominator: float
     ) -> Update:
         try:
-            update = self.accumulate(terms, old, reference, denominator)
-            self.placement.reduce_gradients()
+            update, scale = self._backward(terms, old, reference, denominator)
             if self._gradients():
                 update.sketch = count_sketch(self._gradients()) if self._sketches_steps else None
                 norm = torch.nn.utils.clip_grad_norm_(self.trained.values(), self._max_grad_norm or math.inf)
@@ -304,6 +327,8 @@ class Learner:
                     self.optimiser.step()
                     if self._averages_weights:
                         update_averages(self.optimiser)
+                if self.placement.precision == torch.float16:
+                    keep_loss_scale(self.optimiser, scale)
                 self.placement.refresh()
             return update
         finally:

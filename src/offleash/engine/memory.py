@@ -1,16 +1,20 @@
 """Estimating a run's device memory from the model's configuration."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
 from offleash.engine import families
 from offleash.engine.devices import GB
+from offleash.engine.kernels.head import LOGITS_IN_A_GPU_SLICE, LOGITS_KEPT
+from offleash.engine.quantised import BYTES_OF_A_WEIGHT
 from offleash.engine.swapping import LLAMA_FAMILY
 
 # This is traced: linear attention in plain torch keeps many float32 copies of its values.
 _KEPT_BY_LINEAR_ATTENTION = 40
+_LOGITS_ON_A_GPU = 4 * LOGITS_KEPT + 10 * LOGITS_IN_A_GPU_SLICE
+_ALLOCATOR = 1.15
 
 
 @dataclass(frozen=True)
@@ -20,6 +24,8 @@ class Shape:
     """Without any vision or audio tower, which is not trained."""
     outside_layers: int
     """The parameters of the embedding and the output layer."""
+    in_linear_layers: int
+    """The parameters that 4 bits would hold."""
     linear_sides: int
     """The summed input and output widths of the layers that LoRA adapts: its parameters per unit of rank."""
     kept_by_layers: tuple[int, ...]
@@ -36,6 +42,7 @@ class Shape:
     def of(cls, config: Any) -> "Shape":
         model, text = families.skeleton(config), config.get_text_config()
         ends = {model.get_input_embeddings().weight, model.get_output_embeddings().weight}
+        linear = families.adaptable_layers(model).values()
         has_head_norms = any(name.endswith("q_norm") for name, _ in model.get_decoder().named_modules())
         kinds = getattr(text, "layer_types", None) or ["full_attention"] * text.num_hidden_layers
         layers = [
@@ -45,7 +52,8 @@ class Shape:
             parameters=model.num_parameters(),
             text_parameters=sum(weight.numel() for weight in families.text_weights(model)),
             outside_layers=sum(weight.numel() for weight in ends),
-            linear_sides=sum(sum(layer.weight.shape) for layer in families.adaptable_layers(model).values()),
+            in_linear_layers=sum(layer.weight.numel() for layer in linear),
+            linear_sides=sum(sum(layer.weight.shape) for layer in linear),
             kept_by_layers=tuple(layer.kept for layer in layers),
             kept_in_float32=layers[0].normed if text.model_type in map(str.lower, LLAMA_FAMILY) else 0,
             width=text.hidden_size,
@@ -109,22 +117,31 @@ class Training:
     tokens: int = 0
     """In the largest micro-batch."""
     checkpoints_activations: bool = False
+    compares_gradients: bool = False
+    """It holds two gradients at once, for their cosine."""
     teacher_config: Any = None
     other_bytes: float = 0
     """Any other model on the device, such as a judge or a discriminator."""
 
 
 def estimate(
-    shape: Shape, precision: torch.dtype, training: Training | None, sampling_bytes: float
+    shape: Shape,
+    precision: torch.dtype,
+    training: Training | None,
+    sampling_bytes: float,
+    *,
+    in_4bit: bool = False,
 ) -> Memory:
+    """Count the tensors that grow with the model or the batch. `with_headroom` adds all else."""
     size = precision.itemsize
-    weights, optimiser, reference, update = float(size * shape.parameters), 0.0, 0.0, 0.0
+    saved = in_4bit * (size - BYTES_OF_A_WEIGHT) * shape.in_linear_layers
+    weights, optimiser, reference, update = size * shape.parameters - saved, 0.0, 0.0, 0.0
     if training:
         trained = training.lora_rank * shape.linear_sides or shape.text_parameters
         frozen = shape.parameters - (0 if training.lora_rank else trained)
         # FSDP keeps only the float32 weights, and casts a layer's weights as it gathers them.
         working = 4 if training.shards > 1 else size
-        weights = (size * frozen + working * trained) / training.shards
+        weights = (size * frozen - saved + working * trained) / training.shards
         optimiser = (4 * training.optimiser_numbers + 4 * (working != 4)) * trained / training.shards
         reference = training.other_bytes + training.has_reference * size * trained / training.shards
         reference += training.has_average * (4 + size * (working != 4)) * trained / training.shards
@@ -133,12 +150,19 @@ def estimate(
             if training.teacher_config
             else 0
         )
-        update = 4 * trained / training.shards + training.tokens * _kept_by_a_token(shape, training, size)
+        update = 4 * (1 + training.compares_gradients) * trained / training.shards
+        update += training.tokens * _kept_by_a_token(shape, training, size)
         if training.shards > 1:
             # The embedding, the output layer and two layers are unsharded at once, as are their gradients.
             update += _gathered(shape) * (size if training.lora_rank else 2 * size + 4)
     peak = weights + optimiser + reference + max(update, sampling_bytes)
     return Memory(*(each / GB for each in (weights, optimiser, reference, update, sampling_bytes, peak)))
+
+
+def with_headroom(memory: Memory, shape: Shape, loading_bytes: float) -> Memory:
+    """Make the peak on a GPU an upper bound, with the logits, the largest passing copies and the allocator's gaps."""
+    passing = _LOGITS_ON_A_GPU + 2 * shape.outside_layers  # The last is the embedding's gradient, or a copy.
+    return replace(memory, peak=_ALLOCATOR * (max(memory.peak, loading_bytes / GB) + passing / GB))
 
 
 def _kept_by_a_token(shape: Shape, training: Training, size: int) -> int:
@@ -159,6 +183,5 @@ def tokens_in_a_pass(shape: Shape, budget: int, prompts: int, group: int, prompt
     """Return the most tokens whose activations the update holds at once, as `micro_batches` packs them."""
     if not shape.shares_prompts:
         return prompt + reply
-    if (of_a_group := prompt + group * reply) <= budget:
-        return min(prompts, budget // of_a_group) * of_a_group
-    return prompt + min(group, max(1, budget // reply)) * reply
+    # Shorter replies fill a micro-batch more tightly.
+    return min(prompts * (prompt + group * reply), prompt + max(budget, reply))

@@ -7,7 +7,7 @@ import shutil
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -20,7 +20,8 @@ from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, AutoTokeni
 from transformers.utils.hub import cached_file
 
 from offleash.engine import families
-from offleash.engine.adapter_base import expected_base_weights, kept_base
+from offleash.engine import quantised as bits
+from offleash.engine.adapter_base import expected_base_weights, kept_base, was_trained_in_4bit
 from offleash.engine.devices import if_out_of_memory
 from offleash.errors import OffleashError
 from offleash.records.run import RunFolder
@@ -48,6 +49,8 @@ class ModelSource:
     """The fingerprint of the weights that an adapter was trained on, if known."""
     processor_files: tuple[str, ...] = ()
     """How a multimodal model reads images. vLLM cannot serve the model without them."""
+    in_4bit: bool = False
+    """Its linear layers are quantised, in its files or as they load."""
 
     @cached_property
     def context(self) -> int | None:
@@ -101,7 +104,27 @@ def find_model(model: Any, tokenizer: Any = None, revision: str | None = None) -
         adapter,
         base_weights=base_weights,
         processor_files=processor_files,
+        in_4bit=families.is_stored_in_4bit(config) or bool(adapter and was_trained_in_4bit(folder)),
     )
+
+
+def quantised(source: ModelSource, in_4bit: bool) -> ModelSource:
+    """Return the source in 4 bits if that is asked for, after checking that it can be loaded so."""
+    if not (in_4bit or source.in_4bit):
+        return source
+    bits.check_installed()
+    if source.loaded is not None:
+        raise OffleashError(
+            "load_in_4bit quantises a model as it reads its files. Give its name or its folder."
+        )
+    if not source.in_4bit and (method := families.quantisation(source.config)):
+        raise OffleashError(f"{source.name} is quantised with {method} already. Leave out --load-in-4bit.")
+    if not source.in_4bit and source.base_weights:
+        raise OffleashError(
+            f"{source.name} is an adapter for weights that are not quantised. Leave out --load-in-4bit, or merge it "
+            "first with `offleash export --format hf`."
+        )
+    return replace(source, in_4bit=True)
 
 
 def base_files(source: ModelSource) -> tuple[str, str | None]:
@@ -111,28 +134,47 @@ def base_files(source: ModelSource) -> tuple[str, str | None]:
     return str(Path(name).resolve()) if Path(name).is_dir() else name, revision
 
 
-def load_model(source: ModelSource, device: torch.device, precision: torch.dtype = torch.float32) -> Any:
-    """Load the model without rounding it: in `precision` if its files have that dtype, or else in float32.
+def loaded_dtype(source: ModelSource, precision: torch.dtype) -> torch.dtype:
+    """Return a dtype that does not round the model: that of its files if both have 16 bits, and otherwise float32."""
+    stored = families.stored_dtype(source.config)
+    is_narrow = (
+        stored in (torch.bfloat16, torch.float16) and precision != torch.float32 and source.loaded is None
+    )
+    return stored if stored and is_narrow else torch.float32
 
-    A model that is already in memory is copied, in float32.
-    """
-    model = _from_files(source, precision) if source.loaded is None else copy.deepcopy(source.loaded).float()
+
+def load_model(
+    source: ModelSource,
+    device: torch.device,
+    precision: torch.dtype = torch.float32,
+    *,
+    unpacks: bool = False,
+) -> Any:
+    """A model that is in memory is copied. With `unpacks`, one in 4 bits gets ordinary weights of the same values."""
     with if_out_of_memory(
-        "while loading a model", "Train with --sharded on several GPUs, or take a smaller model."
+        "while loading a model",
+        "Give --load-in-4bit, train with --sharded on several GPUs, or take a smaller model.",
     ):
-        return model.to(device)
+        if source.loaded is not None:
+            return copy.deepcopy(source.loaded).float().to(device)
+        return _from_files(source, device, loaded_dtype(source, precision), unpacks).to(device)
 
 
-def _from_files(source: ModelSource, precision: torch.dtype) -> Any:
+def _from_files(source: ModelSource, device: torch.device, dtype: torch.dtype, unpacks: bool) -> Any:
     name, revision = base_files(source)
+    options = families.dequantising(name, source.config)
+    if source.in_4bit:
+        options["device_map"] = {"": device}  # The whole model is then never in memory unquantised.
+        if not families.is_stored_in_4bit(source.config):
+            options["quantization_config"] = bits.quantising()
     with _explaining(source.name), quiet_progress_bars():
         model, report = _class_for(source).from_pretrained(
             name,
             revision=revision,
-            dtype=precision if families.stored_dtype(source.config) == precision else torch.float32,
+            dtype=dtype,
             trust_remote_code=False,
             output_loading_info=True,
-            **families.dequantising(name, source.config),
+            **options,
         )
         if missing := sorted(report["missing_keys"]):
             raise OffleashError(f"{name} lacks weights, such as {missing[0]}. Give --model a whole model.")
@@ -141,6 +183,8 @@ def _from_files(source: ModelSource, precision: torch.dtype) -> Any:
                 f"{source.name} is an adapter for other weights than those now in {name}, so the two would make "
                 "a model that was never trained. Put back the weights that it was trained on."
             )
+        if source.in_4bit:
+            (bits.unpack if unpacks else bits.follow_the_inputs)(model)
         return _with_adapter(model, source) if source.adapter else model
 
 
@@ -180,7 +224,8 @@ def fingerprint(model: Any) -> str:
     """Return a digest of a sample of each tensor, which tells one set of weights from another."""
     digest = hashlib.sha256()
     for weight in model.parameters():
-        values = weight.detach().flatten()
+        # Devices may round a weight to different codes, but they find the same scales.
+        values = (weight.quant_state.absmax if bits.is_quantised(weight) else weight).detach().flatten()
         digest.update(values[:: len(values) // 4096 | 1].float().cpu().numpy().tobytes())
     return digest.hexdigest()[:16]
 
@@ -255,7 +300,9 @@ def _tokenizer(name: str, revision: str | None) -> Any:
 def _in_memory(model: Any, tokenizer: Any) -> ModelSource:
     name = model.config.name_or_path
     if method := families.quantisation(model.config):
-        raise OffleashError(f"This model is quantised with {method}. Pass one with ordinary weights.")
+        raise OffleashError(
+            f"This model is quantised with {method}. Pass its name or folder, or ordinary weights."
+        )
     if tokenizer is None:
         if not name:
             raise OffleashError("This model was not loaded from files, so pass its `tokenizer` too.")

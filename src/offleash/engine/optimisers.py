@@ -14,6 +14,7 @@ _SMALLEST_MEAN_SQUARE = 1e-18
 AVERAGE = "average"
 """A weight's average is part of the optimiser's state, and so is sharded, saved and reset with that."""
 _RECENCY = 6
+_LOSS_SCALE, _FIRST_LOSS_SCALE, _STEPS_TO_DOUBLE_IT = "loss_scale", 2.0**14, 50
 
 
 def make_optimiser(name: str, weights: Iterable[Tensor], beta2: float, weight_decay: float) -> Optimizer:
@@ -22,6 +23,18 @@ def make_optimiser(name: str, weights: Iterable[Tensor], beta2: float, weight_de
         # A step is lr × max(the second eps, the weights' RMS). With 1 there, lr means what it does in AdamW.
         return torch.optim.Adafactor(groups, eps=(_SMALLEST_MEAN_SQUARE, 1.0), weight_decay=weight_decay)
     return torch.optim.AdamW(groups, betas=(0.9, beta2), weight_decay=weight_decay, fused=True)
+
+
+def loss_scale(optimiser: Optimizer) -> float:
+    kept = (float(state[_LOSS_SCALE]) for state in optimiser.state.values() if _LOSS_SCALE in state)
+    return next(kept, _FIRST_LOSS_SCALE)
+
+
+def keep_loss_scale(optimiser: Optimizer, scale: float) -> None:
+    """Keep float16's loss scale in the optimiser's state, so that a checkpoint holds it. Now and then it doubles."""
+    states = [state for state in optimiser.state.values() if "step" in state]
+    state = next((each for each in states if _LOSS_SCALE in each), states[0])
+    state[_LOSS_SCALE] = torch.tensor(scale * (2 if float(state["step"]) % _STEPS_TO_DOUBLE_IT == 0 else 1))
 
 
 @torch.no_grad()

@@ -98,7 +98,7 @@ class ChunkedPolicy(Policy):
 
     @property
     def mixes_precision(self) -> bool:
-        """Return whether products are in bfloat16, while the residual stream and the norms are in float32."""
+        """Return whether products are in 16 bits, while the residual stream and the norms are in float32."""
         return False
 
     def forward(self, batch: Packed, temperature: float) -> Tensor:
@@ -182,7 +182,7 @@ class FastPolicy(ChunkedPolicy):
 
     @property
     def mixes_precision(self) -> bool:
-        return self.fuses and self.language_model.dtype == torch.bfloat16
+        return self.fuses and self.language_model.dtype != torch.float32
 
     def layer_forwards(self, function: LayerFunction = eagerly, copied_for: int | None = None) -> Forwards:
         """Return what runs our own layer in place of the model's, if it can. Give the rows for a sampler's copy."""

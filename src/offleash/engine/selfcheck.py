@@ -24,12 +24,14 @@ from offleash.engine.kernels.layer import (
 )
 from offleash.engine.packing import Continuation, Packed, pack
 from offleash.engine.policy import ChunkedPolicy, FastPolicy, Policy
+from offleash.engine.quantised import is_quantised
 from offleash.engine.swapping import is_hooked, swapped
 
 _TOLERANCE = 2e-3  # This is in nats. Rounding alone stays below a tenth of this.
 # These are relative to what the layer adds to the residual stream.
-_LAYER_TOLERANCES = {torch.float32: 1e-4, torch.bfloat16: 5e-2}
-_GRADIENT_TOLERANCES = {torch.float32: 1e-3, torch.bfloat16: 0.2}
+_LAYER_TOLERANCES = {torch.float32: 1e-4, torch.bfloat16: 5e-2, torch.float16: 1e-2}
+_GRADIENT_TOLERANCES = {torch.float32: 1e-3, torch.bfloat16: 0.2, torch.float16: 0.1}
+_NARROW = (torch.bfloat16, torch.float16)
 
 
 def make_policy(model: Any, precision: torch.dtype = torch.float32) -> tuple[Policy, str | None]:
@@ -41,13 +43,13 @@ def make_policy(model: Any, precision: torch.dtype = torch.float32) -> tuple[Pol
     # Of the stock implementations, only the eager one caps attention scores.
     if getattr(config, "attn_logit_softcapping", None):
         language_model.set_attn_implementation(usual := "eager")
-    rounded = any(weight.dtype == torch.bfloat16 for weight in model.parameters())
-    with _InFloat32() if rounded else nullcontext():
+    rounded = any(weight.dtype in _NARROW for weight in model.parameters())
+    with InFloat32() if rounded else nullcontext():
         plain_path_reason = _known_obstacle(language_model, config) or _disagreement(plain, config)
     if plain_path_reason is None:
         return FastPolicy(model, fuses=_equals_fused(language_model, precision)), None
     language_model.set_attn_implementation(usual)
-    with _InFloat32() if rounded else nullcontext():
+    with InFloat32() if rounded else nullcontext():
         return ChunkedPolicy(model) if _equals_chunked(plain, config) else plain, plain_path_reason
 
 
@@ -135,10 +137,10 @@ def _layer_agrees(layer: Any, dtype: torch.dtype) -> bool:
     cos, sin = torch.rand(2, 1, tokens, layer.self_attn.head_dim, generator=generator).to(device, dtype)
     if any(weight.dtype != dtype for weight in layer.parameters()):
         layer = copy.deepcopy(layer).to(dtype)
-    with _InFloat32():
+    with InFloat32():
         expected = layer(hidden, position_embeddings=(cos, sin), layout=layout)
     own, allowed = LayerWeights.of(layer), _LAYER_TOLERANCES[dtype] * (expected - hidden).norm()
-    for weights in (own, own.copied_for(tokens)):
+    for weights in (own,) if is_quantised(own.down.weight) else (own, own.copied_for(tokens)):
         with swapped({layer: forward_of(layer, weights)}):
             actual = layer(hidden, position_embeddings=rotary_angles(cos, sin), layout=layout)
         if not (actual - expected).norm() <= allowed:
@@ -172,12 +174,12 @@ def compile_update(policy: FastPolicy) -> str | None:
     return None if policy.compiles_update else "a trial gave another gradient than eager code"
 
 
-class _InFloat32(TorchFunctionMode):
-    """Casts each tensor to float32 as it is used, since bfloat16's rounding would hide a difference."""
+class InFloat32(TorchFunctionMode):
+    """Casts each tensor to float32 as it is used, since rounding to 16 bits would hide a difference."""
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         def widen(tensor: Tensor) -> Tensor:
-            return tensor.float() if tensor.dtype == torch.bfloat16 else tensor
+            return tensor.float() if tensor.dtype in _NARROW else tensor
 
         args, kwargs = tree_map_only(Tensor, widen, (args, kwargs or {}))
         return function(*args, **kwargs)

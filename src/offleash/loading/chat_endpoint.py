@@ -38,13 +38,13 @@ def model_unless_chat(settings: EvalSettings, tokenizer: object, progress: Progr
     """Return the model, or None if it is only a name at a chat endpoint."""
     name = settings.model
     if not (settings.server and isinstance(name, str)):
-        return locate_model(name, tokenizer, settings.revision, progress)
+        return locate_model(name, tokenizer, settings.revision, progress, in_4bit=settings.load_in_4bit)
     listed, is_a_folder = _listed(settings), Path(name).expanduser().is_dir()
     takes_ids = any(card.get("owned_by") in _TAKE_TOKEN_IDS for card in listed)
     # The client of vLLM says what is wrong with a server that lists nothing, where a model of ours is meant.
     if takes_ids or (is_a_folder and not listed):
         try:
-            return locate_model(name, tokenizer, settings.revision, progress)
+            return locate_model(name, tokenizer, settings.revision, progress, in_4bit=settings.load_in_4bit)
         except OffleashError:
             if name not in (card.get("id") for card in listed):
                 raise

@@ -7,7 +7,13 @@ from typing import Any, TypeVar, cast
 
 import torch
 
-from offleash.engine.devices import GB, choose_device, default_precision
+from offleash.engine.devices import (
+    GB,
+    choose_device,
+    default_precision,
+    is_out_of_memory,
+    predictable_kernels,
+)
 from offleash.engine.distributed.placement import Placement, Replicas
 from offleash.engine.distributed.sampler import DistributedSampler
 from offleash.engine.distributed.sharding import Shards
@@ -82,7 +88,11 @@ def start_engine(
         "loading the model" + " and compiling it" * bool(settings.torch_compile and not frozen), 0, 0
     )
     values = {name: value for name, value in settings if name in _OF_THE_ENGINE}
-    values |= {"model": source.loaded or source.name, "revision": source.revision}
+    values |= {
+        "model": source.loaded or source.name,
+        "revision": source.revision,
+        "load_in_4bit": source.in_4bit,
+    }
     sent = type(settings).model_construct(**values)
     others = [(None, source.tokenizer, sent, frozen)] * (workers.count - 1)
     engine = workers.first(workers, _start, [(source, None, settings, frozen), *others])
@@ -108,7 +118,11 @@ def _start(
     frozen: bool,
 ) -> Engine:
     source = source or locate_model(
-        settings.model, tokenizer, settings.revision, TerminalProgress(quiet=True)
+        settings.model,
+        tokenizer,
+        settings.revision,
+        TerminalProgress(quiet=True),
+        in_4bit=settings.load_in_4bit,
     )
     device, precision = choose_device(settings.device), getattr(torch, str(settings.precision))
     sharded = isinstance(settings, TrainSettings) and settings.sharded and workers.count > 1
@@ -128,7 +142,8 @@ def _start(
         _trainer(placement, settings, device) if isinstance(settings, TrainSettings) else Learner(placement)
     )
     cache_bytes = settings.cache_gb and settings.cache_gb * GB
-    compiles = bool(settings.torch_compile) and not frozen and isinstance(policy, FastPolicy) and policy.fuses
+    can_compile = isinstance(policy, FastPolicy) and policy.fuses and not source.in_4bit
+    compiles = bool(settings.torch_compile) and not frozen and can_compile
     if frozen or settings.uses_servers:  # No trial is needed for a sampler that is seldom or never used.
         sampler_of, note = ordinary_sampler(policy, source.end_ids, cache_bytes), None
     else:
@@ -170,11 +185,15 @@ def _trainer(placement: Placement, settings: TrainSettings, device: torch.device
 def run_once(program: Callable[[WorkerGroup], _Result]) -> _Result:
     """Run a program on the first of torchrun's processes, or on this one if there are no others."""
     try:
-        with keeping_freed_memory():
+        with keeping_freed_memory(), predictable_kernels():
             return in_worker_group(program)
-    except torch.OutOfMemoryError as error:
+    except RuntimeError as error:
+        if not is_out_of_memory(error):
+            raise
         usual = "The device ran out of memory. Train with --lora-rank or, on several GPUs, --sharded."
         advice = getattr(error, "__notes__", [usual])[0]
         raise OffleashError(f"{advice} --dry-run estimates what each setting needs.") from error
     except FloatingPointError as error:
-        raise OffleashError(f"Sampling stopped, as {error}. If training led to this, lower --lr.") from error
+        raise OffleashError(
+            f"Sampling stopped, as {error}. If training led to this, lower --lr. In float16, try --precision float32."
+        ) from error

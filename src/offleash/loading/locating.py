@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from offleash.engine.adapter_base import point_adapter_at, record_base_weights
-from offleash.engine.models import ModelSource, base_files, find_model, fingerprint, load_model
+from offleash.engine.models import ModelSource, base_files, find_model, fingerprint, load_model, quantised
 from offleash.engine.trainable import make_trainable
 from offleash.engine.weights import WEIGHTS, model_weights, save_pretrained
 from offleash.errors import OffleashError
@@ -29,9 +29,11 @@ from offleash.training.progress import Progress
 _MADE_FROM = ".made_from.json"
 
 
-def locate_model(model: Any, tokenizer: Any, revision: str | None, progress: Progress) -> ModelSource:
+def locate_model(
+    model: Any, tokenizer: Any, revision: str | None, progress: Progress, *, in_4bit: bool = False
+) -> ModelSource:
     if world := world_named(model):
-        return lab_source(world, progress.note, progress.working)
+        return quantised(lab_source(world, progress.note, progress.working), in_4bit)
     if isinstance(model, str | os.PathLike):
         path = Path(os.path.realpath(Path(model).expanduser()))
         run, step = RunFolder(path.parent.parent), re.fullmatch(r"step-(\d+)", path.name)
@@ -41,7 +43,7 @@ def locate_model(model: Any, tokenizer: Any, revision: str | None, progress: Pro
             raise OffleashError(
                 f"{model} is a checkpoint without its run. Put it back in the run's checkpoints/."
             )
-    return find_model(model, tokenizer, revision)
+    return quantised(find_model(model, tokenizer, revision), in_4bit)
 
 
 def _model_at(run: RunFolder, step: int, progress: Progress) -> Path:
@@ -80,7 +82,7 @@ def _model_at(run: RunFolder, step: int, progress: Progress) -> Path:
             if hasattr(model, "peft_config"):
                 if (base := Path(base_files(source)[0])).is_dir():
                     point_adapter_at(draft, base)
-                record_base_weights(draft, base_weights)
+                record_base_weights(draft, base_weights, source.in_4bit)
     return target
 
 
@@ -92,7 +94,7 @@ def _like_the_runs_model(run: RunFolder, progress: Progress) -> tuple[ModelSourc
     config = run.config()
     start = config.model
     name = run.starting_model()
-    source = locate_model(name, None, start.revision, progress)
+    source = locate_model(name, None, start.revision, progress, in_4bit=config.settings["load_in_4bit"])
     model = load_model(source, torch.device("cpu"))
     if fingerprint(model) != start.weights:
         raise OffleashError(

@@ -51,6 +51,10 @@ class Served:
 
 
 def check_serving(settings: TrainSettings | EvalSettings, source: ModelSource) -> None:
+    if source.in_4bit and settings.uses_servers:
+        raise OffleashError(
+            f"{source.name} is in 4 bits, and a server would have other weights. Leave out --vllm and --server."
+        )
     needs_files = settings.vllm or (settings.server and isinstance(settings, EvalSettings))
     if needs_files and source.loaded is not None:
         raise OffleashError("vLLM reads a model from files. Save this one, and give its folder as `model`.")
@@ -101,13 +105,15 @@ def _started_servers(
 ) -> ServerPool:
     """Start a server for each of the job's GPUs on this machine, beside a trainer that will hold `taken_gb`."""
     model, revision = base_files(source)
+    # A multimodal class builds its processor from the tokenizer, even when its towers are left out.
+    needs_tokenizer = is_multimodal(source.config) or any(task.sampling.stop for task in tasks)
     options: dict[str, Any] = {
         "model": model,
         "revision": revision,
         "dtype": settings.precision,
         "max_model_len": _context(tasks),
-        # A multimodal class builds its processor from the tokenizer, even when its towers are left out.
-        "language_model_only" if is_multimodal(source.config) else "skip_tokenizer_init": True,
+        "language_model_only": is_multimodal(source.config) or None,
+        "skip_tokenizer_init": not needs_tokenizer or None,
         **lora_options(_lora_rank(settings, source)),
         **device_options(settings.cache_gb, device, taken_gb),
         **settings.vllm_option,
@@ -124,6 +130,7 @@ def _started_servers(
         [VllmServer(each.url, *patience, progress.note, each.check_alive, each.socket) for each in launched],
         tasks,
         stack,
+        int(options.get("max_num_seqs") or 0),
     )
 
 
@@ -247,8 +254,10 @@ def _glimpse(file: Path) -> str:
     return digest(size and np.memmap(file, mode="r")[:: size // 4096 | 1].tolist())
 
 
-def _pool(servers: Sequence[Server], tasks: Sequence[Task], stack: ExitStack) -> ServerPool:
-    return stack.enter_context(open_pool(servers, _context(tasks)))
+def _pool(
+    servers: Sequence[Server], tasks: Sequence[Task], stack: ExitStack, max_num_seqs: int = 0
+) -> ServerPool:
+    return stack.enter_context(open_pool(servers, _context(tasks), max_num_seqs))
 
 
 def _context(tasks: Sequence[Task]) -> int:

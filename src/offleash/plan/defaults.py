@@ -42,6 +42,7 @@ from offleash.training.auto_lr import LORA_LR_FACTOR
 from offleash.training.task import Task
 
 _STEPS_THAT_TIME_ENDS, _USUAL_STEPS_IN_A_MINUTE = 100_000, 20
+_QLORA_RANK = 16
 
 
 def with_defaults(given: TrainSettings, model: ModelSource | None, begun: Beginning | None) -> TrainSettings:
@@ -51,7 +52,7 @@ def with_defaults(given: TrainSettings, model: ModelSource | None, begun: Beginn
         DEFAULT, {"lr": plain_defaults(AllSettings)["lr"]}
     )  # As a layer, it is scaled for a LoRA too.
     defaults = [of_task, _of_nested_recipe(given), _of_recipe(given), plain_lr]
-    if given.lora_rank or (model and model.adapter):
+    if given.lora_rank or (model and (model.adapter or model.in_4bit)):
         defaults = list(map(_for_a_lora, defaults))
     return resolve(
         AllSettings,
@@ -59,6 +60,7 @@ def with_defaults(given: TrainSettings, model: ModelSource | None, begun: Beginn
         given.layer(),
         _of_minutes(given, of_task),
         _as_begun(given, begun, of_task) if begun else {},
+        layer("4 bits", {"lora_rank": _QLORA_RANK} if model and model.in_4bit else {}),
         *defaults,
         of_machine(given, model) if model else {},
     )
@@ -100,7 +102,7 @@ def _of_minutes(given: TrainSettings, of_task: Layer) -> Layer:
 def _of_adapter(given: TrainSettings, model: ModelSource) -> Layer:
     """An adapter trains on at its own shape, so a flag may only repeat that."""
     if not model.adapter:
-        if given.lora_alpha and not given.lora_rank:
+        if given.lora_alpha and not (given.lora_rank or model.in_4bit):
             raise OffleashError("--lora-alpha is for an adapter. Add --lora-rank, or leave it out.")
         return {}
     shape = {
@@ -123,9 +125,9 @@ def _as_begun(given: TrainSettings, begun: Beginning, of_task: Layer) -> Layer:
         if _is_kept(name, value, origin, of_task):
             is_no_default_today = origin == GIVEN or (origin == DEFAULT and value != plain[name])
             kept[name] = Resolved(value, "the stored run" if is_no_default_today else origin)
-    # On another kind of device bfloat16 may be slow or missing, so that device's default applies.
+    # On another kind of device 16 bits may be slow or missing, so that device's default applies.
     moved = begun.device and torch.device(begun.device).type != choose_device(given.device).type
-    if moved and begun.settings.get("precision") == "bfloat16":
+    if moved and begun.settings.get("precision") in ("bfloat16", "float16"):
         del kept["precision"]
     return kept
 
@@ -193,7 +195,7 @@ def of_machine(given: TrainSettings | EvalSettings, model: ModelSource) -> Layer
 def of_job_size(settings: TrainSettings | EvalSettings, model: ModelSource, most_tokens: int) -> Layer:
     device = choose_device(settings.device)
     has_work = not settings.uses_servers or (device.type == "cuda" and isinstance(settings, TrainSettings))
-    pays = has_work and compiling_pays(device, model.config, most_tokens)
+    pays = has_work and not model.in_4bit and compiling_pays(device, model.config, most_tokens)
     return layer("the job's size", {"torch_compile": pays})
 
 

@@ -121,11 +121,13 @@ def make_plan(
         for note in problems.notes:
             progress.note(note)
     if verifier is None and task_rewards:
-        progress.note(
-            "With no verifier, correctness is unknown: the verdict goes by the held-out reward."
-        )
+        progress.note("With no verifier, correctness is unknown: the verdict goes by the held-out reward.")
 
     dequantising(source.name, source.config)  # This refuses a format that cannot be trained.
+    if source.in_4bit and (settings.sharded or not settings.lora_rank):
+        raise OffleashError(
+            "A model in 4 bits trains only through a LoRA, and unsharded. Leave out --sharded and --lora-rank 0."
+        )
     check_lora_targets(source, settings.lora_target_modules)
     parts = [
         _training_task(each, problems, own, task_rewards, first_stage, source, progress, stack)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from itertools import islice
 from typing import Any
 
+from offleash.engine.devices import choose_device, device_name
 from offleash.engine.memory import Memory
 from offleash.engine.models import ModelSource
 from offleash.engine.prompts import Prompter
@@ -49,6 +50,8 @@ class DryRun(Displayed):
     """The reward's formula, for each stage that learns from one."""
     defaults: dict[str, dict[str, Any]] = field(default_factory=dict)
     """The values of the settings that were not given, by where they came from."""
+    device: str = ""
+    """With the precision."""
 
     def summary(self) -> list[tuple[str, object]]:
         problems = ", ".join(f"{count:,} {name}" for name, count in self.problems.items())
@@ -90,6 +93,7 @@ def describe_dry_run(
         context and first.prompter.render(problem, privileged=context).text,
         reward_formulas(first.pipeline, spans),
         defaults_by_origin(settings),
+        ", in ".join(filter(None, (device_name(choose_device(settings.device)), settings.precision))),
     )
 
 

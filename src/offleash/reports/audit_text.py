@@ -46,9 +46,16 @@ def print_next_step(step: NextStep | None, console: Console) -> None:
 def print_replies(audit: Audit | RewardAudit, console: Console) -> None:
     """Show a few replies before and after, and each label's accuracy."""
     changed = audit.drift.most_changed[:1] if audit.drift and audit.drift.is_far else []
-    examples: list[Example | ChangedReply] = [*(audit.replies.examples[:2] if audit.replies else ()), *changed]
+    examples: list[Example | ChangedReply] = [
+        *(audit.replies.examples[:2] if audit.replies else ()),
+        *changed,
+    ]
     for each in examples:
-        for line, style in ((each.prompt, "dim"), (f"  before: {each.before}", ""), (f"  after:  {each.after}", "")):
+        for line, style in (
+            (each.prompt, "dim"),
+            (f"  before: {each.before}", ""),
+            (f"  after:  {each.after}", ""),
+        ):
             _print_line(line, console, style)
     if isinstance(audit, Audit) and audit.floor and audit.floor.labels:
         _print_table(figures.labels(audit.floor), console)

@@ -27,14 +27,21 @@ def findings(audit: Audit | RewardAudit) -> list[Finding]:
     """Return each of the audit's questions, with its answer in a word or two and the reason."""
     verdict, reasons = audit.verdict, dict(audit.verdict.reasons)
     discovery = {True: "yes", False: "no sign", None: None}[verdict.discovery]
-    answers = {"accuracy": verdict.accuracy, "coverage": verdict.coverage, "discovery": discovery, "reward": verdict.reward}
+    answers = {
+        "accuracy": verdict.accuracy,
+        "coverage": verdict.coverage,
+        "discovery": discovery,
+        "reward": verdict.reward,
+    }
     if isinstance(audit, Audit) and audit.floor:
         reasons["accuracy"] += f" Always giving the commonest answer scores {audit.floor.accuracy:.1%}."
 
     def finding(name: str) -> Finding:
         answer = answers[name] or ("not judged" if verdict.is_spoiled else "cannot tell")
         if answer in ("up", "yes"):
-            return Finding(name.capitalize(), answer, reasons[name], "good" if verdict.is_clean else "doubtful")
+            return Finding(
+                name.capitalize(), answer, reasons[name], "good" if verdict.is_clean else "doubtful"
+            )
         return Finding(name.capitalize(), answer, reasons[name], "bad" if answer == "down" else "neutral")
 
     found = list(map(finding, reasons))
@@ -53,17 +60,24 @@ def findings(audit: Audit | RewardAudit) -> list[Finding]:
 
 def habits(replies: Replies) -> TextTable:
     rows = [
-        [name, *map(percent, (each.before, each.after, each.references))] for name, each in replies.habits.items()
+        [name, *map(percent, (each.before, each.after, each.references))]
+        for name, each in replies.habits.items()
     ]
     rows.append(["characters", *(f"{each:,.0f}" for each in replies.characters), "–"])
     if None not in replies.distance:
-        rows.append(["distance from the demonstrations", *(figure(each, ".2f") for each in replies.distance), "–"])
+        rows.append(
+            ["distance from the demonstrations", *(figure(each, ".2f") for each in replies.distance), "–"]
+        )
     return TextTable(["replies", *SIDES, "references"], rows)
 
 
 def labels(floor: Floor) -> TextTable:
     rows = [
-        [name, f"{each.problems:,}", *(" → ".join(map(percent, pair)) for pair in (each.accuracy, each.given))]
+        [
+            name,
+            f"{each.problems:,}",
+            *(" → ".join(map(percent, pair)) for pair in (each.accuracy, each.given)),
+        ]
         for name, each in floor.labels.items()
     ]
     return TextTable(["label", "problems", "accuracy", "share of answers"], rows)
@@ -158,7 +172,7 @@ def support(audit: Audit) -> TextTable:
 
 
 def ratios(audit: Audit) -> TextTable:
-    counts = audit.support
+    counts, sharpening = audit.support, audit.tests.sharpening
     return TextTable(
         ["ratios", ""],
         [
@@ -166,7 +180,10 @@ def ratios(audit: Audit) -> TextTable:
             ["NDR, discovery: E / (P + E)", figure(counts.ndr)],
             ["SDS, their harmonic mean", figure(counts.sds)],
             ["NSCR, net change: (E − S) / (P + E + S)", figure(counts.nscr)],
-            ["β, the sharpening that fits best", figure(audit.tests.sharpening and audit.tests.sharpening.beta, ".2f")],
+            [
+                "β, the sharpening that fits best",
+                figure(sharpening.beta if sharpening else None, ".2f"),
+            ],
             ["ε, the rate that k samples can miss", figure(audit.epsilon, ".3g")],
         ],
     )
@@ -202,7 +219,9 @@ def slices(audit: Audit) -> list[TextTable]:
 
 def evidence(change: ChangedProblem) -> str:
     if change.exact and change.base[1] == 1:
-        return " → ".join(f"{100 * each:.2g}%" if 1e-6 < each < 0.1 else f"{each:.0%}" for each in change.exact)
+        return " → ".join(
+            f"{100 * each:.2g}%" if 1e-6 < each < 0.1 else f"{each:.0%}" for each in change.exact
+        )
     return f"{change.base[0]}/{change.base[1]} → {change.trained[0]}/{change.trained[1]}"
 
 

@@ -59,7 +59,8 @@ def _training(config: RunConfig, step: int | None) -> list[str]:
     data = list(config.training.sources) or [settings["task"] or Path(settings["data"]).name]
     facts = {
         "Starting model": _code(model.name if model.revision else Path(model.name).name)
-        + ", as changed in memory" * config.changed_in_memory,
+        + ", as changed in memory" * config.changed_in_memory
+        + ", loaded in 4 bits (NF4)" * settings["load_in_4bit"],
         "Recipe": _code(config.recipe_name),
         "Data": f"{problems:,} problems of {', '.join(map(_code, data))}",
         "Verifier": _code(config.verifier or "none"),

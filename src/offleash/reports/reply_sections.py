@@ -16,4 +16,4 @@ def replies(audit: Audit | RewardAudit) -> Section | None:
 
 
 def drift(found: Drift | None) -> Section | None:
-    return found and Section("drift", "Other prompts", {"drift": found})
+    return Section("drift", "Other prompts", {"drift": found}) if found else None

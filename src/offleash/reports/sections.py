@@ -103,12 +103,18 @@ def learning(metrics: Metrics, audit: Audit | None) -> Section | None:
 
 def rewards(metrics: Metrics, audit: RewardAudit | None) -> Section | None:
     """Draw each reward function's own curve, where there are several or no verifier."""
-    means = (name for row in metrics for name in row if name.startswith("rewards/") and name.endswith("/mean"))
+    means = (
+        name for row in metrics for name in row if name.startswith("rewards/") and name.endswith("/mean")
+    )
     logged = {name.removeprefix("rewards/").removesuffix("/mean"): name for name in means}
     held_out = audit.history if audit else {}
     if not (held_out or len(logged) > 1):
         return None
-    names = {TOTAL: "reward"} | (logged if len(logged) > 1 else {}) | {name: logged.get(name, name) for name in held_out}
+    names = (
+        {TOTAL: "reward"}
+        | (logged if len(logged) > 1 else {})
+        | {name: logged.get(name, name) for name in held_out}
+    )
     charts = [
         line_chart(
             "Total" if name == TOTAL else name,
@@ -231,7 +237,9 @@ def _expected_changes(exact: ExactComparison, problems: int) -> Chart | None:
         Series(label, style, [(k, getattr(each, name) / problems) for k, each in exact.support.items()])
         for label, (style, name) in lines.items()
     ]
-    return line_chart("Problems that only one side solves in k samples", series, x_label="k", shares=True, doubling=True)
+    return line_chart(
+        "Problems that only one side solves in k samples", series, x_label="k", shares=True, doubling=True
+    )
 
 
 def entropy(metrics: Metrics, audit: Audit | None) -> Section | None:

@@ -10,7 +10,7 @@ def mean_of(run: RunData, metric: str) -> float | None:
 
 
 def whether_it_helped(run: RunData, method: str) -> str:
-    """Return the sentence that ends a method's summary. One run has no control, so a gain may not be the method's own."""
+    """Return the end of a method's summary. One run has no control, so a gain may not be the method's own."""
     verdict = run.audit and run.audit.verdict
     if not (verdict and verdict.accuracy):
         return f"Without a verdict on accuracy, it is not known whether {method} helped."

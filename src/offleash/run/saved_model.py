@@ -42,4 +42,4 @@ def write_model(run: RunFolder, engine: Engine, source: ModelSource, task: Task)
 
 def _describe_base(adapter: Path, run: RunFolder, engine: Engine, source: ModelSource) -> None:
     point_at_kept_base(adapter, run)
-    record_base_weights(adapter, source.base_weights if source.adapter else engine.weights)
+    record_base_weights(adapter, source.base_weights if source.adapter else engine.weights, source.in_4bit)

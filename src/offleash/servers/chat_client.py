@@ -2,7 +2,7 @@
 
 import json
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from email.utils import parsedate_to_datetime
@@ -55,6 +55,34 @@ class Failure:
 
     def __str__(self) -> str:
         return f"{self.reason}." + f" It said: {self.message.rstrip('.')}." * bool(self.message)
+
+
+class RefusedFields:
+    """Learns which fields of a request an endpoint refuses, and then sends those under another name or not at all."""
+
+    def __init__(self, **instead: str | None) -> None:
+        """Each keyword is a field that may go. OpenAI's reasoning models want `max_tokens` under another name."""
+        self._instead = {"max_tokens": "max_completion_tokens", **instead}
+        self._known: frozenset[str] = frozenset()
+
+    def ask(
+        self,
+        send: Callable[[Mapping[str, Any]], ChatReply | Failure],
+        fields: Mapping[str, Any],
+        refused: frozenset[str] = frozenset(),
+    ) -> ChatReply | Failure:
+        refused |= self._known
+        named = {self._instead[name] if name in refused else name: value for name, value in fields.items()}
+        body = {name: value for name, value in named.items() if name and value is not None}
+        outcome = send(body)
+        if isinstance(outcome, ChatReply):
+            # Only a success shows that the fields were at fault, since a refusal may quote the whole request.
+            self._known |= refused
+        elif outcome.status in (400, 422):
+            for name, instead in self._instead.items():
+                if name in body and (instead or name) in outcome.message:
+                    return self.ask(send, fields, refused | {name})
+        return outcome
 
 
 class ChatClient:

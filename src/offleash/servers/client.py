@@ -19,7 +19,8 @@ _Result = TypeVar("_Result")
 
 VERSION_PREFIX = "offleash-"
 """Starts the name of every version that Offleash gives a server."""
-REQUESTS_AT_ONCE = 256
+REQUESTS_AT_ONCE = 1024
+"""For each server, unless it is known to take more. This is vLLM's `max_num_seqs` on a large GPU."""
 SERVER_KEY = "VLLM_API_KEY"
 FIRST_PAUSE, _LONGEST_PAUSE, _SECONDS_TO_CONNECT = 1.0, 60.0, 10.0
 

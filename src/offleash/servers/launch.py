@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -72,6 +73,9 @@ class VllmProcess:
         inherited = {
             name: value for name, value in os.environ.items() if not name.startswith(_TORCHRUN_VARIABLES)
         }
+        # vLLM runs programs of its own environment, such as ninja.
+        folder = str(Path(shutil.which(python) or python).absolute().parent)
+        inherited["PATH"] = os.pathsep.join([folder, inherited.get("PATH", os.defpath)])
         under_watchdog = [sys.executable, "-I", watchdog.__file__, str(self.socket.parent)]
         try:
             # vLLM logs its options, and those may hold a key.

@@ -1,6 +1,7 @@
 """A pool holds a command's servers. Its requests run on their own thread, so they go on during an update."""
 
 import asyncio
+import resource
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager
@@ -13,13 +14,15 @@ from offleash.errors import OffleashError
 from offleash.servers.client import REQUESTS_AT_ONCE, Server, Version
 
 _Result = TypeVar("_Result")
+_OTHER_FILES = 512
 
 
 class ServerPool:
     """Spreads requests over its servers, and limits how many are in flight."""
 
-    def __init__(self, portal: BlockingPortal, servers: Sequence[Server]) -> None:
-        self.servers, self.capacity = servers, REQUESTS_AT_ONCE * len(servers)
+    def __init__(self, portal: BlockingPortal, servers: Sequence[Server], max_num_seqs: int) -> None:
+        self.servers = servers
+        self.capacity = _open_sockets(max(REQUESTS_AT_ONCE, max_num_seqs) * len(servers))
         self._portal = portal
         self._busy = dict.fromkeys(servers, 0)
         self._in_flight = asyncio.Semaphore(self.capacity)
@@ -54,11 +57,20 @@ class ServerPool:
                 self._busy[server] -= 1
 
 
+def _open_sockets(wanted: int) -> int:
+    """Raise the limit on open files to leave room for so many requests, and return how many it does."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if 0 <= soft < wanted + _OTHER_FILES:
+        soft = wanted + _OTHER_FILES if hard < 0 else min(hard, wanted + _OTHER_FILES)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard))
+    return wanted if soft < 0 else min(wanted, max(soft - _OTHER_FILES, soft // 4))
+
+
 @contextmanager
-def open_pool(servers: Sequence[Server], context: int) -> Iterator[ServerPool]:
+def open_pool(servers: Sequence[Server], context: int, max_num_seqs: int = 0) -> Iterator[ServerPool]:
     """Connect to the servers, and check that each can take `context` tokens of prompt and completion."""
     with start_blocking_portal() as portal:
-        pool = ServerPool(portal, servers)
+        pool = ServerPool(portal, servers, max_num_seqs)
         try:
             pool.on_each(Server.connect)
             for server in servers:

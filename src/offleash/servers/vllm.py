@@ -130,7 +130,8 @@ def _fields(request: Request, sampling: SamplingParams) -> dict[str, Any]:
         "frequency_penalty": 0,
         **({"logit_bias": dict.fromkeys(penalty.single_tokens, -penalty.strength)} if penalty else {}),
         "watermarking": False,
-        "stop": list(sampling.stop.texts) if sampling.stop else [],
+        # vLLM takes four. A reply that runs past another is cut here.
+        "stop": list(sampling.stop.texts[:4]) if sampling.stop else [],
         "stop_token_ids": list(request.stop_ids),
         "ignore_eos": True,  # The `stop_token_ids` still end a completion.
         "logprobs": 0,

@@ -79,7 +79,9 @@ _NAME_OR_FILE = BeforeValidator(
     lambda name: name if isinstance(name, str) and ".py:" in name else plain_name(name)
 )
 RecipeChoice = Annotated[str | Callable[..., Any], _NAME_OR_FILE]
-Precision = BeforeValidator(lambda name: {"fp32": "float32", "bf16": "bfloat16"}.get(str(name).lower(), name))
+Precision = BeforeValidator(
+    lambda name: {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}.get(str(name).lower(), name)
+)
 
 
 GIVEN, TASK, RECIPE, DEFAULT = "given", "the task", "the recipe", "the plain default"

@@ -124,7 +124,7 @@ class HeldOutSettings(Settings):
         "Also give the accuracy at temperature 0, before and after.", False, on_change="allow"
     )
     drift_prompts: str | Path | None = about(
-        "A file of unrelated prompts, on which to measure how far the model moves, or `none`. Default: 16 everyday ones.",
+        "Unrelated prompts, on which to measure how far the model moves, or `none`. Default: 16 everyday ones.",
         on_change="allow",
         metavar="FILE",
     )
@@ -210,11 +210,13 @@ class OptimiserSettings(Settings):
     minibatches: int = about("Optimiser steps that one batch of rollouts is split over.", 1, ge=1)
     passes: int = about("Times that one batch of rollouts is trained on.", 1, ge=1)
     batch_tokens: int | None = about(
-        "Tokens in a forward pass. Default: on a CPU 512, or 1280 in bfloat16. Elsewhere 8192.",
+        "Tokens in a forward pass. Default: on a CPU 512, or 1280 in bfloat16. On a GPU as many as fit, up to 8192.",
         ge=1,
         on_change="rounding",
     )
-    activation_checkpointing: bool = about("Recompute activations, to save memory.", False, on_change="allow")
+    activation_checkpointing: bool | None = about(
+        "Recompute activations, to save memory. Default: where a GPU needs that.", on_change="allow"
+    )
     sketch: bool = about("Record a sketch of each step's gradient, for `offleash trace`.", False)
 
 

@@ -24,10 +24,14 @@ class ModelSettings(Settings):
     device: str = about(
         "cpu, cuda, cuda:N, mps, or auto for the fastest there is.", "auto", on_change="rounding"
     )
-    precision: Annotated[Literal["float32", "bfloat16"] | None, Precision] = about(
-        "float32 or bfloat16, to compute in. Default: bfloat16 on a GPU or CPU where that is faster.",
+    precision: Annotated[Literal["float32", "bfloat16", "float16"] | None, Precision] = about(
+        "float32, bfloat16 or float16, to compute in. Default: 16 bits on a GPU or CPU where that is faster.",
         on_change="rounding",
         keep_stored=True,
+    )
+    load_in_4bit: bool = about(
+        "Keep the model's linear layers in 4 bits, by bitsandbytes. Training then takes a LoRA, as in QLoRA.",
+        False,
     )
     torch_compile: bool | None = about(
         "Compile the model's layer with torch.compile. Default: if the job is long enough to repay that.",
@@ -130,7 +134,7 @@ class ScaleSettings(Settings):
     )
     importance_cap: float = about(
         "The largest weight with which a token is corrected for having been "
-        "sampled by a server or in bfloat16.",
+        "sampled by a server or in 16 bits.",
         2.0,
         ge=1,
     )

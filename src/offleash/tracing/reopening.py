@@ -35,7 +35,9 @@ def reopen(
     own: dict[str, Any] = {"model": model, "device": asked.device, "sketch": False}
     settings = TrainSettings.model_construct(**config.settings | own)
     try:
-        source = locate_model(model, None, revision if asked.model is None else None, progress)
+        source = locate_model(
+            model, None, revision if asked.model is None else None, progress, in_4bit=settings.load_in_4bit
+        )
     except OffleashError as error:
         raise OffleashError(f"{run.path} began from {name}. Give that model as --model. {error}") from None
     # The stored style also has any instruction that came with the problems.

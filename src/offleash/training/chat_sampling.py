@@ -13,16 +13,19 @@ from offleash.records.problem import Problem
 from offleash.records.rollout import Rollout, Stop, Turn
 from offleash.records.seeds import derive_seed
 from offleash.replies.reasoning import reply_of
-from offleash.servers.chat_client import CONCURRENT_REQUESTS, TEST_PROMPT, ChatClient, ChatReply, Failure
+from offleash.servers.chat_client import (
+    CONCURRENT_REQUESTS,
+    TEST_PROMPT,
+    ChatClient,
+    ChatReply,
+    Failure,
+    RefusedFields,
+)
 from offleash.training.evaluation import Keep
 from offleash.training.task import GroupRequest, Task
 
 _REQUESTS_AHEAD = 4 * CONCURRENT_REQUESTS
 _SECONDS_FOR_LAST_REPLIES = 1
-# A server that refuses one of these fields names it. OpenAI's reasoning models want the first under another name.
-_INSTEAD = {"max_tokens": "max_completion_tokens", "seed": None}
-
-_Send = Callable[[Mapping[str, Any]], ChatReply | Failure]
 
 
 class ChatSampler:
@@ -33,7 +36,11 @@ class ChatSampler:
 
     def __init__(self, client: ChatClient, model: str, seed: int) -> None:
         self._client, self._model, self._seed = client, model, seed
-        self._unknown_fields: set[str] = set()
+        self._fields: dict[bool, RefusedFields] = {
+            True: RefusedFields(seed=None, top_p=None),
+            False: RefusedFields(seed=None),
+        }
+        """By whether `top_p` may go, as at 1 it may. Some providers refuse it beside a temperature."""
         self._failures: list[tuple[Problem, Failure]] = []
         self._failures_in_a_row, self._lock = 0, Lock()
         self._fatal: OffleashError | None = None
@@ -92,7 +99,7 @@ class ChatSampler:
 
     def _reply(self, task: Task, problem: Problem, sample: int) -> ChatReply | None:
         try:
-            outcome = self._ask(self._client.ask, task, problem, sample, self._unknown_fields)
+            outcome = self._ask(self._client.ask, task, problem, sample)
             if isinstance(outcome, ChatReply):
                 self._failures_in_a_row = 0
                 return outcome
@@ -115,21 +122,16 @@ class ChatSampler:
         messages = [{**each, "content": TEST_PROMPT} for each in problem.messages]
         harmless = replace(problem, prompt=messages, tools=())
         send = self._client.ask if failure.refused else self._client.ask_once
-        return isinstance(self._ask(send, task, harmless, 0, self._unknown_fields), ChatReply)
+        return isinstance(self._ask(send, task, harmless, 0), ChatReply)
 
     def _ask(
-        self, send: _Send, task: Task, problem: Problem, sample: int, unknown: set[str]
+        self,
+        send: Callable[[Mapping[str, Any]], ChatReply | Failure],
+        task: Task,
+        problem: Problem,
+        sample: int,
     ) -> ChatReply | Failure:
-        body = self._body(task, problem, sample, unknown)
-        outcome = send(body)
-        if isinstance(outcome, ChatReply):
-            # Only a success shows that the fields were at fault, since a refusal may quote the whole request.
-            self._unknown_fields = self._unknown_fields | unknown
-        elif outcome.status in (400, 422):
-            for name, instead in _INSTEAD.items():
-                if name in body and (instead or name) in outcome.message:
-                    return self._ask(send, task, problem, sample, unknown | {name})
-        return outcome
+        return self._fields[task.sampling.top_p == 1].ask(send, self._body(task, problem, sample))
 
     def _error(self, problem: Problem, failure: Failure) -> OffleashError:
         remedy = (
@@ -141,9 +143,9 @@ class ChatSampler:
             f"The endpoint {self._client.name} failed on {problem.origin}: {failure} {remedy}."
         )
 
-    def _body(self, task: Task, problem: Problem, sample: int, unknown: set[str]) -> dict[str, Any]:
+    def _body(self, task: Task, problem: Problem, sample: int) -> dict[str, Any]:
         sampling, style = task.sampling, task.prompter.style
-        fields = {
+        return {
             "model": self._model,
             "messages": task.prompter.messages_of(problem),
             "tools": list(problem.tools) or None,
@@ -156,8 +158,6 @@ class ChatSampler:
             "stop": style.get("stop"),
             "chat_template_kwargs": style.get("template_option"),
         }
-        named = {_INSTEAD[name] if name in unknown else name: value for name, value in fields.items()}
-        return {name: value for name, value in named.items() if name and value is not None}
 
 
 def _rollout(request: GroupRequest, sample: int, reply: ChatReply) -> Rollout:

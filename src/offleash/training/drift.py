@@ -70,13 +70,17 @@ def record_drift(run: RunFolder, task: Task, step: int, learner: Learner, sample
         before, tokens = start[reply.problem.id], len(each.ids)
         kl = _kl(torch.tensor(before["top_logprobs"]), scores[each][tokens:].view(tokens, -1))
         prompt = prompt_text(reply.problem.prompt)
-        rows.append({"step": step, "prompt": prompt, "before": before["completion"], "after": reply.text, "kl": kl})
+        rows.append(
+            {"step": step, "prompt": prompt, "before": before["completion"], "after": reply.text, "kl": kl}
+        )
     if rows:
         _write(run.drift_file("after"), rows)
 
 
 def _replies(task: Task, sampler: Sampler) -> list[Rollout]:
-    with closing(task.generate(sampler, [GroupRequest("", each, [0]) for each in task.problems], 0)) as replies:
+    with closing(
+        task.generate(sampler, [GroupRequest("", each, [0]) for each in task.problems], 0)
+    ) as replies:
         return list(replies)
 
 
@@ -86,7 +90,7 @@ def _along_its_reply(row: Mapping[str, Any]) -> Continuation:
 
 
 def _kl(before: Tensor, after: Tensor) -> float:
-    """Return the mean KL over the likeliest tokens and one bucket for all others, which is a lower bound on the whole."""
+    """Return the mean KL over the likeliest tokens and one bucket for all others. That is a lower bound."""
 
     def with_tail(logprobs: Tensor) -> Tensor:
         tail = (-logprobs.logsumexp(1, keepdim=True).expm1()).clamp(min=_SMALLEST_TAIL)

@@ -10,6 +10,7 @@ from typing import Any, Literal
 import numpy as np
 
 from offleash.engine.averaging import MovingAverage
+from offleash.engine.devices import forget_shapes
 from offleash.engine.learner import Learner, Update
 from offleash.engine.sampling.base import Request, Sampler
 from offleash.engine.terms import Term
@@ -39,6 +40,7 @@ from offleash.training.trackers import Tracker, tracking
 
 Callback = Callable[[dict[str, Any]], object]
 StoppedBy = Literal["patience", "callback", "minutes"] | None
+_SHARE_OF_THE_TIME_FOR_SAVING = 0.03
 
 
 @dataclass(frozen=True)
@@ -272,6 +274,7 @@ class Loop:
                 sketches_bytes=self._log_sketch(updates),
             )
             self._between_steps = True
+        forget_shapes(self._learner.policy.device)
 
         # A weight for each token comes from a teacher or the like, and teaches even where the rewards are equal.
         has_token_weights = any(term.matters and isinstance(term.weight, tuple) for term in terms)
@@ -332,9 +335,8 @@ class Loop:
 
     def _checkpoint_is_due(self) -> bool:
         step, every = self._state.step, self._settings.save_every
-        overdue = (
-            step % every == 0 if every else time.monotonic() - self._saved_at > SECONDS_BETWEEN_CHECKPOINTS
-        )
+        pause = max(SECONDS_BETWEEN_CHECKPOINTS, self._save_seconds / _SHARE_OF_THE_TIME_FOR_SAVING)
+        overdue = step % every == 0 if every else time.monotonic() - self._saved_at > pause
         # An evaluation may choose this step. It also swaps in the average, which a signal must not find unsaved.
         is_needed = bool(self._selector or self._settings.average_weights) and self._evaluator.is_due(step)
         return overdue or step == self._scheduled.last or is_needed

@@ -56,6 +56,8 @@ class Setup:
     """A dry run shows the first prompt with this context too."""
     other_bytes: int = 0
     """The run leaves this much of the device's memory free, for models that a method loads by itself."""
+    compares_gradients: bool = False
+    """The run leaves room for the second gradient that `Step.cosine` holds."""
     shortens: bool = False
     """The run aims at shorter answers, so its report says what that gained and cost."""
     privileged: Sequence[str] = ()

@@ -90,6 +90,9 @@ class Step(Protocol):
     def copies(self, rollouts: Iterable[Rollout]) -> list[Group]:
         """Return earlier rollouts as demonstrations: each once, in a fresh order, and without its rewards."""
 
+    def cosine(self, terms: Sequence[Term], others: Sequence[Term]) -> float | None:
+        """Return the cosine between two gradients of the policy. A server on the same GPU sleeps meanwhile."""
+
     def write_file(self, name: str, text: str) -> Path:
         """Write a file into the run's folder, for the user."""
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from offleash.engine.sampling.base import Request, Sampler
+from offleash.engine.terms import Term
 from offleash.grading.verifiers.functions import TrainerState
 from offleash.records.files import replacing, whole_rows
 from offleash.records.problem import Problem
@@ -154,6 +155,10 @@ class LoopStep:
             replace(originals[key], copy_of=key, sample=0, scores={}, extra={}, reward=None, entropy=None)
             for key in sorted(originals, key=lambda key: derive_seed(self._seed, self.number, key))
         )
+
+    def cosine(self, terms: Sequence[Term], others: Sequence[Term]) -> float | None:
+        self._sampler.before_update([], self.task.sampling)
+        return self.models.policy.cosine(terms, others)
 
     def record(self, metrics: Mapping[str, float | None]) -> None:
         self.recorded |= metrics

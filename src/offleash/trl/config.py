@@ -23,7 +23,7 @@ _CHOICES = {
 }
 # Any other setting must keep its default, so one that a later transformers adds is refused too.
 _FOLLOWED = re.compile(
-    "output_dir|seed|use_cpu|bf16|model_init_kwargs|trust_remote_code|disable_dropout|router_aux_loss_coef"
+    "output_dir|seed|use_cpu|bf16|fp16|model_init_kwargs|trust_remote_code|disable_dropout|router_aux_loss_coef"
     "|per_device_train_batch_size|gradient_accumulation_steps|generation_batch_size|steps_per_generation"
     "|num_(train_epochs|iterations|generations|generations_eval)|max_steps|shuffle_dataset|temperature"
     "|max_(completion_length|tool_calling_iterations|grad_norm)|chat_template_kwargs|reward_weights"

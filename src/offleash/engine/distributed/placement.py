@@ -14,6 +14,7 @@ from torch import Tensor, distributed, nn
 from offleash.engine.distributed.worker_group import WorkerGroup
 from offleash.engine.kernels.rounding import round_into, rounded
 from offleash.engine.policy import Policy
+from offleash.engine.quantised import is_quantised
 
 
 class Placement(Protocol):
@@ -66,8 +67,9 @@ class Replicas:
             if weight.requires_grad:
                 self._working[name] = weight
                 self.trained[name] = weight if precision == torch.float32 else weight.detach().float()
-            weight.data = rounded(weight.data, precision)
-            weight.grad_dtype = torch.float32
+            if not is_quantised(weight):
+                weight.data = rounded(weight.data, precision)
+                weight.grad_dtype = torch.float32
 
     def reduce_gradients(self) -> None:
         weights = self._working.values()
@@ -111,7 +113,9 @@ class Replicas:
 def with_weights(policy: Policy, weights: Mapping[str, Tensor], trained: Collection[str] = ()) -> Policy:
     """Return a copy of the policy that has the given weights and shares all others. All but `trained` are frozen."""
     replacements = {
-        id(weight): nn.Parameter(weights.get(name, weight).detach(), requires_grad=name in trained)
+        id(weight): weight
+        if is_quantised(weight)
+        else nn.Parameter(weights.get(name, weight).detach(), requires_grad=name in trained)
         for name, weight in policy.model.named_parameters()
     }
     return copy.deepcopy(policy, replacements)

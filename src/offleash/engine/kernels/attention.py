@@ -328,7 +328,8 @@ def _kernel(layer: Layer, query: Tensor, key: Tensor, value: Tensor, mask: Tenso
         )
     if layer.softcap:
         assert mask is not None
-        return (layer.capped(query @ key.mT * layer.scale) + mask).softmax(-1) @ value
+        scores = layer.capped(query.float() @ key.float().mT * layer.scale) + mask
+        return scores.softmax(-1).to(value.dtype) @ value
     if layer.sinks is not None:
         # A sink is one more token in front, with a value of 0. In 8 more columns, its key gives every query the
         # sink's score. So the ordinary kernels serve, and never build all scores.

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from offleash.engine.kernels import matmul
 from offleash.engine.kernels.rounding import round_into
+from offleash.engine.quantised import is_quantised, unpacked
 
 Activation = Callable[[Tensor], Tensor]
 
@@ -37,7 +38,7 @@ class Linear(NamedTuple):
 
     def outputs(self, inputs: Tensor) -> tuple[Tensor, Tensor | None]:
         """Also return the LoRA's inner values."""
-        outputs = matmul.product(inputs, self.weight, self.bias)
+        outputs = matmul.product(inputs, unpacked(self.weight, inputs.dtype), self.bias)
         if self.lora_a is None or self.lora_b is None:
             return outputs, None
         inner = inputs @ self.lora_a.T * self.lora_scale
@@ -72,7 +73,7 @@ class _Linear(torch.autograd.Function):
             inputs = gated.detach()
         if linear.weight.requires_grad:
             matmul.add_to_gradient(linear.weight, gradient.T, inputs.T)
-        of_inputs = matmul.product(gradient, linear.weight.T)
+        of_inputs = matmul.product(gradient, unpacked(linear.weight, gradient.dtype).T)
         of_bias = gradient.sum(0) if ctx.needs_input_grad[4] else None
         of_a = of_b = None
         if inner is not None:
@@ -87,11 +88,11 @@ class _Linear(torch.autograd.Function):
 
 def is_plain(layer: Any) -> bool:
     """Return whether the module is a linear layer, with at most one ordinary LoRA adapter."""
-    if type(layer) is nn.Linear:
+    if type(layer) is nn.Linear or (isinstance(layer, nn.Linear) and is_quantised(layer.weight)):
         return True
     return (
-        type(layer).__module__ == "peft.tuners.lora.layer"
-        and type(layer.base_layer) is nn.Linear
+        type(layer).__module__ in ("peft.tuners.lora.layer", "peft.tuners.lora.bnb")
+        and is_plain(layer.base_layer)
         and len(_adapters(layer)) <= 1
         and not (layer.lora_variant or any(layer.lora_bias.values()))
         and not (layer.merged or layer.disable_adapters)

@@ -39,11 +39,12 @@ def has_bfloat16_units() -> bool:
 
 
 def is_emulated(weight: Tensor) -> bool:
-    """Return whether products with this weight are taken in float32, and then rounded to bfloat16.
+    """Return whether products with this weight are taken in float32, and then rounded to 16 bits.
 
-    That is what bfloat16 units compute. Without them, torch's own bfloat16 product is ten times slower.
+    That is what units for such a dtype compute. Without them, torch's own product is ten times slower.
     """
-    return weight.dtype == torch.bfloat16 and _suits_onednn(weight) and not has_bfloat16_units()
+    has_units = weight.dtype == torch.float32 or (weight.dtype == torch.bfloat16 and has_bfloat16_units())
+    return not has_units and _suits_onednn(weight)
 
 
 def _beats_torch(weight: Tensor) -> bool:
@@ -118,7 +119,15 @@ def prepacked(weight: Tensor, rows: int) -> Tensor:
 
 
 def wide_product(left: Tensor, right: Tensor) -> Tensor:
-    """Return the batched `left @ right.mT` of two bfloat16 tensors on a CPU, without rounding it to bfloat16."""
+    """Return the batched `left @ right.mT` in float32, without first rounding it to 16 bits."""
+    if not left.is_cpu:
+        if left.dtype == torch.float32 or left.device.type == "mps":
+            return left.float() @ right.float().mT
+        # This reads a KV cache as it is, without a wider copy.
+        scores = torch.bmm(left.flatten(0, -3), right.flatten(0, -3).mT, torch.float32)
+        return torch.unflatten(scores, 0, left.shape[:-2])
+    if left.dtype != torch.bfloat16:
+        return left.float() @ right.float().mT
     # With this setting oneDNN multiplies float32 tensors on the bfloat16 units. These lose nothing by that.
     options = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
     usual, options.fp32_precision = options.fp32_precision, "bf16"

@@ -159,7 +159,7 @@ class Batch:
                         self._completion_cache.view_of(entry, len(completion.ids)),
                     )
                     self._prefixes.keep((*prompt, *completion.ids), parts)
-        self._prefixes.make_room(self._prompt_cache, self._completion_cache)
+        self._prefixes.make_room(self._prompt_cache.places + self._completion_cache.places)
 
 
 def _split_row(row: list[Completion]) -> list[list[Completion]]:

@@ -15,6 +15,7 @@ from offleash.engine.kernels.head import centred
 from offleash.engine.kernels.layer import eagerly
 from offleash.engine.kernels.linear import Linear, joined
 from offleash.engine.policy import FastPolicy
+from offleash.engine.quantised import is_quantised
 from offleash.engine.sampling import layouts
 from offleash.engine.sampling.base import SMALLER_CACHE, Completion, LocalSampler, Request, SamplingParams
 from offleash.engine.sampling.batch import Batch
@@ -47,7 +48,7 @@ class FastSampler(LocalSampler):
         self._max_num_seqs = 256 if policy.device.type == "cpu" else 1024
         self._weights_are_fixed = False
         self._forwards: Forwards = {}
-        self._prefixes = PrefixCache(0)
+        self._prefixes = PrefixCache(0, self._bytes_per_token)
 
     @contextmanager
     def fixed_weights(self) -> Iterator[None]:
@@ -82,6 +83,7 @@ class FastSampler(LocalSampler):
         scheduler = Scheduler(
             batch,
             caches,
+            self._prefixes,
             in_order,
             sampling,
             most_tokens=self._prefixes.most_bytes // self._bytes_per_token,
@@ -107,9 +109,8 @@ class FastSampler(LocalSampler):
         """
         policy, model = self._policy, self._policy.language_model
         pays = rows > 1 and steps >= STEPS_WORTH_A_COPY
-        if self._forwards or not (
-            matmul.prepacks_weights(policy.device) and (pays or policy.mixes_precision)
-        ):
+        may_copy = matmul.prepacks_weights(policy.device) and not any(map(is_quantised, model.parameters()))
+        if self._forwards or not (may_copy and (pays or policy.mixes_precision)):
             return self._forwards or policy.layer_forwards(self._layer_function)
         forwards = dict(policy.layer_forwards(self._layer_function, copied_for=rows))
         if policy.mixes_precision:

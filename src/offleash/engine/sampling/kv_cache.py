@@ -24,8 +24,8 @@ class KVCache:
         self._stores: dict[tuple[int, str], Tensor] = {}
 
     @property
-    def bytes(self) -> int:
-        return sum(store.nbytes for store in self._stores.values())
+    def places(self) -> int:
+        return self.entries * self.tokens
 
     def resize(self, entries: int, tokens: int) -> None:
         """Add or cut entries and places at the end. A CUDA graph must then be captured again."""

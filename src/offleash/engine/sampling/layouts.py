@@ -14,8 +14,6 @@ from offleash.engine.kernels.matmul import wide_product
 from offleash.engine.packing import Tree
 from offleash.engine.sampling.kv_cache import KVCache
 
-# A finite mask keeps a row with nothing to attend to from becoming NaN. Its part then gets no weight.
-_MASKED = -1e30
 SMALLEST_WIDTH_STEP = 128
 # With fewer queries for each key, widening the cached keys costs more than plain products gain.
 _FEWEST_QUERIES_FOR_PRODUCTS = 32
@@ -201,7 +199,7 @@ class DecodeLayout:
         return _DecodePlan(
             places=(self._rows, self._own_tokens.clone()),
             own_mask=_mask(self._own_tokens, self.shape.own_width, window, dtype),
-            prompt_mask=prompt_mask.masked_fill_(padding, _MASKED)[rows],
+            prompt_mask=prompt_mask.masked_fill_(padding, _masked(dtype))[rows],
             by_prompt=(rows, heads, within.repeat(self._table.shape[1])),
             by_row=(
                 self._entries[:, None, None].clone(),
@@ -272,7 +270,12 @@ def _mask(positions: Tensor, keys: int, window: int | None, dtype: torch.dtype) 
     """Return the causal mask to add to the scores of queries at these positions, as [queries, keys]."""
     distance = positions[:, None] - torch.arange(keys, device=positions.device)
     hidden = (distance < 0) | (distance >= window) if window else distance < 0
-    return torch.zeros_like(hidden, dtype=dtype).masked_fill_(hidden, _MASKED)
+    return torch.zeros_like(hidden, dtype=dtype).masked_fill_(hidden, _masked(dtype))
+
+
+def _masked(dtype: torch.dtype) -> float:
+    """A finite mask keeps a row with nothing to attend to from becoming NaN. Its part then gets no weight."""
+    return max(-1e30, torch.finfo(dtype).min)
 
 
 def _attention(
@@ -287,8 +290,15 @@ def _attention(
     if query.is_cpu and layer.softcap is None and key.shape[3] == value.shape[3]:
         flash = torch._scaled_dot_product_flash_attention_for_cpu
         return flash(query, key, value, attn_mask=mask, scale=layer.scale)
-    scores = layer.capped((query * layer.scale) @ key.mT).add_(mask)
-    return scores.softmax(-1) @ value, scores.float().logsumexp(-1)
+    return _by_products(layer, query, key, value, mask)
+
+
+def _by_products(
+    layer: Layer, query: Tensor, key: Tensor, value: Tensor, mask: Tensor
+) -> tuple[Tensor, Tensor]:
+    """`_attention` on any device. The scores stay in float32, since those of Qwen2 are in the thousands."""
+    scores = layer.capped(wide_product(query, key).mul_(layer.scale)).add_(mask)
+    return scores.softmax(-1).to(value.dtype) @ value, scores.logsumexp(-1)
 
 
 def _by_broadcasting(

@@ -16,8 +16,8 @@ class PrefixCache:
     An episode that does not fit is prefilled again from its start, which changes nothing but rounding.
     """
 
-    def __init__(self, most_bytes: float) -> None:
-        self.most_bytes = most_bytes
+    def __init__(self, most_bytes: float, bytes_per_token: int) -> None:
+        self.most_bytes, self._bytes_per_token = most_bytes, bytes_per_token
         self._ended: dict[_Tokens, Context] = {}
         """Of the replies that have ended in this call, keyed by all of their tokens."""
         self._reserved: dict[_Tokens, Context] = {}
@@ -44,11 +44,11 @@ class PrefixCache:
                 name: torch.cat([part[name] for part in parts if part], 1) for name in parts[-1]
             }
 
-    def make_room(self, *caches: KVCache) -> None:
-        """Drop what would be needed last, until the rest fits beside these caches."""
+    def make_room(self, places: int) -> None:
+        """Drop what would be needed last, until the rest fits beside caches for so many tokens."""
         if self._ended or self._reserved:
             kept = (*self._ended.values(), *self._reserved.values())
-            excess = sum(cache.bytes for cache in caches) + sum(map(_bytes, kept)) - self.most_bytes
+            excess = places * self._bytes_per_token + sum(map(_bytes, kept)) - self.most_bytes
             for contexts in (self._ended, self._reserved):
                 while contexts and excess > 0:
                     excess -= _bytes(contexts.popitem()[1])

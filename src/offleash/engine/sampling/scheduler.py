@@ -13,6 +13,7 @@ from offleash.engine.sampling.base import Completion, SamplingParams
 from offleash.engine.sampling.batch import Batch
 from offleash.engine.sampling.kv_cache import KVCache
 from offleash.engine.sampling.layouts import round_up
+from offleash.engine.sampling.prefix_cache import PrefixCache
 
 
 class Scheduler:
@@ -20,6 +21,7 @@ class Scheduler:
         self,
         batch: Batch,
         caches: tuple[KVCache, KVCache],
+        prefixes: PrefixCache,
         completions: Collection[Completion],
         sampling: SamplingParams,
         *,
@@ -30,6 +32,7 @@ class Scheduler:
         """`caches` are those of the prompts and of the completions, which hold `most_tokens` together."""
         self._batch, (self._prompts, self._own), self._waiting = batch, caches, deque(completions)
         self._most_tokens, self._max_num_seqs, self._width_step = most_tokens, max_num_seqs, width_step
+        self._prefixes = prefixes
         self._limit = max(each.request.limit(sampling) for each in completions)
         distinct = {each.request.prompt for each in completions}
         self._distinct_prompts, self._longest_prompt = len(distinct), max(map(len, distinct))
@@ -58,7 +61,9 @@ class Scheduler:
             width = wider
         if width != self._own.tokens:
             rows, prompts = self._capacity(width)
-            self._own.resize(min(rows, len(batch.running) + len(waiting)), width)
+            rows = min(rows, len(batch.running) + len(waiting))
+            self._prefixes.make_room(rows * width + prompts * self._longest_prompt)
+            self._own.resize(rows, width)
             self._prompts.resize(prompts, self._longest_prompt)
 
     def _width_for(self, tokens: int) -> int:

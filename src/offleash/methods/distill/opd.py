@@ -62,6 +62,4 @@ def measure_alignment(step: Step, students: Sequence[Group], every: int | None) 
             token_term(rollout, advantage, 0) for rollout, advantage in advantages(students, by_std=False)
         ]
         has_signal = any(term.matters for term in rewarding)
-        step.record(
-            {"teacher/cosine": step.models.policy.cosine(distilling, rewarding) if has_signal else None}
-        )
+        step.record({"teacher/cosine": step.cosine(distilling, rewarding) if has_signal else None})

@@ -38,8 +38,12 @@ def teacher_summary(run: RunData) -> str | None:
     steps = [row for row in run.metrics if None not in (row.get("teacher/accuracy"), row.get("accuracy"))]
     sentences = []
     if steps:
-        teacher, student = (statistics.fmean(row[name] for row in steps) for name in ("teacher/accuracy", "accuracy"))
-        sentences.append(f"In training the teacher was right {teacher:.0%} of the time, and the student {student:.0%}.")
+        teacher, student = (
+            statistics.fmean(row[name] for row in steps) for name in ("teacher/accuracy", "accuracy")
+        )
+        sentences.append(
+            f"In training the teacher was right {teacher:.0%} of the time, and the student {student:.0%}."
+        )
     if any(row["optimiser_steps"] for row in run.metrics):
         sentences.append(whether_it_helped(run, "the teacher"))
     return " ".join(sentences) or None

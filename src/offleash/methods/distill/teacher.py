@@ -82,6 +82,7 @@ class Teacher:
             )
         check_choices(self._choices, task, setup.progress.note)
         setup.privileged = self._choices
+        setup.compares_gradients = getattr(settings, "cosine_every", 0) != 0
 
         joining, least = (JOINING_TOKENS, _LEAST_CONTEXT) if self._choices else (0, 0)
         self._max_tokens = settings.max_privileged_tokens if self._choices else 0

@@ -54,7 +54,8 @@ def without_flagged(
         return None
     earlier = iter(replies)
     history = tuple(
-        {**each, "content": next(earlier)} if each["role"] == "assistant" else each for each in rollout.history
+        {**each, "content": next(earlier)} if each["role"] == "assistant" else each
+        for each in rollout.history
     )
     return replace(rollout, turns=tuple(turns), history=history, text=replies[-1])
 
@@ -82,7 +83,9 @@ def _outside(
 def _says_the_same(cut: ReasoningTrace, whole: ReasoningTrace, *, is_an_action: bool) -> bool:
     """Return whether a cut keeps the answer and the step that reaches it, and all that an environment reads."""
     keeps_the_answer = cut.answer == whole.answer and bool(cut.results) == bool(whole.results)
-    return keeps_the_answer and bool(whole.reply and cut.reply == whole.reply if is_an_action else whole.answer)
+    return keeps_the_answer and bool(
+        whole.reply and cut.reply == whole.reply if is_an_action else whole.answer
+    )
 
 
 def _needless_sentences(trace: ReasoningTrace, patterns: Patterns) -> Iterator[Span]:

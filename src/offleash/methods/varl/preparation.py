@@ -115,7 +115,7 @@ def _classifier(
 
     def load(device: torch.device) -> Classifier:
         if copies:
-            model = load_model(policy, device)
+            model = load_model(policy, device, unpacks=True)
             body = (model.merge_and_unload() if policy.adapter else model).base_model
         else:
             body = load_body(choice, device, "--discriminator")
