@@ -153,13 +153,14 @@ if __name__ == "__main__":
     parser.add_argument("--out", type=Path, required=True)
     parser.add_argument("--tasks", nargs="+", help="Run only these.")
     parser.add_argument("--arms", nargs="+", help="Run only these.")
+    parser.add_argument("--seeds", nargs="+", type=int, help="Run only these.")
     given = parser.parse_args()
     design, table = tomllib.loads(given.design.read_text(encoding="utf-8")), given.design.with_suffix(".csv")
     if not table.exists():
         table.write_text(",".join(_COLUMNS) + "\n", encoding="utf-8")
     header, *rows = csv.reader(table.read_text(encoding="utf-8").splitlines())
     done = {tuple(row[:3]) for row in rows}
-    for seed in design["seeds"]:
+    for seed in given.seeds or design["seeds"]:
         for task in given.tasks or design["arms"]:
             for arm in given.arms or design["arms"][task]:
                 if (task, arm, str(seed)) not in done:

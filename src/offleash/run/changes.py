@@ -197,6 +197,11 @@ CHANGES = (
         "features scores 0",
     ),
     Change(
+        "discriminator 3",
+        lambda plan: _reward(Discriminator)(plan) and getattr(plan.settings, "discriminator_gate", 0) == 1,
+        "with --discriminator-gate 1 the discriminator now learns even while it makes no mistake",
+    ),
+    Change(
         "lasting rewards 1",
         lambda plan: plan.timeline.carried_rewards(),
         "a reward that learns, such as the discriminator, now keeps its state through stages that do not use it",

@@ -110,7 +110,8 @@ class LearningDiscriminator:
         accuracy = _accuracy(*map(self._classifier.probabilities, (human, policy)), above=0.5)
         by_length = self._by_length(human, policy, random)
         self.replay.add(newest, random)
-        is_behind = self._recent_accuracy(accuracy, len(policy)) < self._settings.discriminator_gate
+        gate = self._settings.discriminator_gate
+        is_behind = self._recent_accuracy(accuracy, len(policy)) < gate or gate == 1
         losses = [
             self._classifier.step(
                 *self._sides(self.replay.draw(self._settings.discriminator_batch // 2, random), random)
