@@ -52,9 +52,10 @@ def main() -> None:
 
     environment = {"python_version": given.python, "python_full_version": f"{given.python}.0"}
     environment |= {"platform_machine": given.machine, "platform_system": "Linux", "sys_platform": "linux"}
-    pins = [f"{name}=={version(name)}" for name in sorted(needed_by(["offleash", "pytest"], environment))] + [
-        TRL
-    ]
+    pins = [
+        f"{name}=={version(name)}"
+        for name in sorted(needed_by(["offleash", "bitsandbytes", "pytest"], environment))
+    ] + [TRL]
     target = [
         f"--python-version={given.python}",
         *(f"--platform={each}_{given.machine}" for each in PLATFORMS),

@@ -1,7 +1,8 @@
 """`make test-gpu` checks a device in under ten minutes, with no network and no pretrained weights.
 
 It compares each fast path with the stock model, measures memory against the estimate, kills and resumes a run, and
-times a random model of Qwen3-1.7B's shape. With `--device cpu` the same code runs at small sizes. Times never fail.
+times a random model of Qwen3-1.7B's shape. With `--device cpu` the same code runs at small sizes. Only new shapes
+can fail by their time.
 """
 
 import argparse
@@ -35,16 +36,16 @@ from rivals import apart, print_table
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 import offleash
-from offleash.engine.devices import GB
+from offleash.engine.devices import GB, predictable_kernels
 from offleash.engine.distributed.placement import Replicas
 from offleash.engine.learner import Learner
-from offleash.engine.memory import Shape, Training, estimate, tokens_in_a_pass
+from offleash.engine.memory import Shape, Training, estimate, tokens_in_a_pass, with_headroom
 from offleash.engine.packing import Continuation
 from offleash.engine.sampling.base import Request, SamplingParams
 from offleash.engine.sampling.decoders import screened_cuda_graph
 from offleash.engine.sampling.fast import FastSampler
 from offleash.engine.sampling.selfcheck import choose_sampler, fast_sampler_obstacle
-from offleash.engine.selfcheck import make_policy
+from offleash.engine.selfcheck import compile_update, make_policy
 from offleash.engine.terms import LogLikelihood, Term
 
 
@@ -95,20 +96,19 @@ def graphs_equal_stock(device):
     return "CUDA graphs" if device == "cuda" else "A replayed tape of operations"
 
 
-def bfloat16_gap(sizes, device):
+def gap_from_float32(model, precision, *, compiles=False):
     """Return the mean gap of the sampler's and the learner's log-probabilities from the stock model's in float32."""
-    model = random_model(sizes.config, device, torch.bfloat16).requires_grad_(False)
-    policy, plain_path_reason = make_policy(model, torch.bfloat16)
-    make, note = choose_sampler(policy, (), None)
+    policy, plain_path_reason = make_policy(model.to(precision).requires_grad_(False), precision)
+    make, note = choose_sampler(policy, (), None, compiles=compiles)
     assert plain_path_reason is None and note is None, plain_path_reason or note
     requests = [
         Request(tiny.words(20 + 9 * (seed // 2), random.Random(seed // 2)), seed) for seed in range(4)
     ]
     completions = list(make(policy).sample(requests, SamplingParams(40)))
     replies = [Continuation.whole(each.request.prompt, tuple(each.ids)) for each in completions]
-    scored = Learner(Replicas(policy, precision=torch.bfloat16)).score(replies)
+    scored = Learner(Replicas(policy, precision=precision)).score(replies)
     model.float().set_attn_implementation("sdpa")
-    with torch.device(device):
+    with model.device:
         truth = torch.cat([tiny.ordinary_logprobs(model, each.prompt, each.ids) for each in replies]).cpu()
     of_sampler = (torch.tensor([each.logprobs for each in completions]).flatten() - truth).abs().mean()
     of_learner = (torch.cat([scored[each] for each in replies]) - truth).abs().mean()
@@ -116,23 +116,87 @@ def bfloat16_gap(sizes, device):
     return f"Sampler {of_sampler:.3f}, learner {of_learner:.3f} nats a token"
 
 
+def of_a_real_size(sizes, device, precision, **options):
+    return gap_from_float32(random_model(sizes.config, device, torch.bfloat16), precision, **options)
+
+
+def with_large_biases(device):
+    policy, _ = make_policy(families.qwen2_with_large_biases().to(device, torch.bfloat16), torch.bfloat16)
+    assert (obstacle := fast_sampler_obstacle(policy)) is None, obstacle
+    return gap_from_float32(families.qwen2_with_large_biases().to(device), torch.bfloat16)
+
+
+def compiled_update(sizes, device):
+    policy, _ = make_policy(random_model(sizes.config, device, torch.bfloat16), torch.bfloat16)
+    Replicas(policy, precision=torch.bfloat16)
+    assert (obstacle := compile_update(policy)) is None, obstacle
+    return "The gradient of eager code"
+
+
+def uneven_lengths(sizes, device):
+    """A kernel that plans each shape makes the first sight of a batch far slower than the second."""
+    dtype, generator = torch.bfloat16 if device == "cuda" else torch.float32, random.Random(0)
+    policy, _ = make_policy(random_model(sizes.config, device, dtype), dtype)
+    learner, work = Learner(Replicas(policy, precision=dtype), batch_tokens=8192), sizes.work
+    sampler = choose_sampler(policy, (), None)[0](policy)
+
+    def seconds(requests):
+        start = time.perf_counter()
+        replies = list(sampler.sample(requests, SamplingParams(work.new_tokens)))
+        rollouts = (tiny.rollout(str(at), each.request.prompt, each.ids) for at, each in enumerate(replies))
+        learner.step([Term(each, LogLikelihood(), 1.0, each.length) for each in rollouts], 0.0)
+        return time.perf_counter() - start
+
+    times = []
+    for _ in range(4):
+        prompts = [
+            tiny.words(generator.randint(2, work.prompt_tokens), generator) for _ in range(work.prompts)
+        ]
+        requests = [
+            Request(prompt, seed, generator.randint(1, work.new_tokens))
+            for prompt in prompts
+            for seed in range(work.group)
+        ]
+        times.append((seconds(requests), seconds(requests)))
+    new, again = map(fmean, zip(*times[1:], strict=True))
+    found = f"A step takes {new:.2f} s with new shapes, and {again:.2f} s with the same again"
+    assert device == "cpu" or new < 1.5 * again + 0.5, found
+    return found
+
+
+def trains(device, folder, **flags):
+    model = tiny.save(
+        folder / "wide", "qwen3", hidden_size=128, intermediate_size=256, initializer_range=0.05
+    )
+    options = (
+        small_run(model, device) | {"steps": 20, "lr": 5e-3, "save_every": None, "group_size": 8} | flags
+    )
+    rows = offleash.train("grpo", **options, out=folder / "-".join(flags)).metrics
+    gap = max(row.get("sampling/sampling_logp_difference/mean") or 0 for row in rows)
+    first, last = (fmean(row["accuracy"] for row in part) for part in (rows[:2], rows[-4:]))
+    assert gap < 0.03 and last > max(first, 0.8), (gap, first, last)
+    return f"Accuracy {first:.0%} to {last:.0%}. The sampler is within {gap:.3f} nats of the learner"
+
+
 def memory_against_estimate(sizes, work, device):
     (prompt_tokens, group, reply), generator = work, random.Random(0)
     dtype, budget = (torch.bfloat16, 8192) if device == "cuda" else (torch.float32, 512)
     shape, prompt = Shape.of(sizes.config), tiny.words(prompt_tokens, generator)
     training = Training(tokens=tokens_in_a_pass(shape, budget, 1, group, prompt_tokens, reply))
-    expected = estimate(shape, dtype, training, 0).peak
+    memory = estimate(shape, dtype, training, 0)
+    expected, bound = memory.peak, with_headroom(memory, shape, 0).peak
     policy, _ = make_policy(random_model(sizes.config, device, dtype), dtype)
     learner = Learner(Replicas(policy, precision=dtype), batch_tokens=budget)
     rollouts = [tiny.rollout(str(index), prompt, tiny.words(reply, generator)) for index in range(group)]
     terms = [Term(rollout, LogLikelihood(), 1.0, reply) for rollout in rollouts]
-    learner.step(
-        [Term(tiny.rollout(), LogLikelihood(), 1.0, 1)], 1e-6
-    )  # This allocates the optimiser's state.
+    # This allocates the optimiser's state.
+    learner.step([Term(tiny.rollout(), LogLikelihood(), 1.0, 1)], 1e-6)
     if device == "cuda":
+        release_memory()
         torch.cuda.reset_peak_memory_stats()
         learner.step(terms, 1e-6)
-        measured = torch.cuda.max_memory_allocated() / GB
+        measured, reserved = torch.cuda.max_memory_allocated() / GB, torch.cuda.max_memory_reserved() / GB
+        assert reserved <= bound, f"the upper bound is {bound:.3g} GB, and torch reserved {reserved:.3g}"
     else:
         with peaks.Peak() as update:
             learner.step(terms, 1e-6)
@@ -141,9 +205,9 @@ def memory_against_estimate(sizes, work, device):
     return f"Estimated {expected:.3g} GB, measured {measured:.3g}"
 
 
-def kills_and_resumes(device, folder):
-    options = {
-        "model": tiny.save(folder / "tiny", "qwen3"),
+def small_run(model, device):
+    return {
+        "model": model,
         "data": [{"prompt": f"{n}+1", "answer": str(n + 1)} for n in range(20)],
         "verifier": tiny.has_digit,
         "device": device,
@@ -156,6 +220,10 @@ def kills_and_resumes(device, folder):
         "group_size": 4,
         "max_new_tokens": 6,
     }
+
+
+def kills_and_resumes(device, folder):
+    options = small_run(tiny.save(folder / "tiny", "qwen3"), device)
     resuming.kill_during(
         "grpo", options | {"out": folder / "killed"}, "offleash.engine.learner:scoring_passes", 6
     )
@@ -247,7 +315,17 @@ def checks(device, folder):
     for name in ("qwen3", "gemma2", *families.TINY):
         yield f"Samples and gradients of {name}", partial(equals_stock, name, device)
     yield "Decode steps of fixed shapes", partial(graphs_equal_stock, device)
-    yield "bfloat16 against float32", partial(bfloat16_gap, sizes, device)
+    yield "bfloat16 against float32", partial(of_a_real_size, sizes, device, torch.bfloat16)
+    yield "float16 against float32", partial(of_a_real_size, sizes, device, torch.float16)
+    yield "A Qwen2 with large biases", partial(with_large_biases, device)
+    yield (
+        "The compiled layer, in sampling",
+        partial(of_a_real_size, sizes, device, torch.bfloat16, compiles=True),
+    )
+    yield "The compiled layer, in the update", partial(compiled_update, sizes, device)
+    yield "Training in float16", partial(trains, device, folder, precision="float16")
+    yield "QLoRA", partial(trains, device, folder, load_in_4bit=True, precision="float16")
+    yield "Uneven lengths", partial(uneven_lengths, sizes, device)
     yield "Memory with long prompts", partial(memory_against_estimate, sizes, sizes.long_prompts, device)
     yield "Memory with long replies", partial(memory_against_estimate, sizes, sizes.long_replies, device)
     yield "Kill and resume", partial(kills_and_resumes, device, folder)
@@ -261,7 +339,7 @@ def main():
     if device == "cuda" and not torch.cuda.is_available():
         sys.exit("torch finds no GPU. `make test-gpu DEVICE=cpu` runs the same checks at small sizes.")
     rows = []
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder, predictable_kernels():
         for name, check in checks(device, Path(folder)):
             start = time.monotonic()
             try:

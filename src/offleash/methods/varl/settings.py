@@ -36,7 +36,10 @@ class DiscriminatorSettings(RecipeSettings):
         ge=0,
     )
     discriminator_gate: float = about(
-        "The discriminator learns only while its accuracy is below this. At 1 it always learns.", 0.8, ge=0, le=1
+        "The discriminator learns only while its accuracy is below this. At 1 it always learns.",
+        0.8,
+        ge=0,
+        le=1,
     )
     discriminator_lr: float = about("The discriminator's learning rate.", 5e-5, ge=0)
     discriminator_steps: int = about(
