@@ -70,6 +70,11 @@ def test_a_model_that_moved_far_is_named_everywhere_and_one_that_did_not_is_not(
     assert still.drift.kl < 1e-4 and said not in still.verdict.headline
 
 
+def test_by_default_a_run_that_evaluates_asks_the_everyday_prompts(options):
+    del options["drift_prompts"]
+    assert offleash.train("grpo", **options).audit.drift.prompts == 16
+
+
 def test_a_run_that_began_without_drift_goes_on_without_it(options):
     assert offleash.train("grpo", **options).audit.drift is None
     assert offleash.train("grpo", **options | {"steps": 4, "drift_prompts": None}).audit.drift is None

@@ -19,7 +19,8 @@ _MOST_PROMPTS = 256
 def drift_task(settings: TrainSettings, model: ModelSource, training: Task) -> Task | None:
     """They are asked as any user would ask them, without the task's system prompt, instruction or stops."""
     given = settings.drift_prompts
-    if str(given).lower() == "none" or (given is None and (settings.no_eval or world_named(settings.task))):
+    is_off = settings.no_eval or world_named(settings.task) if given is None else str(given).lower() == "none"
+    if is_off:
         return None
     if given is None:
         problems = [Problem(problem_id(each), each) for each in EVERYDAY_PROMPTS]
