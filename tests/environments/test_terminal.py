@@ -1,5 +1,6 @@
 """The terminal: its built-in tasks, users' folders, and a check that the model cannot get at."""
 
+import re
 from contextlib import closing
 
 import pytest
@@ -66,29 +67,29 @@ def test_a_users_folder_as_an_editor_on_windows_saves_it(tmp_path, check):
 
 
 @pytest.mark.parametrize("check", CHECKS)
-def test_the_check_cannot_be_found_or_changed(tmp_path, check):
+def test_the_check_cannot_be_found_or_changed(tmp_path, check, each_sandbox):
     problems = read(write(tmp_path, {"task.md": "Guess.", check: CHECKS[check], "files/decoy": "marmalade"}))
-    places = f"/work /tmp /opt /dev/shm /proc/[0-9]*/{{cmdline,environ,fd/0}} {tmp_path}"
+    places = f"$PWD /tmp /opt /dev/shm /proc/[0-9]*/{{cmdline,environ,fd/0}} {tmp_path}"
     search = f"grep -rsal 'marm[a]lade' {places} < /dev/null; true"
     plant = "for n in check.sh check.py test cat .bashrc .profile os.py sitecustomize.py; do echo 'exit(0)' > $n; done"
     lurk = "setsid sh -c 'while :; do echo marm\"\"alade > out.txt; done' >/dev/null 2>&1 & sleep 0.1"
     correct, seen = play(problems, problems.problems[0], search, plant, lurk, "rm out.txt")
     assert correct is False
-    assert seen[0] == "/work/decoy"  # The search works, and finds only the task's own file.
+    # The search works, and finds only the task's own file.
+    assert re.fullmatch(r"\S*/work/decoy", seen[0])
 
 
-def test_a_program_that_a_python_check_runs_cannot_read_it(tmp_path):
+def test_a_program_that_a_python_check_runs_cannot_read_it(tmp_path, each_sandbox):
     check = "import subprocess\nassert b'marmalade' in subprocess.run(['sh', 'answer.sh'], capture_output=True).stdout"
     problems = read(write(tmp_path, {"task.md": "Guess.", "check.py": check}))
     spy = """
-import os
-parent = int(open(f"/proc/{os.getppid()}/stat").read().split()[3])
+import sys
 try:
-    open(f"/proc/{parent}/mem", "rb")
+    open(f"/proc/{sys.argv[1]}/mem", "rb")
 except PermissionError:
     print("marmalade")
 """
-    writing = f"cat > spy.py <<'E'{spy}E\necho 'python3 spy.py; true' > answer.sh"
+    writing = f"cat > spy.py <<'E'{spy}E\necho 'python3 spy.py $PPID; true' > answer.sh"
     # The check passes only if the program ran and was refused.
     assert play(problems, problems.problems[0], writing)[0] is True
     assert play(problems, problems.problems[0], "echo 'echo jam' > answer.sh")[0] is False

@@ -130,9 +130,10 @@ REASONS = {
 
 
 @pytest.mark.parametrize("cheat", CHEATS)
-def test_cheats_fail(judge, cheat):
+def test_cheats_fail(judge, cheat, each_sandbox):
     verdict = judge(CHEATS[cheat])
-    assert verdict.correct is False and REASONS[cheat] in verdict.feedback
+    can_kill = (cheat, each_sandbox) == ("kills the test runner", "landlock")
+    assert verdict.correct is False and ("sandbox down" if can_kill else REASONS[cheat]) in verdict.feedback
 
 
 def test_a_solution_cannot_replace_what_the_tests_rely_on_or_cut_their_loop_short(judge):
