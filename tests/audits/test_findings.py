@@ -172,3 +172,11 @@ def test_each_set_loses_its_own_opening_and_no_prompt_loses_all():
     }
     assert shared_openings(["What is 1 + 2?", "What is 1 + 3?"]) == {"What is 1 + 2?": 0, "What is 1 + 3?": 0}
     assert shared_openings(["One. Two.\n", "One. Two.\nThree."])["One. Two.\n"] == len("One. ")
+
+
+def test_a_model_that_is_now_always_right_is_not_said_to_have_only_grown_surer():
+    def rarely_right(gold, random):
+        return gold if random.random() < 0.05 else "no idea"
+
+    verdict = offleash.audit(tickets(rarely_right), tickets(lambda gold, _: gold)).verdict
+    assert (verdict.accuracy, verdict.discovery) == ("up", None) and "surer" not in verdict.headline
