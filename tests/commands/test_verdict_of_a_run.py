@@ -66,6 +66,9 @@ def test_a_model_that_moved_far_is_named_everywhere_and_one_that_did_not_is_not(
     for shown in (run.audit.verdict.headline, run.report.read_text(), cli("audit", run.run)[1], card):
         assert said in " ".join(shown.split())
     assert "hello" not in card and str(tmp_path) not in card
+    assert "--system-prompt" in run.audit.verdict.next_step.command
+    told = offleash.train("sft", **options | {"out": tmp_path / "told", "system_prompt": "7"})
+    assert "--lora-rank 16" in told.audit.verdict.next_step.command
     still = offleash.train("sft", **options | {"lr": 1e-6, "out": tmp_path / "still"}).audit
     assert still.drift.kl < 1e-4 and said not in still.verdict.headline
 

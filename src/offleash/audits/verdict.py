@@ -66,7 +66,7 @@ def reach_verdict(tests: Tests, support: Support, pass_at_1: tuple[float, float]
         coverage = _direction(support.expanded - support.shrunk, tests.coverage.p_value)
         if tests.sharpening:
             discovery = tests.sharpening.discovery_p_value < LEVEL
-            if not discovery and _leaves_no_room(tests.sharpening, support):
+            if _leaves_no_room(tests.sharpening, support):
                 discovery = None
             forgetting = tests.sharpening.forgetting_p_value < LEVEL
         else:
@@ -174,8 +174,8 @@ def with_caveats(verdict: AuditVerdict, caveats: Sequence[Caveat]) -> AuditVerdi
 
 
 def _leaves_no_room(test: SharpeningTest, support: Support) -> bool:
-    """A model that is nearly always right fits so strong a sharpening that this would gain every problem."""
-    return bool(support.expanded) and test.predicted_expanded > support.expanded + support.out_of_support - 1
+    """Return whether even gaining every problem is no excess, as for a model that is now nearly always right."""
+    return bool(support.expanded) and not support.out_of_support and test.discovery_p_value >= LEVEL
 
 
 def _direction(change: float, p_value: float) -> Direction:
@@ -265,7 +265,7 @@ def _discovery_reason(test: SharpeningTest | None, support: Support, k: int) -> 
             return f"The base solved nothing, so these samples cannot show what was within its reach. {detection_limit}"
         return f"No problem was gained. {detection_limit}"
     if _leaves_no_room(test, support):
-        return "It is now right so often that learning something new and only growing surer would look the same."
+        return "It gained every problem that the base missed, as only growing surer might. Harder problems could tell."
     text = (
         f"A model that only grew surer would gain about {test.predicted_expanded:.1f} problems, "
         f"against the {support.expanded:,} seen ({_format_p(test.discovery_p_value)})"

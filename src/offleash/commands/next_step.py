@@ -27,7 +27,8 @@ _OF_THE_TASK = {
     *(name for group in (ModelSettings, ProblemSettings, PromptSettings) for name in group.model_fields),
     *("reward", "eval_data", "lora_rank", "minutes", "drift_prompts"),
 }
-_KL, _LORA_RANK = 0.05, 8
+_KL, _LORA_RANK = 0.05, 16
+_SYSTEM_PROMPT = "Do the task that you were trained on."
 
 
 def next_step(audit: Audit | RewardAudit, run: RunFolder) -> NextStep:
@@ -59,7 +60,7 @@ def next_step(audit: Audit | RewardAudit, run: RunFolder) -> NextStep:
             return NextStep("Let auto choose the method and the learning rate", training_by_auto(run))
         return NextStep("This model may need more problems, or be too small. Read its replies", chat)
     if DRIFT in found:
-        return NextStep("See whether that matters to you. If so, train with --kl-to-start", chat)
+        return _against_drift(run) or NextStep("Use the adapter only for this task. To see why", chat)
     if isinstance(audit, Audit) and audit.length_limit_explains:
         sets = [str(files[0]) for files in run.evaluations().values()]
         longer = 4 * max(each.max_new_tokens for each in config.data.values())
@@ -69,6 +70,17 @@ def next_step(audit: Audit | RewardAudit, run: RunFolder) -> NextStep:
     if verdict.coverage == "down" and settings["recipe"] != "maxrl" and not is_auto:
         return NextStep("Let auto choose a method that keeps more coverage", training_by_auto(run))
     return NextStep("Try it beside the starting model", chat)
+
+
+def _against_drift(run: RunFolder) -> NextStep | None:
+    config, why = run.config(), "If the model must also serve other prompts,"
+    if not (config.prompt_style.get("system_prompt") or config.prompt_style.get("raw_prompts")):
+        again = training_again(run, "own-prompt", system_prompt=_SYSTEM_PROMPT)
+        return NextStep(f"{why} tie the task to a system prompt of its own", again)
+    if not config.settings["lora_rank"]:
+        again = training_again(run, "lora", lora_rank=_LORA_RANK)
+        return NextStep(f"{why} train an adapter, which you can leave off for those", again)
+    return None
 
 
 def after_a_trace(trace: TraceResult, runs: Sequence[RunFolder], settings: TraceSettings) -> NextStep:

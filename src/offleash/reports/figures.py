@@ -48,7 +48,7 @@ def findings(audit: Audit | RewardAudit) -> list[Finding]:
     if drift := audit.drift:
         reason = (
             f"On {drift.prompts:,} unrelated prompts, the KL from the start is {drift.kl:.3f} nats a token. "
-            f"From {FAR:g}, replies are often spoiled."
+            f"From {FAR:g} on, some replies may be spoiled."
         )
         found.append(
             Finding("Other prompts", "changed", reason, "bad")
