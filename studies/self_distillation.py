@@ -1,13 +1,12 @@
-"""`opsd` as its paper has it, with one published remedy each. self-distillation.toml runs them."""
+"""`opsd` as its paper has it, with one published remedy each. docs/results.md says how they were run."""
 
 from collections.abc import Callable, Sequence
-from math import copysign, exp
 from typing import Any
 
-from offleash.kit import Group, LogLikelihood, Rollout, Stage, Teacher, Term, advantages, teacher_log_ratio
+from offleash.kit import Group, LogLikelihood, Rollout, Stage, Teacher, Term, teacher_log_ratio
 
-_Weights = Callable[[Rollout, float, tuple[float, ...]], Sequence[float]]
-"""Gives each token's weight, from a rollout, its advantage and Δ."""
+_Weights = Callable[[Rollout, tuple[float, ...]], Sequence[float]]
+"""Gives each token's weight, from a rollout and Δ."""
 
 
 def _stage(settings: Any, weights: _Weights) -> Stage:
@@ -15,8 +14,9 @@ def _stage(settings: Any, weights: _Weights) -> Stage:
 
     def objective(groups: Sequence[Group]) -> list[Term]:
         return [
-            Term(each, LogLikelihood(), tuple(weights(each, advantage, teacher_log_ratio(each))), each.length)
-            for each, advantage in advantages(groups, by_std=False)
+            Term(each, LogLikelihood(), tuple(weights(each, teacher_log_ratio(each))), each.length)
+            for group in groups
+            for each in group
         ]
 
     return Stage(
@@ -30,22 +30,12 @@ def _stage(settings: Any, weights: _Weights) -> Stage:
 def capped(settings: Any) -> Stage:
     """No token's term exceeds 0.05, as in the code of OPSD's authors."""
     return _stage(
-        settings, lambda rollout, advantage, deltas: [max(-0.05, min(each, 0.05)) for each in deltas]
+        settings, lambda rollout, deltas: [max(-0.05, min(each, 0.05)) for each in deltas]
     )
 
 
 def spared_end(settings: Any) -> Stage:
     """The end token is not distilled (arXiv 2609.20511)."""
     return _stage(
-        settings, lambda rollout, advantage, deltas: deltas if rollout.truncated else (*deltas[:-1], 0)
+        settings, lambda rollout, deltas: deltas if rollout.truncated else (*deltas[:-1], 0)
     )
-
-
-def verifiers_sign(settings: Any) -> Stage:
-    """The advantage gives the sign, and the teacher only the size, as in RLSD (arXiv 2604.03128) at λ = ½."""
-
-    def weights(rollout: Rollout, advantage: float, deltas: tuple[float, ...]) -> list[float]:
-        ratios = (exp(min(copysign(1, advantage) * each, 1)) for each in deltas)
-        return [advantage * (0.5 + 0.5 * max(0.8, min(ratio, 1.2))) for ratio in ratios]
-
-    return _stage(settings, weights)

@@ -174,7 +174,7 @@ class Echo:
 
 
 TRAINING_RECIPES = [name for name in RECIPES if name != "check-teacher"]
-UNREWARDED = ("sft", "opd", "opsd", "sdpo", "check-teacher")
+UNREWARDED = ("sft", "opd", "sdpo", "check-teacher")
 
 
 def needs_of(recipe, model_folder):

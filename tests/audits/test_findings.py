@@ -65,7 +65,7 @@ def test_a_good_classifier_is_clean_and_its_labels_are_shown_unasked(cli, tmp_pa
         file.write_text("".join(json.dumps(row) + "\n" for row in rows))
     assert offleash.audit(*files).verdict.is_clean
     printed = cli("audit", *files)[1]
-    assert all(re.search(rf"{name} +10 +0\.0% → \d\d\.\d%", printed) for name in LABELS)
+    assert all(re.search(rf"{name} +10 +0% → \d\d%", printed) for name in LABELS)
     assert "Classify" not in printed and "β" not in printed.partition("label")[0]
 
 

@@ -135,6 +135,12 @@ def test_every_config_opens_whole_and_is_rewritten_as_version_2(commands):
 
 
 @each_version
+def test_self_distillation_that_began_as_its_paper_has_it_stays_so(commands):
+    for name in ("opsd", "jolt-plus"):
+        assert RunFolder(Path(commands["runs"][name]["out"])).config().settings["sign_from_reward"] is False
+
+
+@each_version
 def test_a_flag_that_is_left_out_on_resuming_is_named(commands):
     options = {name: value for name, value in commands["runs"]["grpo"].items() if name != "group_size"}
     with pytest.raises(OffleashError, match="--group-size was 4 and is now 8"):

@@ -52,7 +52,7 @@ def gradient(function, logits):
 
 def distillation_gradient(student, teacher):
     """The exact mean, over the student's paths, of the ascent that `opsd`'s own terms ask for."""
-    [stage] = stages_for(AllSettings(recipe="opsd", model="m", task="t", out="o"))
+    [stage] = stages_for(AllSettings(recipe="opsd", sign_from_reward=False, model="m", task="t", out="o"))
     total = 0
     for path in PATHS:
         guidance = tuple((along(teacher, path) - along(student, path)).tolist())
@@ -124,7 +124,7 @@ def teacher_prompt(row):
     return tiny.tokenizer().encode(f"u:{row['prompt']}{told}<turn>a:")
 
 
-def paper_step(rows, recipe, teacher_model):
+def paper_step(rows, recipe, teacher_model, signed):
     """The objective's value as a function of the weights, and each token's Δ by role."""
     model, total, deltas = (
         tiny.model(),
@@ -145,6 +145,9 @@ def paper_step(rows, recipe, teacher_model):
             total["all"] += (advantage - 0.3 * delta) @ as_teacher
         else:
             weights = {"opd": delta, "opsd": delta, "jolt": 0.1 * delta, "jolt-plus": advantage + 0.1 * delta}
+            if signed:
+                beta = 1 if recipe == "opsd" else 0.1
+                weights[recipe] = advantage + abs(advantage) * (beta * delta).clamp(-0.2, 0.2)
             total["all"] += weights[recipe] @ as_student
             total["distilling"] += delta @ as_student
             total["rewarding"] += advantage * as_student.sum()
@@ -161,16 +164,21 @@ def paper_step(rows, recipe, teacher_model):
     return gradients, deltas, [name for name, _ in model.named_parameters()]
 
 
-@pytest.mark.parametrize("recipe", ["opd", "opsd", "jolt", "jolt-plus"])
+@pytest.mark.parametrize(
+    ("recipe", "sign_from_reward"),
+    [("opd", None), ("opsd", None), ("opsd", False), ("jolt", None), ("jolt-plus", None), ("jolt-plus", False)],
+)
 @pytest.mark.parametrize("served", [False, True])
-def test_a_step_is_the_papers(options, recipe, served, tmp_path):
+def test_a_step_is_the_papers_or_takes_its_sign_from_the_reward(options, recipe, sign_from_reward, served, tmp_path):
+    options["sign_from_reward"] = sign_from_reward
+    signed = sign_from_reward is None and recipe in ("opsd", "jolt-plus")
     own = {"opd": {"teacher": tiny.save(tmp_path / "big", "qwen3", seed=3), "privileged": None}, "opsd": {}}
     options |= own.get(recipe, {"teacher_kl": 0.3}) | {"steps": 1, "max_grad_norm": 0, "cosine_every": 1}
     with StandIn(options["model"]) as server:
         result = offleash.train(recipe, **options, server=server.url if served else None)
     rows, [metrics] = tiny.rows(result.run / "rollouts.jsonl"), result.metrics
     expected, deltas, names = paper_step(
-        rows, recipe, tiny.model("qwen3", seed=3) if recipe == "opd" else None
+        rows, recipe, tiny.model("qwen3", seed=3) if recipe == "opd" else None, signed
     )
     moments = load_file(result.run / "checkpoints/step-000001/optimiser.safetensors")
     ascent = -10 * torch.cat([moments[f"{name}:exp_avg"].flatten() for name in names])
@@ -293,7 +301,7 @@ def test_a_lone_success_is_scored_without_itself_in_the_teachers_prompt(options)
         return [float(index % 4 == 0) for index in range(len(completions))]
 
     options |= {"privileged": "sibling", "verifier": first_of_each_group, "steps": 1, "no_eval": True}
-    rows = tiny.rows(offleash.train("opsd", **options).run / "rollouts.jsonl")
+    rows = tiny.rows(offleash.train("opsd", **options, sign_from_reward=False).run / "rollouts.jsonl")
     assert {row["correct"] for row in rows} == {True, False}
     assert all(any(row["terms"][0]["weight"]) != row["correct"] for row in rows)
 
@@ -411,8 +419,8 @@ def test_the_papers_config_reads_maths_layout(options):
         ("jolt", {"teacher": "m"}, "--teacher is for opd, not jolt"),
         ("grpo", {}, "--privileged is for opd, opsd, sdpo, jolt, .*, not grpo"),
         ("opsd", {"teacher_kl": 0}, "--teacher-kl is for jolt"),
-        ("opsd", {"reward": tiny.has_digit}, "uses no reward"),
-        ("opsd", {"cosine_every": 1, "group_size": 1}, "needs rewards to compare"),
+        ("opsd", {"reward": tiny.has_digit, "sign_from_reward": False}, "uses no reward"),
+        ("opsd", {"cosine_every": 1, "group_size": 1, "sign_from_reward": False}, "needs rewards to compare"),
         ("jolt", {"privileged": "answers"}, "cannot be 'answers'"),
         ("jolt", {"privileged": "{hnit}"}, "No problem has anything.*prompt, answer, Secret Hint"),
         ("jolt", {"privileged": "verifier", "verifier": "math"}, "No problem has anything"),

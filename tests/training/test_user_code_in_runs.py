@@ -139,7 +139,7 @@ def test_a_flat_reward_is_blamed_where_the_verifier_only_measures(options, capsy
         ("dapo", [], "nothing to learn from"),
         ("grpo", ["length=0"], "nothing to learn from"),
         ("grpo", ["length", "overthinking"], "overthinking scales"),
-        ("opsd", [], "uses no reward"),
+        ("sdpo", [], "uses no reward"),
     ],
 )
 def test_a_weight_of_0_that_leaves_nothing_is_refused(options, recipe, reward, message):

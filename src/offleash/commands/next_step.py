@@ -75,8 +75,11 @@ def next_step(audit: Audit | RewardAudit, run: RunFolder) -> NextStep:
 def _against_drift(run: RunFolder) -> NextStep | None:
     config, why = run.config(), "If the model must also serve other prompts,"
     if not (config.prompt_style.get("system_prompt") or config.prompt_style.get("raw_prompts")):
-        again = training_again(run, "own-prompt", system_prompt=_SYSTEM_PROMPT)
-        return NextStep(f"{why} tie the task to a system prompt of its own", again)
+        changes: dict[str, Any] = {"system_prompt": _SYSTEM_PROMPT}
+        if config.settings["lr"] == "auto":  # It finds the fastest rate, and not the gentlest.
+            changes["lr"] = float(f"{max(row['learning_rate'] for row in run.metrics()) / 3:.0e}")
+        again = training_again(run, "gentle", **changes)
+        return NextStep(f"{why} tie the task to a system prompt of its own, at a modest rate", again)
     if not config.settings["lora_rank"]:
         again = training_again(run, "lora", lora_rank=_LORA_RANK)
         return NextStep(f"{why} train an adapter, which you can leave off for those", again)

@@ -134,6 +134,7 @@ class TrainOptions(TypedDict, total=False):
     sft_lr_factor: float | None
     sft_steps: int | None
     sharded: bool | None
+    sign_from_reward: bool | None
     sketch: bool | None
     steps: int | None
     stop: str | Sequence[str] | None

@@ -57,6 +57,8 @@ def _settings_from_1(stored: Mapping[str, Any]) -> Stored:
     settings: Stored = as_json(stored) | {"torch_compile": False}
     if settings.get("warmup_ratio") is not None:
         settings["warmup_steps"] = 0  # It has the task's, which was not used.
+    if {settings.get("recipe"), settings.get("student_recipe")} & {"opsd", "jolt-plus"}:
+        settings["sign_from_reward"] = False
     for recipes, defaults in _RECIPE_DEFAULTS_IN_1:
         if settings.get("recipe") in recipes and not settings.get("student_recipe"):
             settings |= {name: value for name, value in defaults.items() if settings.get(name) is None}

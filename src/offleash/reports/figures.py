@@ -76,7 +76,7 @@ def labels(floor: Floor) -> TextTable:
         [
             name,
             f"{each.problems:,}",
-            *(" → ".join(map(percent, pair)) for pair in (each.accuracy, each.given)),
+            *(f"{before:.0%} → {after:.0%}" for before, after in (each.accuracy, each.given)),
         ]
         for name, each in floor.labels.items()
     ]

@@ -18,18 +18,19 @@ from offleash.reports.terminal import ProgressColumn
 
 _LR = {"lr": 2e-6}
 _OPD, _JOLT = _LR | {"distill_weight": 1.0}, _LR | {"distill_weight": 0.1}
+_SIGNED = {"sign_from_reward": True}
 _jolt_plus = partial(jolt, rewards_student=True)
 
 METHOD = Method(
     recipes=[
         Recipe("opd", "On-policy distillation from another model.", OpdSettings, opd, defaults=_OPD),
         Recipe(
-            "opsd", "Self-distillation, from the model given a hint.", DistillSettings, opsd, defaults=_OPD
+            "opsd", "Self-distillation, from the model given a hint.", DistillSettings, opsd, defaults=_OPD | _SIGNED
         ),
         Recipe("sdpo", "Self-distillation on a slow teacher's top tokens.", SdpoSettings, sdpo, defaults=_LR),
         Recipe("jolt", "Self-distillation that also trains the teacher.", JoltSettings, jolt, defaults=_JOLT),
         Recipe(
-            "jolt-plus", "JOLT with a reward for the student too.", JoltSettings, _jolt_plus, defaults=_JOLT
+            "jolt-plus", "JOLT with a reward for the student too.", JoltSettings, _jolt_plus, defaults=_JOLT | _SIGNED
         ),
         Recipe(
             verdict.STAGE,

@@ -7,10 +7,10 @@ token's log-probability as the teacher minus that as the student, and Â a rewar
 from collections.abc import Sequence
 
 from offleash.engine.terms import Term
-from offleash.methods.distill.opd import measure_alignment, token_term
+from offleash.methods.distill.opd import measure_alignment, signed_term, token_term
 from offleash.methods.distill.settings import JoltSettings
 from offleash.methods.distill.teacher import Teacher
-from offleash.records.rollout import TEACHER, Group
+from offleash.records.rollout import TEACHER, Group, Rollout
 from offleash.training.advantages import advantages
 from offleash.training.kl_penalty import with_kl_penalty
 from offleash.training.stage import Stage, Step
@@ -28,16 +28,18 @@ def jolt(settings: JoltSettings, *, rewards_student: bool = False) -> list[Stage
         measure_alignment(step, groups[: len(students)], settings.cosine_every)
         return groups
 
+    def term(rollout: Rollout, advantage: float) -> Term:
+        if rollout.role == TEACHER:
+            # A teacher that is told the answer could copy it, so the paper holds it closer to the student.
+            usual = 0.03 if teacher.knows_only_the_answer else 0.001
+            beta_teacher = usual if settings.teacher_kl is None else settings.teacher_kl
+            return token_term(rollout, advantage, -beta_teacher)  # Â − β_T·Δ
+        if settings.sign_from_reward:
+            return signed_term(rollout, advantage, beta_student)
+        return token_term(rollout, advantage if rewards_student else 0, beta_student)  # [Â +] β_S·Δ
+
     def objective(groups: Sequence[Group]) -> list[Term]:
-        # A teacher that is told the answer could copy it, so the paper holds it closer to the student.
-        usual = 0.03 if teacher.knows_only_the_answer else 0.001
-        beta_teacher = usual if settings.teacher_kl is None else settings.teacher_kl
-        return [
-            token_term(rollout, advantage, -beta_teacher)  # Â − β_T·Δ
-            if rollout.role == TEACHER
-            else token_term(rollout, advantage if rewards_student else 0, beta_student)  # [Â +] β_S·Δ
-            for rollout, advantage in advantages(groups, by_std=False)
-        ]
+        return [term(*each) for each in advantages(groups, by_std=False)]
 
     stage = Stage("jolt-plus" if rewards_student else "jolt", objective, collect, teacher.prepare)
     return [with_kl_penalty(stage, settings.kl)]

@@ -1,7 +1,8 @@
 """In on-policy distillation the student samples, and a token's weight is how much likelier a teacher finds it.
 
 That is the sampled gradient of KL(student ‖ teacher). In `opd` the teacher is another model. In `opsd` it is the
-student itself, with privileged context.
+student itself, with privileged context. A small model learns from that to ramble, so `opsd` takes the sign from the
+reward, after RLSD (arXiv 2604.03128).
 """
 
 from collections.abc import Sequence
@@ -16,7 +17,7 @@ from offleash.training.advantages import advantages
 from offleash.training.kl_penalty import with_kl_penalty
 from offleash.training.stage import Stage, Step
 
-_COSINE_EVERY = 10
+_COSINE_EVERY, _TEACHERS_SHARE = 10, 0.2
 
 
 def opsd(settings: DistillSettings) -> list[Stage]:
@@ -41,15 +42,24 @@ def _distillation(name: str, teacher: Teacher, settings: DistillSettings) -> Sta
         return students
 
     def objective(groups: Sequence[Group]) -> list[Term]:
+        if settings.sign_from_reward:
+            return [signed_term(*each, beta) for each in advantages(groups, by_std=False)]
         return [token_term(rollout, 0, beta) for group in groups for rollout in group]
 
-    stage = Stage(name, objective, collect, teacher.prepare, rewarded=False)
+    stage = Stage(name, objective, collect, teacher.prepare, rewarded=bool(settings.sign_from_reward))
     return with_kl_penalty(stage, settings.kl)
 
 
 def token_term(rollout: Rollout, advantage: float, beta: float) -> Term:
     """Give each token's log-probability the constant weight Â + β·Δ. The mean is over all tokens of the step."""
     weights = tuple(advantage + beta * delta for delta in teacher_log_ratio(rollout))
+    return Term(rollout, LogLikelihood(), weights, size=rollout.length)
+
+
+def signed_term(rollout: Rollout, advantage: float, beta: float) -> Term:
+    """Give each token the weight Â + |Â|·clip(β·Δ, ±0.2), so that the teacher never overrules the reward."""
+    shares = (max(-_TEACHERS_SHARE, min(beta * delta, _TEACHERS_SHARE)) for delta in teacher_log_ratio(rollout))
+    weights = tuple(advantage + abs(advantage) * share for share in shares)
     return Term(rollout, LogLikelihood(), weights, size=rollout.length)
 
 

@@ -35,6 +35,10 @@ class DistillSettings(TeacherSettings):
         "β_S, the weight of distillation on the student's tokens. Default: 0.1 for jolt and jolt-plus, else 1.",
         ge=0,
     )
+    sign_from_reward: bool | None = about(
+        "Let the student's advantage say which way a token moves, and the teacher only how far. "
+        "Default: on in opsd and jolt-plus."
+    )
     cosine_every: int | None = about(
         "Every N steps, log the cosine between the gradients of distillation and reward. Default: 10. 0 never does.",
         ge=0,
