@@ -29,13 +29,9 @@ def _stage(settings: Any, weights: _Weights) -> Stage:
 
 def capped(settings: Any) -> Stage:
     """No token's term exceeds 0.05, as in the code of OPSD's authors."""
-    return _stage(
-        settings, lambda rollout, deltas: [max(-0.05, min(each, 0.05)) for each in deltas]
-    )
+    return _stage(settings, lambda rollout, deltas: [max(-0.05, min(each, 0.05)) for each in deltas])
 
 
 def spared_end(settings: Any) -> Stage:
     """The end token is not distilled (arXiv 2609.20511)."""
-    return _stage(
-        settings, lambda rollout, deltas: deltas if rollout.truncated else (*deltas[:-1], 0)
-    )
+    return _stage(settings, lambda rollout, deltas: deltas if rollout.truncated else (*deltas[:-1], 0))

@@ -166,10 +166,19 @@ def paper_step(rows, recipe, teacher_model, signed):
 
 @pytest.mark.parametrize(
     ("recipe", "sign_from_reward"),
-    [("opd", None), ("opsd", None), ("opsd", False), ("jolt", None), ("jolt-plus", None), ("jolt-plus", False)],
+    [
+        ("opd", None),
+        ("opsd", None),
+        ("opsd", False),
+        ("jolt", None),
+        ("jolt-plus", None),
+        ("jolt-plus", False),
+    ],
 )
 @pytest.mark.parametrize("served", [False, True])
-def test_a_step_is_the_papers_or_takes_its_sign_from_the_reward(options, recipe, sign_from_reward, served, tmp_path):
+def test_a_step_is_the_papers_or_takes_its_sign_from_the_reward(
+    options, recipe, sign_from_reward, served, tmp_path
+):
     options["sign_from_reward"] = sign_from_reward
     signed = sign_from_reward is None and recipe in ("opsd", "jolt-plus")
     own = {"opd": {"teacher": tiny.save(tmp_path / "big", "qwen3", seed=3), "privileged": None}, "opsd": {}}

@@ -25,12 +25,20 @@ METHOD = Method(
     recipes=[
         Recipe("opd", "On-policy distillation from another model.", OpdSettings, opd, defaults=_OPD),
         Recipe(
-            "opsd", "Self-distillation, from the model given a hint.", DistillSettings, opsd, defaults=_OPD | _SIGNED
+            "opsd",
+            "Self-distillation, from the model given a hint.",
+            DistillSettings,
+            opsd,
+            defaults=_OPD | _SIGNED,
         ),
         Recipe("sdpo", "Self-distillation on a slow teacher's top tokens.", SdpoSettings, sdpo, defaults=_LR),
         Recipe("jolt", "Self-distillation that also trains the teacher.", JoltSettings, jolt, defaults=_JOLT),
         Recipe(
-            "jolt-plus", "JOLT with a reward for the student too.", JoltSettings, _jolt_plus, defaults=_JOLT | _SIGNED
+            "jolt-plus",
+            "JOLT with a reward for the student too.",
+            JoltSettings,
+            _jolt_plus,
+            defaults=_JOLT | _SIGNED,
         ),
         Recipe(
             verdict.STAGE,

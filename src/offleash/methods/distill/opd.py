@@ -58,7 +58,9 @@ def token_term(rollout: Rollout, advantage: float, beta: float) -> Term:
 
 def signed_term(rollout: Rollout, advantage: float, beta: float) -> Term:
     """Give each token the weight Â + |Â|·clip(β·Δ, ±0.2), so that the teacher never overrules the reward."""
-    shares = (max(-_TEACHERS_SHARE, min(beta * delta, _TEACHERS_SHARE)) for delta in teacher_log_ratio(rollout))
+    shares = (
+        max(-_TEACHERS_SHARE, min(beta * delta, _TEACHERS_SHARE)) for delta in teacher_log_ratio(rollout)
+    )
     weights = tuple(advantage + abs(advantage) * share for share in shares)
     return Term(rollout, LogLikelihood(), weights, size=rollout.length)
 
