@@ -127,5 +127,5 @@ def test_a_students_recipe_must_fit(options, recipe, student, message):
 
 
 def test_the_table_of_settings_names_only_real_flags():
-    named = set(re.findall(r"`(--[a-z-]+)", (ROOT / "docs/migrating.md").read_text()))
+    named = set(re.findall(r"`(--[a-z0-9-]+)", (ROOT / "docs/migrating.md").read_text()))
     assert len(named) > 20 and named <= set(map(flag, AllSettings.model_fields))

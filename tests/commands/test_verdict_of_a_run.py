@@ -59,8 +59,8 @@ def test_drift_is_the_kl_along_the_starting_models_replies(options, other_prompt
 def test_a_model_that_moved_far_is_named_everywhere_and_one_that_did_not_is_not(
     options, other_prompts, cli, tmp_path
 ):
-    rows = [{"prompt": f"{n}+1", "answer": str(n + 1), "completion": "zzz"} for n in range(20)]
-    options |= {"data": rows, "drift_prompts": other_prompts, "steps": 8}
+    rows = [{"prompt": f"{n}+1", "answer": str(n + 1), "completion": f"{n}zzz"} for n in range(60)]
+    options |= {"data": rows, "drift_prompts": other_prompts, "steps": 20, "eval_limit": 30}
     run, said = offleash.train("sft", **options), "changed how the model answers unrelated prompts"
     card = offleash.export(run.run, format="hf", out=tmp_path / "exported").card.read_text()
     for shown in (run.audit.verdict.headline, run.report.read_text(), cli("audit", run.run)[1], card):

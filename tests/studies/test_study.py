@@ -173,7 +173,7 @@ def test_a_budget_of_tokens_gives_each_arm_its_own_steps_once(design, study, mon
             == sum(row["tokens"] for row in tiny.rows(log))
             == pytest.approx(1500, rel=0.1)
         )
-    assert result.primary.headline.startswith("One seed cannot tell")
+    assert result.primary.headline.endswith("One seed cannot tell fast from cispo.")
     monkeypatch.setattr(study_jobs, "calibrate", None)
     assert study(design | {"seeds": 2}).arms["cispo"].spent["steps"] == result.arms["cispo"].spent["steps"]
 
