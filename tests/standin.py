@@ -153,10 +153,11 @@ class StandIn(ThreadingTCPServer):
             logits = raw.clone()
             for token, bias in body.get("logit_bias", {}).items():
                 logits[int(token)] += bias
-            logits /= asked["temperature"]
+            logits /= asked["temperature"] or 1
             if asked["top_k"]:
                 logits = logits.masked_fill(logits < logits.topk(asked["top_k"]).values[-1], -torch.inf)
-            ids.append(int(logits.softmax(0).multinomial(1, generator=generator)))
+            drawn = logits.softmax(0).multinomial(1, generator=generator)
+            ids.append(int(drawn if asked["temperature"] else logits.argmax()))
             logprobs.append(float((raw if self.mode == "raw_logprobs" else logits).log_softmax(0)[ids[-1]]))
         stopped = ids[-1] in body["stop_token_ids"]
         choice = {
