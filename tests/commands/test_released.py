@@ -155,4 +155,5 @@ def test_a_stored_run_has_the_settings_of_the_same_run_today(commands):
         "out",
         "judge_timeout",
         "activation_checkpointing",
+        *(f"discriminator_{name}" for name in ("lr", "gate", "steps", "batch")),
     }

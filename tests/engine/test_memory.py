@@ -128,12 +128,18 @@ def test_running_out_of_memory_names_the_setting_to_change(options, place, setti
         offleash.train("grpo", **options)
 
 
-def test_other_models_on_the_device_are_counted(options, model_folder):
+@pytest.mark.parametrize(("rate", "bytes_of_a_weight"), [(None, 4), (1e-3, 16)])
+def test_other_models_on_the_device_are_counted(options, rate, bytes_of_a_weight):
     plain = offleash.train("grpo", **options | tiny.HINTED | {"hints": False}, kl=0, dry_run=True).memory
     both = offleash.train(
-        "varl", **options | tiny.HINTED | {"hints": False}, kl=0, discriminator="policy", dry_run=True
+        "varl",
+        **options | tiny.HINTED | {"hints": False},
+        kl=0,
+        discriminator="policy",
+        discriminator_lr=rate,
+        dry_run=True,
     )
-    assert (both.memory.resident - plain.resident) * GB == 16 * tiny.model().num_parameters()
+    assert (both.memory.resident - plain.resident) * GB == bytes_of_a_weight * tiny.model().num_parameters()
 
 
 def test_a_dry_run_gives_it(options, cli):

@@ -5,13 +5,14 @@ from contextlib import ExitStack
 from dataclasses import replace
 from random import Random
 
+import numpy as np
 import pytest
 import tiny
 import torch
 import transformers
 from resuming import assert_resumes, on_call
 from safetensors.torch import load_file
-from scipy import stats
+from scipy import optimize, special, stats
 
 import offleash
 from offleash import OffleashError
@@ -19,8 +20,9 @@ from offleash.engine.learner import Learner
 from offleash.grading.verifiers.functions import FunctionVerifier, UserFunction
 from offleash.grading.verifiers.maths import MathVerifier
 from offleash.methods.registry import AllSettings
-from offleash.methods.varl.classifier import Classifier, Example
+from offleash.methods.varl.classifier import FineTuned, LinearProbe
 from offleash.methods.varl.discriminator import Discriminator
+from offleash.methods.varl.encoder import Encoder, Example
 from offleash.methods.varl.features import make_features
 from offleash.methods.varl.learning import DiscriminatorInputs, LearningDiscriminator, Replay
 from offleash.methods.varl.preparation import _from_file
@@ -53,7 +55,9 @@ def settings(**changes):
 def discriminating(classifier, features="text", weight=1.0, holds_policy_back=False, **changes):
     inputs = DiscriminatorInputs(None, make_features(features, None), {"p": PROBLEM}, paired=True)
     maker = Discriminator(
-        settings(**{"discriminator_warmup": 0} | changes), weight, holds_policy_back=holds_policy_back
+        settings(**{"discriminator_warmup": 0, "discriminator_gate": 0.8} | changes),
+        weight,
+        holds_policy_back=holds_policy_back,
     )
     return LearningDiscriminator(maker, inputs, classifier, seed=0)
 
@@ -204,8 +208,13 @@ def test_both_sides_pass_through_the_same_features_and_what_has_none_is_not_scor
     assert [{each.text for each in side} for side in seen.batches[0]] == [{"Q:HUMAN 42"}, {"Q:A 42"}]
 
 
-def encoder(positions=64):
-    sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 16}
+def encoder(positions=64, layers=1):
+    sizes = {
+        "hidden_size": 16,
+        "num_hidden_layers": layers,
+        "num_attention_heads": 2,
+        "intermediate_size": 16,
+    }
     torch.manual_seed(0)
     return transformers.BertModel(
         transformers.BertConfig(vocab_size=len(tiny.VOCABULARY), **sizes, max_position_embeddings=positions)
@@ -215,7 +224,7 @@ def encoder(positions=64):
 @pytest.mark.parametrize("body", [encoder, lambda: tiny.model().base_model], ids=["encoder", "policy"])
 def test_a_step_is_cross_entropy_on_the_mean_state_of_each_text(body):
     classifier, model, tokenizer = (
-        Classifier(body(), tiny.tokenizer(), 1e-2, print),
+        FineTuned(Encoder(body(), tiny.tokenizer(), print), 1e-2),
         body().eval(),
         tiny.tokenizer(),
     )
@@ -241,9 +250,40 @@ def test_a_step_is_cross_entropy_on_the_mean_state_of_each_text(body):
     assert classifier.step(human, policy) == pytest.approx(loss.item(), abs=1e-5)
 
 
+def test_the_probe_minimises_the_penalised_cross_entropy_on_the_middle_layer():
+    model, tokenizer = encoder(layers=2).eval(), tiny.tokenizer()
+    probe = LinearProbe(Encoder(model, tokenizer, print))
+    human, policy = (
+        [Example("Q", text) for text in side.split()] for side in ("abc cab bb a", "xy abx y zzz")
+    )
+    assert probe.probabilities(human) == [0.5] * 4
+
+    def state(text):
+        ids = torch.tensor([[tiny.START, *tokenizer.encode(text, add_special_tokens=False), tiny.END]])
+        return model(ids, output_hidden_states=True).hidden_states[1][0, 1:].mean(0).detach().numpy()
+
+    states = stats.zscore([state(each.text) for each in human + policy], ddof=1)
+    signs = np.repeat([1, -1], 4)
+
+    def cross_entropy(fit):
+        return np.logaddexp(0, -signs * (states @ fit[1:] + fit[0])).mean()
+
+    best = optimize.minimize(lambda fit: cross_entropy(fit) + 0.05 * fit[1:] @ fit[1:], np.zeros(17)).x
+    assert probe.step(human, policy) == pytest.approx(cross_entropy(best), abs=1e-3)
+    assert probe.probabilities(human + policy) == pytest.approx(
+        special.expit(states @ best[1:] + best[0]), abs=1e-3
+    )
+
+
+def test_by_default_it_keeps_learning_while_it_is_always_right():
+    reward = discriminating(Scripted(lambda text: 0.9 if "human" in text else 0.1), discriminator_gate=None)
+    metrics = reward.update(RewardPipeline(MathVerifier(), (reward,))([group(*["robot 42"] * 40)]))
+    assert (metrics["discriminator/accuracy"], metrics["discriminator/updates"]) == (1, 1)
+
+
 def test_the_end_of_a_text_too_long_for_it_still_counts_and_the_user_is_told():
     notes = []
-    classifier = Classifier(encoder(positions=16), tiny.tokenizer(), 2e-2, notes.append)
+    classifier = FineTuned(Encoder(encoder(positions=16), tiny.tokenizer(), notes.append), 2e-2)
     human, policy = ([Example("Q" * 30, "same " * 8 + end * 6)] for end in "ab")
     for _ in range(30):
         classifier.step(human, policy)
@@ -268,8 +308,15 @@ def test_the_policy_waits_for_the_warm_up_and_then_takes_grpo_steps_without_std(
         assert row["terms"][0]["weight"] == pytest.approx((row["reward"] - mean) / row["tokens"])
 
 
-def test_the_policy_comes_to_write_like_the_demonstrations_and_plain_rl_does_not(varl, tmp_path):
-    varl |= {"steps": 30, "group_size": 16, "max_new_tokens": 1, "eval_samples": 100}
+@pytest.mark.parametrize("rate", [None, 1e-3])
+def test_the_policy_comes_to_write_like_the_demonstrations_and_plain_rl_does_not(varl, tmp_path, rate):
+    varl |= {
+        "discriminator_lr": rate,
+        "steps": 30,
+        "group_size": 16,
+        "max_new_tokens": 1,
+        "eval_samples": 100,
+    }
     varl["verifier"] = lambda completions: [float(text in list("klmnopqrst")) for text in completions]
     plain = {name: value for name, value in varl.items() if "discriminator" not in name}
 
@@ -287,7 +334,8 @@ def test_the_policy_comes_to_write_like_the_demonstrations_and_plain_rl_does_not
 
 
 @pytest.mark.parametrize(
-    ("recipe", "more"), [("varl", {}), ("expdis", {"reward": "discriminator", "steps": 6})]
+    ("recipe", "more"),
+    [("varl", {}), ("varl", {"discriminator_lr": None}), ("expdis", {"reward": "discriminator", "steps": 6})],
 )
 def test_it_resumes_exactly_and_lasts_from_stage_to_stage(varl, tmp_path, recipe, more):
     encoder().save_pretrained(tmp_path / "encoder")
@@ -314,8 +362,8 @@ def test_a_users_turn_is_no_demonstration():
 def test_demonstrations_may_have_a_file_of_their_own_and_then_no_question_is_shown(
     varl, tmp_path, monkeypatch
 ):
-    seen, step = [], Classifier.step
-    monkeypatch.setattr(Classifier, "step", lambda self, *sides: seen.append(sides) or step(self, *sides))
+    seen, step = [], FineTuned.step
+    monkeypatch.setattr(FineTuned, "step", lambda self, *sides: seen.append(sides) or step(self, *sides))
     (file := tmp_path / "human.csv").write_text(
         "Our replies\n\nAuthor;Response\nA;007\nB;\nC;1/2\nD;It is 1\nE;It is 2\n"
     )

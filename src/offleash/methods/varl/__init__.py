@@ -3,7 +3,7 @@
 recipe.py         builds the stage.
 discriminator.py  is the reward, which any recipe can add as `--reward discriminator`.
 preparation.py    finds its model and its demonstrations, and features.py decides what it sees of a reply.
-learning.py       scores rollouts and trains classifier.py on earlier outputs.
+learning.py       scores rollouts and trains classifier.py on earlier outputs, which encoder.py reads.
 report.py         shows the discriminator in the report.
 """
 

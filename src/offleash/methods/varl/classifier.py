@@ -1,40 +1,79 @@
-"""The classifier is a Hugging Face model with a binary head. It reads a long text one window at a time."""
+"""Two ways to tell a human's text from the policy's: a linear probe on a frozen model, or a fine-tuned model."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Mapping, Sequence
+from functools import lru_cache
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from offleash.engine.packing import batch_by_tokens
 from offleash.engine.weights import load_moments, moments_of
+from offleash.methods.varl.encoder import Encoder, Example
 
+_PENALTY, _ITERATIONS, _CACHED_TEXTS = 0.1, 30, 8192
 _HEAD_LR_FACTOR = 20
-_LONGEST_WINDOW, _TOKENS_IN_A_PASS = 4096, 2048
 
 
-class Example(NamedTuple):
-    question: str
-    text: str
+class LinearProbe:
+    """A logistic regression on the middle layer's states, which each step fits anew.
+
+    Its L2 penalty keeps it unsure, so that it still ranks outputs when it can tell all of them from a human's.
+    """
+
+    def __init__(self, encoder: Encoder) -> None:
+        self._encoder = encoder
+        self._weight, self._bias = torch.zeros(encoder.hidden_size), torch.zeros(())
+        self._state_of = lru_cache(_CACHED_TEXTS)(self._encode)
+
+    def probabilities(self, examples: Sequence[Example]) -> list[float]:
+        """Return the probability that each example is human."""
+        return [(self._state_of(each.text) @ self._weight + self._bias).sigmoid().item() for each in examples]
+
+    def step(self, human: Sequence[Example], policy: Sequence[Example]) -> float:
+        """Minimise the cross-entropy plus the penalty, on standardised states, and return that cross-entropy."""
+        states = torch.stack([self._state_of(each.text) for each in (*human, *policy)])
+        labels = torch.tensor([1.0] * len(human) + [0.0] * len(policy))
+        mean, std = states.mean(0), states.std(0) + 1e-6
+        standardised = (states - mean) / std
+        weight, bias = (torch.zeros_like(each, requires_grad=True) for each in (self._weight, self._bias))
+        optimiser = torch.optim.LBFGS([weight, bias], max_iter=_ITERATIONS, line_search_fn="strong_wolfe")
+
+        def cross_entropy() -> Tensor:
+            return nn.functional.binary_cross_entropy_with_logits(standardised @ weight + bias, labels)
+
+        def penalised() -> Tensor:
+            optimiser.zero_grad()
+            loss: Tensor = cross_entropy() + _PENALTY / 2 * weight.square().sum()
+            loss.backward()
+            return loss
+
+        optimiser.step(penalised)
+        self._weight = weight.detach() / std
+        self._bias = bias.detach() - mean @ self._weight
+        return cross_entropy().item()
+
+    def state(self) -> dict[str, Tensor]:
+        return {"weight": self._weight, "bias": self._bias}
+
+    def load(self, state: Mapping[str, Tensor]) -> None:
+        self._weight, self._bias = state["weight"], state["bias"]
+
+    @torch.no_grad()
+    def _encode(self, text: str) -> Tensor:
+        """Read the text alone, since its rounding in a batch would keep a resumed run from being exact."""
+        [(_, [state])] = self._encoder.passes([Example("", text)], middle_layer=True)
+        return state.cpu()
 
 
-class _Window(NamedTuple):
-    ids: list[int]
-    context: int
-    """How many of the window's tokens come before the text."""
+class FineTuned:
+    """The whole model learns, with a binary head on its last layer."""
 
-
-class Classifier:
-    def __init__(self, body: Any, tokenizer: Any, lr: float, note: Callable[[str], None]) -> None:
-        self._body, self._tokenizer, self._note = body.float().eval().requires_grad_(True), tokenizer, note
-        config = body.config.get_text_config()
-        self._head = nn.Linear(config.hidden_size, 1, device="meta").to_empty(device=body.device)
+    def __init__(self, encoder: Encoder, lr: float) -> None:
+        self._encoder, body = encoder, encoder.body.requires_grad_(True)
+        self._head = nn.Linear(encoder.hidden_size, 1, device="meta").to_empty(device=body.device)
         for weight in self._head.parameters():
             nn.init.zeros_(weight)  # It starts undecided, so that it favours nothing by chance.
-        positions = getattr(config, "max_position_embeddings", None) or _LONGEST_WINDOW
-        # RoBERTa's first two positions are not for tokens.
-        self._width = min(positions - 2, tokenizer.model_max_length, _LONGEST_WINDOW)
-        self._trained = dict(nn.ModuleDict({"body": self._body, "head": self._head}).named_parameters())
+        self._trained = dict(nn.ModuleDict({"body": body, "head": self._head}).named_parameters())
         groups: list[dict[str, Any]] = [
             {"params": list(body.parameters())},
             {"params": list(self._head.parameters()), "lr": lr * _HEAD_LR_FACTOR},
@@ -46,7 +85,7 @@ class Classifier:
         """Return the probability that each example is human. Equal examples get exactly the same."""
         found = {
             example: value
-            for batch, logits in self._passes(list(dict.fromkeys(examples)))
+            for batch, logits in self._logits(list(dict.fromkeys(examples)))
             for example, value in zip(batch, logits.sigmoid().tolist(), strict=True)
         }
         return [found[example] for example in examples]
@@ -55,7 +94,7 @@ class Classifier:
         """Take one optimiser step on the cross-entropy, and return that loss."""
         examples, total = [*human, *policy], 0.0
         signs = iter([1.0] * len(human) + [-1.0] * len(policy))
-        for batch, logits in self._passes(examples):
+        for batch, logits in self._logits(examples):
             margins = logits * logits.new_tensor([next(signs) for _ in batch])
             loss = -nn.functional.logsigmoid(margins).sum() / len(examples)
             loss.backward()
@@ -74,49 +113,8 @@ class Classifier:
             weight.copy_(state[name])
         load_moments(self._optimiser, self._trained, (item for item in state.items() if ":" in item[0]))
 
-    def _passes(self, examples: Sequence[Example]) -> Iterator[tuple[list[Example], Tensor]]:
-        """Yield the examples in batches, with their logits: the head on the mean state of each text's tokens."""
-        windowed = [(example, self._windows(example)) for example in examples]
-        for batch in batch_by_tokens(
-            windowed, lambda pair: sum(len(each.ids) for each in pair[1]), _TOKENS_IN_A_PASS
-        ):
-            windows = [window for _, of_one in batch for window in of_one]
-            rows = [torch.tensor(window.ids) for window in windows]
-            ids = nn.utils.rnn.pad_sequence(rows, batch_first=True).to(self._body.device)
-            places = torch.arange(ids.shape[1], device=ids.device)
-            present = places < ids.new_tensor([len(window.ids) for window in windows])[:, None]
-            of_text = present & (places >= ids.new_tensor([window.context for window in windows])[:, None])
-            states = self._body(input_ids=ids, attention_mask=present.long()).last_hidden_state
-            sizes = [len(of_one) for _, of_one in batch]
-            sums, counts = (states * of_text[..., None]).sum(1).split(sizes), of_text.sum(1).split(sizes)
-            means = torch.stack(
-                [total.sum(0) / count.sum() for total, count in zip(sums, counts, strict=True)]
-            )
-            yield [example for example, _ in batch], self._head(means)[:, 0]
+    def _logits(self, examples: Sequence[Example]) -> Iterator[tuple[list[Example], Tensor]]:
+        return ((batch, self._head(states)[:, 0]) for batch, states in self._encoder.passes(examples))
 
-    def _windows(self, example: Example) -> list[_Window]:
-        tokenizer = self._tokenizer
-        question, text = (
-            tokenizer.encode(each.encode(errors="replace").decode(), add_special_tokens=False, verbose=False)
-            for each in example
-        )
-        first, gap = (
-            [token for token in tokens if token is not None][:1]
-            for tokens in (
-                (tokenizer.cls_token_id, tokenizer.bos_token_id),
-                (tokenizer.sep_token_id, tokenizer.eos_token_id, 0),
-            )
-        )
-        if len(question) + len(text) + 3 > self._width and len(question) > self._width // 2:
-            question = question[-(self._width // 2) :]
-            self._note(f"Of long questions, the discriminator sees only the last {len(question):,} tokens.")
-        context = first + (question + gap if question else [])
-        room = self._width - len(context) - 1
-        if len(text) > room:
-            self._note(
-                f"Some texts are over the discriminator's {self._width:,} tokens. It reads all of each, in windows."
-            )
-        return [
-            _Window(context + text[at : at + room] + gap, len(context))
-            for at in range(0, len(text) or 1, room)
-        ]
+
+Classifier = LinearProbe | FineTuned

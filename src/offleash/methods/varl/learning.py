@@ -12,15 +12,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from offleash.methods.varl.classifier import Classifier, Example
+from offleash.methods.varl.classifier import Classifier
+from offleash.methods.varl.encoder import Example
 from offleash.methods.varl.features import Features
-from offleash.methods.varl.settings import DiscriminatorSettings
+from offleash.methods.varl.settings import DiscriminatorSettings, training_of
 from offleash.records.problem import Problem, question_in
 from offleash.records.rollout import TEACHER, Group, Rollout
 from offleash.records.seeds import derive_seed
 from offleash.replies.reasoning import reply_of
 
-_WARM_UP, _SHARE_OF_A_SHORT_RUN = 20, 4
+_SHARE_OF_A_SHORT_RUN = 4
 _OUTPUTS_FOR_THE_GATE = 32
 
 
@@ -57,9 +58,12 @@ class LearningDiscriminator:
         self.scale = (
             None if settings.discriminator_adds else lambda human: 1 - maker.weight + maker.weight * human
         )
-        self._settings, self._inputs, self._classifier, self._seed = settings, inputs, classifier, seed
+        self._inputs, self._classifier, self._seed = inputs, classifier, seed
+        self._training = training_of(settings)
         self.replay = Replay(settings.queue_size, settings.reservoir_size)
-        usual = min(_WARM_UP, (settings.steps - settings.sft_steps) // _SHARE_OF_A_SHORT_RUN)
+        usual = min(
+            self._training.longest_warmup, (settings.steps - settings.sft_steps) // _SHARE_OF_A_SHORT_RUN
+        )
         self._warm_up = usual if settings.discriminator_warmup is None else settings.discriminator_warmup
         self._holds_policy_back = maker.holds_policy_back
         self._steps = 0
@@ -110,13 +114,11 @@ class LearningDiscriminator:
         accuracy = _accuracy(*map(self._classifier.probabilities, (human, policy)), above=0.5)
         by_length = self._by_length(human, policy, random)
         self.replay.add(newest, random)
-        gate = self._settings.discriminator_gate
+        gate = self._training.gate
         is_behind = self._recent_accuracy(accuracy, len(policy)) < gate or gate == 1
         losses = [
-            self._classifier.step(
-                *self._sides(self.replay.draw(self._settings.discriminator_batch // 2, random), random)
-            )
-            for _ in range(self._settings.discriminator_steps if is_behind else 0)
+            self._classifier.step(*self._sides(self.replay.draw(self._training.batch // 2, random), random))
+            for _ in range(self._training.steps if is_behind else 0)
         ]
         return {
             "discriminator/accuracy": accuracy,
@@ -193,9 +195,7 @@ class LearningDiscriminator:
 
     def _by_length(self, human: Sequence[Example], policy: Sequence[Example], random: Random) -> float | None:
         """Return the accuracy of the one threshold on length that best separates the earlier outputs."""
-        earlier = self.replay.seen and self._sides(
-            self.replay.draw(self._settings.discriminator_batch, random), random
-        )
+        earlier = self.replay.seen and self._sides(self.replay.draw(self._training.batch, random), random)
         if not (earlier and earlier[0]):
             return None
         old, new = (

@@ -14,10 +14,11 @@ from offleash.engine.families import skeleton
 from offleash.engine.models import find_body, load_body, load_model
 from offleash.errors import OffleashError
 from offleash.grading.rows import completion_cell, completions_in
-from offleash.methods.varl.classifier import Classifier
+from offleash.methods.varl.classifier import Classifier, FineTuned, LinearProbe
+from offleash.methods.varl.encoder import Encoder
 from offleash.methods.varl.features import make_features
 from offleash.methods.varl.learning import DiscriminatorInputs
-from offleash.methods.varl.settings import DiscriminatorSettings
+from offleash.methods.varl.settings import DiscriminatorSettings, training_of
 from offleash.records.problem import Problem
 from offleash.records.seeds import digest
 from offleash.replies.reasoning import reply_of
@@ -111,7 +112,9 @@ def _classifier(
         tokenizer, parameters = policy.tokenizer, skeleton(policy.config).num_parameters()
     else:
         tokenizer, parameters = find_body(choice, "--discriminator")
-    setup.other_bytes += 16 * parameters  # Its weights, gradients and AdamW's state are all in float32.
+    lr = training_of(settings).lr
+    # Its weights are in float32, and so are the gradients and AdamW's state of fine-tuning.
+    setup.other_bytes += (4 if lr is None else 16) * parameters
 
     def load(device: torch.device) -> Classifier:
         if copies:
@@ -119,7 +122,8 @@ def _classifier(
             body = (model.merge_and_unload() if policy.adapter else model).base_model
         else:
             body = load_body(choice, device, "--discriminator")
-        return Classifier(body, tokenizer, settings.discriminator_lr, progress.note)
+        encoder = Encoder(body, tokenizer, progress.note)
+        return LinearProbe(encoder) if lr is None else FineTuned(encoder, lr)
 
     return load
 

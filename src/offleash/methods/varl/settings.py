@@ -1,10 +1,24 @@
 """The settings of `offleash train varl` and of `--reward discriminator`."""
 
 from collections.abc import Callable
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 from offleash.settings import ClipSettings, RecipeSettings
 from offleash.settings.base import ModelOrEndpoint, about
+
+
+class Training(NamedTuple):
+    """How the discriminator learns. Without a learning rate, it is a linear probe."""
+
+    lr: float | None
+    gate: float
+    steps: int
+    batch: int
+    longest_warmup: int
+
+
+_PROBING = Training(lr=None, gate=1, steps=1, batch=1024, longest_warmup=5)
+_FINE_TUNING = Training(lr=5e-5, gate=0.8, steps=2, batch=32, longest_warmup=20)
 
 
 class DiscriminatorSettings(RecipeSettings):
@@ -32,21 +46,29 @@ class DiscriminatorSettings(RecipeSettings):
     )
     discriminator_warmup: int | None = about(
         "Steps with a passing output that the discriminator learns from before it is used. "
-        "Default: a quarter of the steps, and 20 at most.",
+        "Default: a quarter of the steps, and at most 5, or 20 if it is fine-tuned.",
         ge=0,
     )
-    discriminator_gate: float = about(
-        "The discriminator learns only while its accuracy is below this. At 1 it always learns.",
-        0.8,
+    discriminator_lr: float | None = about(
+        "Fine-tune the discriminator at this rate, as the paper does. The next three fine-tune it too, at 5e-5. "
+        "Default: it stays frozen, under a linear probe.",
+        ge=0,
+        keep_stored=True,
+    )
+    discriminator_gate: float | None = about(
+        "It is fine-tuned only while its accuracy is below this, or always at 1. Default: 0.8.",
         ge=0,
         le=1,
+        keep_stored=True,
     )
-    discriminator_lr: float = about("The discriminator's learning rate.", 5e-5, ge=0)
-    discriminator_steps: int = about(
-        "The discriminator's optimiser steps in one step of the run.", 2, ge=1, le=1000
+    discriminator_steps: int | None = about(
+        "Its steps of fine-tuning in one step of the run. Default: 2.", ge=1, le=1000, keep_stored=True
     )
-    discriminator_batch: int = about(
-        "Texts in each of those steps, half of them demonstrations.", 32, ge=2, le=100_000
+    discriminator_batch: int | None = about(
+        "Texts in each of those steps, half of them demonstrations. Default: 32.",
+        ge=2,
+        le=100_000,
+        keep_stored=True,
     )
     queue_size: int = about(
         "How many of the latest passing outputs the discriminator keeps to learn from.",
@@ -61,3 +83,12 @@ class DiscriminatorSettings(RecipeSettings):
 
 class VarlSettings(DiscriminatorSettings, ClipSettings):
     """VARL trains against the discriminator with a clipped loss."""
+
+
+def training_of(settings: DiscriminatorSettings) -> Training:
+    given = {
+        name: value
+        for name in ("lr", "gate", "steps", "batch")
+        if (value := getattr(settings, f"discriminator_{name}")) is not None
+    }
+    return (_FINE_TUNING if given else _PROBING)._replace(**given)
