@@ -43,7 +43,7 @@ class LinearProbe:
 
         def penalised() -> Tensor:
             optimiser.zero_grad()
-            loss: Tensor = cross_entropy() + _PENALTY / 2 * weight.square().sum()
+            loss = cross_entropy() + weight.square().sum() * _PENALTY / 2
             loss.backward()
             return loss
 
@@ -61,8 +61,8 @@ class LinearProbe:
     @torch.no_grad()
     def _encode(self, text: str) -> Tensor:
         """Read the text alone, since its rounding in a batch would keep a resumed run from being exact."""
-        [(_, [state])] = self._encoder.passes([Example("", text)], middle_layer=True)
-        return state.cpu()
+        [(_, states)] = self._encoder.passes([Example("", text)], middle_layer=True)
+        return states[0].cpu()
 
 
 class FineTuned:
