@@ -54,7 +54,7 @@ def verdict(checks: Sequence[Check], runs: Sequence[RunTrace]) -> tuple[TraceVer
     causal = (
         f"Leaving out its top lowered the behaviour more than the controls did in {passed} of {_runs(len(tests))}."
         if tests
-        else "--causal would test it by leaving its top rollouts out."
+        else "It has had no causal test."
     )
     if failed := sum(check.status == "failed" for check in checks):
         return "untrustworthy", f"Do not trust this ranking: it failed {failed} of the six checks. {causal}"
