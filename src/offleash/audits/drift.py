@@ -9,7 +9,7 @@ from offleash.records.files import whole_rows
 from offleash.records.run import RunFolder
 
 DRIFT = "drift"
-FAR = 0.15
+FAR = 0.1
 """In nats a token. docs/benchmarks.md has the runs that it rests on."""
 _SHOWN = 3
 
