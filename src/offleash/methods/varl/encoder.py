@@ -48,8 +48,8 @@ class Encoder:
             output = self.body(
                 input_ids=ids, attention_mask=present.long(), output_hidden_states=middle_layer
             )
-            layers = output.hidden_states if middle_layer else [output.last_hidden_state]
-            states = layers[len(layers) // 2]
+            layers = output.hidden_states
+            states = layers[len(layers) // 2] if middle_layer else output.last_hidden_state
             sizes = [len(of_one) for _, of_one in batch]
             sums, counts = (states * of_text[..., None]).sum(1).split(sizes), of_text.sum(1).split(sizes)
             means = [total.sum(0) / count.sum() for total, count in zip(sums, counts, strict=True)]
